@@ -1,0 +1,78 @@
+#!/bin/bash
+# Usage: test.sh [lint] [types] [unit] [host] [v1] [v2] [systemd]
+# Runs the named suites, or all, and ends with a line for each. A suite that cannot run on this machine is
+# skipped with the reason; with CI=true that is a failure.
+# shellcheck disable=SC2317  # suites are called by name
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin
+unset PYTHONDONTWRITEBYTECODE
+
+pytest=(.venv/bin/python -m pytest -q)
+integration=(integration/private-node.sh "${pytest[@]}" integration)
+
+suite_lint() { ruff check && ruff format --check; }
+suite_types() { mypy; }
+suite_unit() { "${pytest[@]}" -n auto tests; }
+suite_host() { "${integration[@]}"; }
+suite_v1() { in_guest v1 "${integration[@]}"; }
+suite_v2() { in_guest v2 "${integration[@]}"; }
+suite_systemd() { in_guest systemd "${pytest[@]}" integration/test_systemd_scope.py; }
+
+in_guest() {
+  # Leaves pytest's rewritten modules on disk, so that the guest does not have to compile them.
+  "${pytest[@]}" --collect-only integration >/dev/null
+  TIMEOUT=${TIMEOUT:-1800} integration/guest.sh "$@"
+}
+
+# Prints why the suite cannot run here, if it cannot.
+obstacle() {
+  case $1 in lint | types | unit) return ;; esac
+  if [ $EUID != 0 ]; then
+    echo "needs root"
+  elif [ "$1" = host ]; then
+    integration/private-node.sh true 2>&1 | tail -n 1
+  elif [ "$(uname -m)" != x86_64 ]; then
+    echo "the guests need an x86_64 host"
+  fi
+}
+
+run() {
+  local reason started=$SECONDS verdict
+  reason=$(obstacle "$1")
+  if [ -n "$reason" ]; then
+    [ "${CI:-}" = true ] && verdict="FAILED: $reason" || verdict="skipped: $reason"
+  else
+    echo "== $1"
+    "suite_$1" && verdict=passed || verdict=FAILED
+    verdict+=" in $((SECONDS - started)) s"
+  fi
+  echo "$verdict" >"$results/$1"
+}
+
+suites=("$@")
+[ $# -gt 0 ] || suites=(lint types unit host v1 v2 systemd)
+for suite in "${suites[@]}"; do
+  declare -F "suite_$suite" >/dev/null || { echo "test.sh: no suite is named $suite" >&2; exit 2; }
+done
+results=$(mktemp -d)
+trap 'rm -rf "$results"' EXIT
+
+# An emulated guest keeps one core busy, so v1 and v2 run side by side, after the others.
+guests=()
+for suite in "${suites[@]}"; do
+  case $suite in v1 | v2) guests+=("$suite") ;; *) run "$suite" ;; esac
+done
+for suite in "${guests[@]}"; do
+  run "$suite" 2>&1 | sed -u "s/^/$suite: /" &
+done
+wait
+
+echo
+status=0
+for suite in "${suites[@]}"; do
+  verdict=$(cat "$results/$suite" 2>/dev/null || echo "FAILED: did not finish")
+  printf '%-8s %s\n' "$suite" "$verdict"
+  [[ $verdict != FAILED* ]] || status=1
+done
+exit $status
