@@ -1,0 +1,136 @@
+"""The interface that both versions implement, and what they have in common."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from signal import SIGKILL
+from typing import NamedTuple, Self
+
+from . import files
+
+CPU_PERIOD_US = 65536
+MIN_CPU_QUOTA_US = 1000  # the kernel refuses less
+
+
+class Limits(NamedTuple):
+    """Zero or empty leaves a resource unlimited."""
+
+    cpus: float = 0.0
+    cpu_ids: tuple[int, ...] = ()
+    memory: int = 0
+    memory_and_swap: int = 0
+
+    @property
+    def cpu_quota_us(self) -> int:
+        return max(MIN_CPU_QUOTA_US, int(self.cpus * CPU_PERIOD_US))
+
+
+class Usage(NamedTuple):
+    """What a cgroup and its descendants have used; None where the kernel does not say."""
+
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+
+
+class Cgroup(ABC):
+    """One cgroup: a directory on v2, and one in each of several hierarchies on v1.
+
+    An instance is only a name. No method waits, so after `kill` the caller watches `pids`.
+    """
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        self.paths = paths  # directory by controller; v2 has the one key ""
+        self.directories = list(dict.fromkeys(paths.values()))
+
+    @property
+    def directory(self) -> str:
+        """The one directory to show to people."""
+        return self.paths.get("memory") or self.directories[0]
+
+    @property
+    def parent(self) -> Self:
+        return type(self)({key: os.path.dirname(path) for key, path in self.paths.items()})
+
+    def child(self, name: str) -> Self:
+        return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
+
+    def inodes(self) -> list[int]:
+        """Tells this cgroup from a later one of the same name. Empty if it does not exist."""
+        found = []
+        for directory in self.directories:
+            with suppress(FileNotFoundError):
+                found.append(os.stat(directory).st_ino)
+        return found
+
+    def create(self, *, exist_ok: bool = False) -> None:
+        """Make the cgroup in its existing parent: in every hierarchy, or in none."""
+        made: list[str] = []
+        for directory in self.directories:
+            try:
+                os.mkdir(directory, 0o755)
+                made.append(directory)
+            except OSError as error:
+                if exist_ok and error.errno == errno.EEXIST:
+                    continue
+                for path in made:
+                    with suppress(OSError):
+                        os.rmdir(path)
+                raise files.failure(f"create {directory}", error) from error
+
+    def remove(self, *, recursive: bool = True) -> None:
+        """Remove it, deepest first. Already gone counts as removed; in use is EBUSY."""
+        for directory in self.directories:
+            for path in files.subtree(directory) if recursive else [directory]:
+                try:
+                    os.rmdir(path)
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENODEV):
+                        raise files.failure(f"remove {path}", error) from error
+
+    def pids(self) -> set[int]:
+        """The processes in it and below it."""
+        return {
+            int(pid)
+            for directory in self.directories
+            for path in files.subtree(directory)
+            for pid in files.read(f"{path}/cgroup.procs").split()
+            if pid != "0"  # one in another pid namespace
+        }
+
+    def adopt(self, pid: int) -> None:
+        """Move a running process in, with all of its threads."""
+        for directory in self.directories:
+            files.write(f"{directory}/cgroup.procs", pid)
+
+    def kill(self) -> None:
+        """Send SIGKILL to everything in it, frozen first so that no fork slips past."""
+        self._freeze(True)
+        try:
+            for pid in self.pids():
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, SIGKILL)
+        finally:
+            self._freeze(False)
+
+    @abstractmethod
+    def _freeze(self, frozen: bool) -> None: ...
+
+    @abstractmethod
+    def join_files(self) -> list[str]:
+        """A single-threaded process enters the cgroup by writing `0` to each of these."""
+
+    @abstractmethod
+    def delegate(self) -> None:
+        """Let its children have limits and counters. On v2 it can then hold no process itself."""
+
+    @abstractmethod
+    def limit(self, limits: Limits) -> None:
+        """Apply every limit, or raise. Only swap is passed over where the kernel lacks it."""
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    @abstractmethod
+    def oom_kills(self) -> int:
+        """How many processes in it and below it the OOM killer has taken."""

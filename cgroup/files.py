@@ -1,0 +1,81 @@
+"""Reading and writing control files. Errors carry the path and the value."""
+
+import errno
+import os
+
+
+class CgroupError(Exception):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = code
+
+    @property
+    def absent(self) -> bool:
+        """The file or its cgroup is not there. One removed while open gives ENODEV."""
+        return self.errno in (errno.ENOENT, errno.ENODEV)
+
+
+def failure(action: str, error: OSError) -> CgroupError:
+    return CgroupError(f"cannot {action}: {error.strerror}", error.errno)
+
+
+def read(path: str) -> str:
+    """The file's text; empty if the kernel lacks the file or the cgroup is gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError as error:
+        problem = failure(f"read {path}", error)
+        if problem.absent:
+            return ""
+        raise problem from error
+
+
+def write(path: str, value: object) -> None:
+    try:
+        fd = os.open(path, os.O_WRONLY)
+        try:
+            os.write(fd, str(value).encode())
+        finally:
+            os.close(fd)
+    except OSError as error:
+        raise failure(f"write '{value}' to {path}", error) from error
+
+
+def write_if_present(path: str, value: object) -> bool:
+    try:
+        write(path, value)
+    except CgroupError as error:
+        if error.absent:
+            return False
+        raise
+    return True
+
+
+def number(path: str) -> int | None:
+    text = read(path)
+    return int(text) if text else None
+
+
+def counter(path: str, key: str) -> int | None:
+    """One value of a file of `key value` lines."""
+    for line in read(path).splitlines():
+        name, _, value = line.partition(" ")
+        if name == key:
+            return int(value)
+    return None
+
+
+def subtree(directory: str) -> list[str]:
+    """The directory and all below it, children before parents; empty if it is gone."""
+    try:
+        # A cgroup directory has two links plus one per child, which spares listing a leaf.
+        if os.stat(directory).st_nlink == 2:
+            return [directory]
+        with os.scandir(directory) as entries:
+            children = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise failure(f"list {directory}", error) from error
+    return [path for child in children for path in subtree(child)] + [directory]

@@ -1,0 +1,95 @@
+"""Finding the mounted hierarchies, and cgroups within them."""
+
+import os
+import re
+from collections.abc import Collection
+from functools import cache
+from typing import NamedTuple
+
+from . import files
+from .base import Cgroup
+from .v1 import CgroupV1
+from .v2 import CgroupV2
+
+V1_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "cpuset", "devices", "blkio", "pids")
+UNIFIED = ""
+
+
+class Mount(NamedTuple):
+    point: str
+    root: str  # the cgroup that is mounted there
+
+
+def parse_mountinfo(text: str) -> dict[str, Mount]:
+    """Mounts by controller. A hybrid host is v1, so its unified mount is left out."""
+    found: dict[str, Mount] = {}
+    for line in text.splitlines():
+        before, _, after = line.partition(" - ")
+        if not after.startswith("cgroup"):
+            continue
+        kind, *_, options = after.split(" ")
+        root, point = (_unescape(field) for field in before.split(" ")[3:5])
+        keys = [UNIFIED] if kind == "cgroup2" else [o for o in options.split(",") if o in V1_CONTROLLERS]
+        for key in keys:
+            # A later mount hides an earlier one, but the standard place beats any other.
+            if key not in found or point.startswith("/sys/fs/cgroup"):
+                found[key] = Mount(point, root)
+    if len(found) > 1:
+        found.pop(UNIFIED, None)
+    return found
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field) if "\\" in field else field
+
+
+@cache
+def _mounts() -> dict[str, Mount]:
+    return parse_mountinfo(files.read("/proc/self/mountinfo"))
+
+
+def version() -> int | None:
+    """1 or 2; None if no cgroup file system is mounted."""
+    mounts = _mounts()
+    return None if not mounts else 2 if UNIFIED in mounts else 1
+
+
+def reopen(paths: dict[str, str]) -> Cgroup:
+    """The cgroup whose `paths` these are."""
+    return CgroupV2(paths) if UNIFIED in paths else CgroupV1(paths)
+
+
+def _existing(paths: dict[str, str], controllers: Collection[str]) -> Cgroup | None:
+    wanted = {
+        key: os.path.normpath(path)
+        for key, path in paths.items()
+        if (key == UNIFIED or key in controllers) and os.path.exists(f"{path}/cgroup.procs")
+    }
+    return reopen(wanted) if wanted else None
+
+
+def locate(path: str, controllers: Collection[str] = V1_CONTROLLERS) -> Cgroup | None:
+    """An existing cgroup, named by its path within the hierarchy or by one of its directories.
+
+    On v1 it spans those of `controllers` in which it exists.
+    """
+    mounts = _mounts()
+    if path.startswith("/"):
+        real = os.path.realpath(path)
+        for prefix in (*(mount.point for mount in mounts.values()), "/sys/fs/cgroup"):
+            if f"{real}/".startswith(f"{prefix}/"):
+                path = real.removeprefix(prefix)
+                break
+    return _existing({key: f"{mount.point}/{path}" for key, mount in mounts.items()}, controllers)
+
+
+def current(controllers: Collection[str] = V1_CONTROLLERS, membership: str | None = None) -> Cgroup | None:
+    """This process's cgroup, or the one that an earlier copy of /proc/self/cgroup names."""
+    mounts, paths = _mounts(), {}
+    for line in (files.read("/proc/self/cgroup") if membership is None else membership).splitlines():
+        _, names, path = line.split(":", 2)
+        for key in names.split(","):
+            mount = mounts.get(key)
+            if mount and f"{path}/".startswith(f"{mount.root.rstrip('/')}/") and "/../" not in f"{path}/":
+                paths[key] = f"{mount.point}/{path.removeprefix(mount.root)}"
+    return _existing(paths, controllers)

@@ -1,0 +1,75 @@
+"""cgroup v1: one directory in each hierarchy. cgroupspy writes the limits."""
+
+import os
+from types import SimpleNamespace
+from typing import Any
+
+from . import files
+from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
+
+
+class CgroupV1(Cgroup):
+    def create(self, *, exist_ok: bool = False) -> None:
+        super().create(exist_ok=exist_ok)
+        if path := self.paths.get("cpuset"):
+            # A new cpuset is empty, and takes no process until it has both.
+            for name in ("cpuset.mems", "cpuset.cpus"):
+                if not files.read(f"{path}/{name}").strip():
+                    files.write(f"{path}/{name}", files.read(f"{os.path.dirname(path)}/{name}"))
+
+    def join_files(self) -> list[str]:
+        # Moving the calling thread through `tasks` skips a global lock that can stall `cgroup.procs`.
+        return [f"{directory}/tasks" for directory in self.directories]
+
+    def delegate(self) -> None:
+        path = self.paths.get("memory")
+        # Before Linux 5.11 a memory limit does not cover children unless asked to.
+        if path and files.number(f"{path}/memory.use_hierarchy") == 0:
+            files.write(f"{path}/memory.use_hierarchy", 1)
+
+    def limit(self, limits: Limits) -> None:
+        if limits.cpu_ids:
+            self._set("cpuset", "CpuSetController", cpus=set(limits.cpu_ids))
+        if limits.cpus:
+            self._set("cpu", "CpuController", cfs_period_us=CPU_PERIOD_US, cfs_quota_us=limits.cpu_quota_us)
+        if limits.memory:
+            self._set("memory", "MemoryController", limit_in_bytes=limits.memory)
+            if limits.memory_and_swap:
+                total = max(limits.memory, limits.memory_and_swap)
+                files.write_if_present(f"{self.paths['memory']}/memory.memsw.limit_in_bytes", total)
+
+    def _set(self, controller: str, kind: str, **values: Any) -> None:
+        from cgroupspy import controllers  # only a cgroup with limits pays for the import
+
+        path = self.paths.get(controller)
+        if path is None:
+            raise files.CgroupError(f"the {controller} controller is not available for {self.directory}")
+        # Its Tree() walks the whole hierarchy; a controller needs only this one path.
+        target = getattr(controllers, kind)(SimpleNamespace(full_path=os.fsencode(path)))
+        for name, value in values.items():
+            try:
+                setattr(target, name, value)
+            except OSError as error:
+                raise files.failure(f"write '{value}' to {path}/{controller}.{name}", error) from error
+
+    def usage(self) -> Usage:
+        cpu, memory = self.paths.get("cpuacct"), self.paths.get("memory")
+        nanoseconds = files.number(f"{cpu}/cpuacct.usage") if cpu else None
+        return Usage(
+            cpu_seconds=None if nanoseconds is None else nanoseconds / 1e9,
+            peak_memory=files.number(f"{memory}/memory.max_usage_in_bytes") if memory else None,
+        )
+
+    def oom_kills(self) -> int:
+        # v1 counts a kill only in the victim's own cgroup.
+        paths = files.subtree(self.paths["memory"]) if "memory" in self.paths else []
+        return sum(files.counter(f"{path}/memory.oom_control", "oom_kill") or 0 for path in paths)
+
+    def _freeze(self, frozen: bool) -> None:
+        top = self.paths.get("freezer")
+        if top and frozen:
+            files.write_if_present(f"{top}/freezer.state", "FROZEN")
+        elif top:
+            # A frozen process does not die on v1, so thaw children that were frozen on their own too.
+            for path in files.subtree(top):
+                files.write_if_present(f"{path}/freezer.state", "THAWED")

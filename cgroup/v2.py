@@ -1,0 +1,65 @@
+"""cgroup v2: one directory in the unified hierarchy."""
+
+from . import files
+from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
+
+CONTROLLERS = ("cpu", "cpuset", "memory")
+
+
+class CgroupV2(Cgroup):
+    def _file(self, name: str) -> str:
+        return f"{self.directory}/{name}"
+
+    def available(self) -> set[str]:
+        """Those of our controllers that its parent has given it."""
+        return set(CONTROLLERS).intersection(files.read(self._file("cgroup.controllers")).split())
+
+    def delegated(self) -> set[str]:
+        """Those of our controllers that its children get."""
+        return set(CONTROLLERS).intersection(files.read(self._file("cgroup.subtree_control")).split())
+
+    def delegate(self) -> None:
+        self._control("+", self.available() - self.delegated())
+
+    def undelegate(self) -> None:
+        self._control("-", self.delegated())
+
+    def _control(self, sign: str, names: set[str]) -> None:
+        if names:
+            files.write(self._file("cgroup.subtree_control"), " ".join(sign + name for name in sorted(names)))
+
+    def join_files(self) -> list[str]:
+        return [self._file("cgroup.procs")]
+
+    def limit(self, limits: Limits) -> None:
+        if limits.cpu_ids:
+            self._set("cpuset.cpus", ",".join(map(str, limits.cpu_ids)))
+        if limits.cpus:
+            self._set("cpu.max", f"{limits.cpu_quota_us} {CPU_PERIOD_US}")
+        if limits.memory:
+            self._set("memory.max", limits.memory)
+            if limits.memory_and_swap:
+                swap = max(0, limits.memory_and_swap - limits.memory)
+                files.write_if_present(self._file("memory.swap.max"), swap)
+
+    def _set(self, name: str, value: object) -> None:
+        if not files.write_if_present(self._file(name), value):
+            controller = name.partition(".")[0]
+            raise files.CgroupError(f"the {controller} controller is not available for {self.directory}")
+
+    def usage(self) -> Usage:
+        microseconds = files.counter(self._file("cpu.stat"), "usage_usec")
+        return Usage(
+            cpu_seconds=None if microseconds is None else microseconds / 1e6,
+            peak_memory=files.number(self._file("memory.peak")),
+        )
+
+    def oom_kills(self) -> int:
+        return files.counter(self._file("memory.events"), "oom_kill") or 0
+
+    def kill(self) -> None:
+        if not files.write_if_present(self._file("cgroup.kill"), 1):  # Linux 5.14
+            super().kill()
+
+    def _freeze(self, frozen: bool) -> None:
+        files.write_if_present(self._file("cgroup.freeze"), int(frozen))
