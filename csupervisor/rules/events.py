@@ -1,0 +1,79 @@
+"""What the engine reports to a front door."""
+
+import time
+
+from .hooks import Hook
+from .text import printable
+
+
+class Activity:
+    """One run of a hook's script, or of a task if `hook` is None. Filled in when it ends."""
+
+    def __init__(
+        self, hook: Hook | None, script: str, user: str, step: int | None = None, task: int | None = None
+    ) -> None:
+        self.hook, self.script, self.user, self.step, self.task = hook, script, user, step, task
+        self.started = time.time()
+        self._clock = time.monotonic()
+        self.mark = 0  # see procs.marks
+        self.seconds: float | None = None
+        self.verdict = "running"
+        self.failed = False
+        self.effect = ""
+        self.output: list[str] = []  # the last lines of both streams
+        self.errors: list[str] = []  # the last lines of stderr
+
+    def end(self, verdict: str, *, failed: bool) -> None:
+        self.seconds = time.monotonic() - self._clock
+        self.verdict, self.failed = verdict, failed
+
+    @property
+    def title(self) -> str:
+        if self.hook is None:
+            return "command" if self.task is None else f"task {self.task}"
+        return f"{self.hook} {printable(self.script)}" + ("" if self.task is None else f" (task {self.task})")
+
+    def summary(self) -> str:
+        return f"{self.title}: {self.verdict}" + (f"; {self.effect}" if self.effect else "")
+
+    def reason(self, job_id: int) -> str:
+        """Why a node was drained, or a job failed."""
+        last_words = f": {self.errors[-1][:200]}" if self.errors else ""
+        return f"{self.hook} {printable(self.script)} failed for job {job_id}: {self.verdict}{last_words}"
+
+
+class Observer:
+    """Hears what the engine does. Each method here ignores its event."""
+
+    def began(self, activity: Activity) -> None:
+        pass
+
+    def ended(self, activity: Activity) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        """Something went wrong that is no activity's verdict."""
+
+    def drain(self, reason: str) -> None:
+        """The node is not fit for further jobs."""
+
+
+class Observers(Observer):
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def began(self, activity: Activity) -> None:
+        for observer in self._observers:
+            observer.began(activity)
+
+    def ended(self, activity: Activity) -> None:
+        for observer in self._observers:
+            observer.ended(activity)
+
+    def notice(self, text: str) -> None:
+        for observer in self._observers:
+            observer.notice(text)
+
+    def drain(self, reason: str) -> None:
+        for observer in self._observers:
+            observer.drain(reason)

@@ -1,0 +1,134 @@
+"""The ten hooks: what each is called, how long it may run and what its failure does."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+DEFAULT_TIMEOUT = 60
+DEFAULT_MAX_OUTPUT = 1 << 20
+MAX_TIMEOUT = 2**32 - 1
+GRACE_SECONDS = 5
+
+
+class Hook(StrEnum):
+    """In running order."""
+
+    CRUN_PROLOG = "CrunProlog"
+    CTLD_PROLOG = "CranectldProlog"
+    PROLOG = "Prolog"
+    TASK_PROLOG = "TaskProlog"
+    USER_TASK_PROLOG = "--task-prolog"
+    USER_TASK_EPILOG = "--task-epilog"
+    TASK_EPILOG = "TaskEpilog"
+    CRUN_EPILOG = "CrunEpilog"
+    EPILOG = "Epilog"
+    CTLD_EPILOG = "CranectldEpilog"
+
+
+class OnFailure(StrEnum):
+    WARN = "warn"
+    FAIL = "fail"
+    DRAIN = "drain"
+
+
+class Traits(NamedTuple):
+    is_prolog: bool
+    on_failure: OnFailure
+    fails: str  # what `fail` fails
+    key: str  # in the config, and in CRANE_SCRIPT_CONTEXT
+    slurm_context: str
+
+
+TRAITS = {
+    Hook.CRUN_PROLOG: Traits(True, OnFailure.FAIL, "step", "CrunProlog", "prolog_srun"),
+    Hook.CTLD_PROLOG: Traits(True, OnFailure.FAIL, "job", "CranectldProlog", "prolog_slurmctld"),
+    Hook.PROLOG: Traits(True, OnFailure.DRAIN, "job", "Prolog", "prolog_slurmd"),
+    Hook.TASK_PROLOG: Traits(True, OnFailure.FAIL, "task", "TaskProlog", "prolog_task"),
+    Hook.USER_TASK_PROLOG: Traits(True, OnFailure.FAIL, "task", "TaskProlog", "prolog_task"),
+    Hook.USER_TASK_EPILOG: Traits(False, OnFailure.WARN, "task", "TaskEpilog", "epilog_task"),
+    Hook.TASK_EPILOG: Traits(False, OnFailure.WARN, "task", "TaskEpilog", "epilog_task"),
+    Hook.CRUN_EPILOG: Traits(False, OnFailure.WARN, "step", "CrunEpilog", "epilog_srun"),
+    Hook.EPILOG: Traits(False, OnFailure.DRAIN, "job", "Epilog", "epilog_slurmd"),
+    Hook.CTLD_EPILOG: Traits(False, OnFailure.WARN, "job", "CranectldEpilog", "epilog_slurmctld"),
+}
+
+
+class Script(NamedTuple):
+    hook: Hook
+    path: str
+    timeout: float = DEFAULT_TIMEOUT  # 0 is none
+    from_user: bool = False  # named on a command line, not by the site
+
+
+class Header(NamedTuple):
+    """A script's `#CHOOK` rules, and the line number and text of each fault in them."""
+
+    timeout: float | None = None
+    on_failure: OnFailure | None = None
+    faults: tuple[tuple[int, str], ...] = ()
+
+
+class Policy(NamedTuple):
+    timeout: float
+    fails: bool
+    drains: bool
+
+    def effect(self, hook: Hook) -> str:
+        effects = [f"{TRAITS[hook].fails} failed"] * self.fails + ["node drained"] * self.drains
+        return ", ".join(effects) or "only logged"
+
+
+def policy(script: Script, header: Header) -> Policy:
+    """The guide's rules for a script, as its header changes them. A user's can only ask for less."""
+    traits = TRAITS[script.hook]
+    timeout, on_failure = header.timeout, header.on_failure
+    if script.from_user:
+        if timeout is not None and script.timeout and not 0 < timeout < script.timeout:
+            timeout = None
+        if on_failure is OnFailure.DRAIN:
+            on_failure = None
+    on_failure = on_failure or traits.on_failure
+    drains = on_failure is OnFailure.DRAIN
+    return Policy(
+        timeout=script.timeout if timeout is None else timeout,
+        fails=on_failure is OnFailure.FAIL or (drains and traits.is_prolog),
+        drains=drains,
+    )
+
+
+class HookConfig(NamedTuple):
+    """A site's hooks, with each list in running order."""
+
+    paths: Mapping[Hook, tuple[str, ...]] = {}
+    prolog_timeout: float = DEFAULT_TIMEOUT
+    epilog_timeout: float = DEFAULT_TIMEOUT
+    both_timeout: float = 0
+    max_output: int = DEFAULT_MAX_OUTPUT
+
+    def timeout(self, hook: Hook) -> float:
+        return self.both_timeout or (self.prolog_timeout if TRAITS[hook].is_prolog else self.epilog_timeout)
+
+    def scripts(self, hook: Hook) -> tuple[Script, ...]:
+        return tuple(Script(hook, path, self.timeout(hook)) for path in self.paths.get(hook, ()))
+
+    def user_script(self, hook: Hook, path: str) -> tuple[Script, ...]:
+        return (Script(hook, path, self.timeout(hook), from_user=True),) if path else ()
+
+    def task_prologs(self, user_path: str) -> tuple[Script, ...]:
+        return self.scripts(Hook.TASK_PROLOG) + self.user_script(Hook.USER_TASK_PROLOG, user_path)
+
+    def task_epilogs(self, user_path: str) -> tuple[Script, ...]:
+        return self.user_script(Hook.USER_TASK_EPILOG, user_path) + self.scripts(Hook.TASK_EPILOG)
+
+
+def parse_seconds(text: str) -> float:
+    """A timeout as people write it. ValueError says what is wrong with it."""
+    digits = text.removeprefix("-").removeprefix("+").replace(".", "", 1)
+    if not (digits.isascii() and digits.isdigit()):
+        raise ValueError("is not a number of seconds")
+    seconds = float(text)
+    if seconds < 0:
+        raise ValueError("is negative; 0 means no limit")
+    if seconds > MAX_TIMEOUT:
+        raise ValueError(f"is more than {MAX_TIMEOUT} seconds")
+    return seconds

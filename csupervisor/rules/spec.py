@@ -1,0 +1,72 @@
+"""What a front door asks the engine to run."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cgroup import Limits
+
+from .hooks import DEFAULT_MAX_OUTPUT, Script
+from .outcome import Result
+
+MAX_TASKS = 65536
+MEMORY_FLOOR = 50 << 20
+TIME_LIMIT_GRACE_SECONDS = 30
+
+
+class User(NamedTuple):
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    home: str = "/"
+    shell: str = "/bin/sh"
+
+
+class Job(NamedTuple):
+    """What hooks are told of a job."""
+
+    id: int
+    name: str
+    user: User
+    work_dir: str
+    env: Mapping[str, str]  # the scheduler's variables; none of the submitter's
+    slurm_names: bool = False
+    cgroup: str | None = None
+    array: tuple[int, int] | None = None  # array job id and index
+
+
+class Warn(NamedTuple):
+    """A signal to send some seconds before the step's time is up."""
+
+    number: int
+    seconds: float
+    root_only: bool
+
+
+class StepSpec(NamedTuple):
+    job: Job
+    id: int
+    name: str
+    argv: tuple[str, ...]  # empty for calloc's placeholder, which only waits
+    cwd: str
+    env: Mapping[str, str]  # all but the variables that differ between tasks
+    tasks: Mapping[int, Limits]
+    limits: Limits = Limits()
+    prologs: tuple[Script, ...] = ()
+    epilogs: tuple[Script, ...] = ()
+    max_output: int = DEFAULT_MAX_OUTPUT
+    umask: int = 0o022
+    stop_signal: int = 15  # the first signal of a time limit
+    time_limit: float | None = None  # seconds from the launch
+    deadline: float | None = None  # seconds since the epoch
+    warnings: tuple[Warn, ...] = ()
+    host: str = ""
+    node_index: int = 0
+    refusal: Result | None = None  # run nothing, and tell the user why
+
+
+def with_memory_floor(limits: Limits) -> Limits:
+    """craned's rule for a job or step: less than this cannot start a shell reliably."""
+    if 0 < limits.memory < MEMORY_FLOOR:
+        return limits._replace(memory=MEMORY_FLOOR, memory_and_swap=MEMORY_FLOOR)
+    return limits
