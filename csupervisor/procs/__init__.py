@@ -1,0 +1,1 @@
+"""Processes: spawning, the one reaper, bounded capture and containment."""

@@ -1,0 +1,151 @@
+"""Holding a set of processes so that all of them can be signalled, and seen to be gone."""
+
+import asyncio
+import errno
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from cgroup import Cgroup, CgroupError, Limits, Usage
+
+from . import marks
+from .launch import Launch
+from .reaper import Reaper, send
+
+KILL_WAIT_SECONDS = 10
+
+
+async def attempts(seconds: float) -> AsyncIterator[None]:
+    """Yields at once, and then ever less often until the time is up. v1 has no event for an empty cgroup."""
+    end, pause = time.monotonic() + seconds, 0.001
+    yield
+    while time.monotonic() < end:
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, 0.1)
+        yield
+
+
+async def kill_all(pids: Callable[[], set[int]], kill: Callable[[], None] | None = None) -> set[int]:
+    """SIGKILL until there are no more, for a bounded time. Returns the survivors."""
+    async for _ in attempts(KILL_WAIT_SECONDS):
+        if not (left := pids()):
+            return left
+        if kill:
+            kill()
+        else:
+            send(left, signal.SIGKILL)
+    return pids()
+
+
+class Container:
+    """The processes of a job, step or task. This base tracks them by mark, for want of a cgroup."""
+
+    group: Cgroup | None = None
+
+    def __init__(self, reaper: Reaper, parent: "Container | None" = None) -> None:
+        self._reaper, self._parent = reaper, parent
+        self._marks: set[int] = set()
+
+    def child(self, name: str) -> "Container":
+        return Container(self._reaper, self)
+
+    def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
+        """Make it afresh, unless it is `shared` and so may exist. Only a leaf takes processes."""
+        if any(limits):
+            raise CgroupError("a CPU or memory limit cannot be enforced without cgroups")
+
+    def place(self, launch: Launch) -> Launch:
+        """The launch, changed so that it starts in here."""
+        mark = launch.mark or marks.new_mark(in_job=True)
+        container: Container | None = self
+        while container:
+            container._marks.add(mark)
+            container = container._parent
+        return launch._replace(mark=mark)
+
+    def pids(self, roots: set[int] | None = None) -> set[int]:
+        """All that is in it. `roots` are our running children in it, which may not have entered yet."""
+        if not roots and not (self._marks and self._reaper.has_orphans()):
+            return set()
+        return marks.find(self._marks.__contains__, roots or ())
+
+    def kill(self) -> None:
+        send(self.pids(), signal.SIGKILL)
+
+    def oom_kills(self) -> int:
+        return 0
+
+    def usage(self) -> Usage:
+        return Usage()
+
+    async def destroy(self) -> str:
+        """Kill what is in it and remove it. Returns what could not be got rid of, in words."""
+        return marks.describe(left) if (left := await kill_all(self.pids)) else ""
+
+
+class CgroupContainer(Container):
+    group: Cgroup
+
+    def __init__(self, group: Cgroup, cpuset: Cgroup | None = None) -> None:
+        """`cpuset` is for craned's v1 layout, where a job's processes share one that is not ours to divide."""
+        self.group, self._cpuset = group, cpuset
+        self._cpu_ids: Sequence[int] = ()
+
+    def child(self, name: str) -> "CgroupContainer":
+        child = CgroupContainer(self.group.child(name), self._cpuset)
+        child._cpu_ids = self._cpu_ids
+        return child
+
+    def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
+        self.group.create(exist_ok=shared)
+        if "" not in self.group.paths and "cpuset" not in self.group.paths:
+            self._cpu_ids = limits.cpu_ids or self._cpu_ids
+            limits = limits._replace(cpu_ids=())
+        if not leaf:
+            self.group.delegate()
+        self.group.limit(limits)
+
+    def place(self, launch: Launch) -> Launch:
+        join = self.group.join_files() + (self._cpuset.join_files() if self._cpuset else [])
+        return launch._replace(join=join, cpu_ids=self._cpu_ids)
+
+    def adopt(self, pid: int) -> None:
+        self.group.adopt(pid)
+        if self._cpuset:
+            self._cpuset.adopt(pid)
+
+    def pids(self, roots: set[int] | None = None) -> set[int]:
+        return self.group.pids() | (roots or set())
+
+    def kill(self) -> None:
+        self.group.kill()
+
+    def oom_kills(self) -> int:
+        return self.group.oom_kills()
+
+    def usage(self) -> Usage:
+        return self.group.usage()
+
+    def _removed(self) -> bool:
+        try:
+            self.group.remove()
+        except CgroupError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    async def destroy(self) -> str:
+        try:
+            if os.getpid() in (left := self.pids()):
+                raise CgroupError(f"cannot empty {self.group.directory}: this process is in it")
+            async for _ in attempts(KILL_WAIT_SECONDS):
+                if left:
+                    self.group.kill()
+                if self._removed():
+                    return ""
+                left = self.pids()
+            return marks.describe(left) or f"{self.group.directory}, which stays busy"
+        except CgroupError as error:
+            return str(error)

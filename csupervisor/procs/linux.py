@@ -1,0 +1,76 @@
+"""prctl(2), through python-prctl where it is installed and through libc where it is not."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def _through_libc(option: int) -> Callable[[int], None]:
+    import ctypes
+
+    call = ctypes.CDLL(None, use_errno=True).prctl
+    zero = ctypes.c_ulong(0)
+
+    def prctl(value: int) -> None:
+        if call(option, ctypes.c_ulong(value), zero, zero, zero):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    return prctl
+
+
+set_subreaper: Callable[[int], None]
+set_parent_death_signal: Callable[[int], None]
+try:
+    import prctl
+except ImportError:
+    prctl = None
+    set_subreaper = _through_libc(PR_SET_CHILD_SUBREAPER)
+    set_parent_death_signal = _through_libc(PR_SET_PDEATHSIG)
+else:
+    set_subreaper = prctl.set_child_subreaper
+    set_parent_death_signal = prctl.set_pdeathsig
+
+
+def stat_fields(pid: int | str) -> list[bytes]:
+    """/proc/PID/stat from its third field on; the second is a name that may hold anything."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def process_identity(pid: int) -> str:
+    """Names a live process as no later one with its pid is named. Empty if it has ended."""
+    try:
+        fields = stat_fields(pid)
+    except OSError:
+        return ""
+    return "" if fields[0] == b"Z" else f"{pid}/{int(fields[19])}/{boot_id()}"
+
+
+def set_title(title: str) -> None:
+    """What `ps` shows. A title longer than the original command line is cut."""
+    if prctl:
+        with suppress(RuntimeError):  # it could not find argv
+            prctl.set_proctitle(title)
+            return
+    with suppress(OSError), open("/proc/self/mem", "r+b", buffering=0) as memory:
+        start, end = map(int, stat_fields("self")[45:47])
+        memory.seek(start)
+        memory.write(title.encode()[: end - start - 1].ljust(end - start, b"\0"))
+
+
+def original_environment() -> dict[str, str]:
+    """The environment as we were given it, without the LC_CTYPE that Python may have added."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    except OSError:
+        return dict(os.environ)
+    return {name: value for name, equals, value in entries if name and equals}

@@ -1,0 +1,12 @@
+"""The one event loop."""
+
+import asyncio
+import gc
+from collections.abc import Coroutine
+
+
+def run(main: Coroutine[None, None, int]) -> int:
+    """Run to its end, for a process that then exits: nothing is cancelled or closed."""
+    gc.freeze()  # what the imports made is never garbage, and looking through it dirties pages
+    gc.enable()
+    return asyncio.new_event_loop().run_until_complete(main)

@@ -1,0 +1,88 @@
+"""Finding a process's descendants without a cgroup.
+
+A mark is a number in the soft RLIMIT_LOCKS, a limit that Linux has not enforced since 2.4. It is inherited
+through fork, exec, setsid and a cleared environment, so it tells whose orphan a process is, and it cannot
+match a stranger that has reused a pid. From the top bit down it holds the supervisor's random family,
+whether the process belongs to the job, and a serial number.
+"""
+
+import asyncio
+import os
+import resource
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from itertools import count
+
+RLIMIT_LOCKS = 10
+_SERIAL_BITS = 24
+_IN_JOB = 1 << _SERIAL_BITS
+
+FAMILY = (int.from_bytes(os.urandom(5)) >> 3 | 1 << 36) << (_SERIAL_BITS + 1)
+_serials = count(1)
+
+
+def new_mark(*, in_job: bool) -> int:
+    _snapshot.cache_clear()
+    return FAMILY | (_IN_JOB if in_job else 0) | next(_serials) % _IN_JOB
+
+
+def is_in_job(mark: int, family: int) -> bool:
+    return mark >> _SERIAL_BITS == (family | _IN_JOB) >> _SERIAL_BITS
+
+
+def wear(mark: int) -> None:
+    with suppress(ValueError, OSError):  # a finite hard limit leaves only parentage to go by
+        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+
+
+def _mark_of(pid: int) -> int:
+    # Unlike prlimit(2), this needs no privilege over the process.
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as file:
+        return int(file.read().partition(b"Max file locks")[2].split()[0])
+    return 0
+
+
+@cache
+def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
+    """Marks by pid, and pids by parent. One scan serves all who ask in the same turn of the loop."""
+    import psutil
+
+    asyncio.get_running_loop().call_soon(_snapshot.cache_clear)
+    worn: dict[int, int] = {}
+    children: dict[int, list[int]] = {}
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            with process.oneshot():
+                # A process whose first thread has exited looks dead while its others run.
+                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    children.setdefault(process.ppid(), []).append(pid)
+                    worn[pid] = _mark_of(pid)
+    return worn, children
+
+
+def find(wanted: Callable[[int], bool], roots: Iterable[int] = ()) -> set[int]:
+    """`roots`, the live processes that have a wanted mark, and the descendants of both."""
+    worn, children = _snapshot()
+    found: set[int] = set()
+    pending = [*roots, *(pid for pid, mark in worn.items() if wanted(mark))]
+    while pending:
+        if (pid := pending.pop()) not in found:
+            found.add(pid)
+            pending += children.get(pid, [])
+    return found
+
+
+def describe(pids: Iterable[int], most: int = 5) -> str:
+    """Pid, command and state of processes that would not die."""
+    import psutil
+
+    ordered, named = sorted(pids), []
+    for pid in ordered[:most]:
+        try:
+            process = psutil.Process(pid)  # not its command line: reading that blocks on a stuck process
+            named.append(f"pid {pid} ({process.name()}, state {process.status()})")
+        except psutil.Error:
+            named.append(f"pid {pid}")
+    return ", ".join(named) + (f" and {len(ordered) - most} more" if len(ordered) > most else "")

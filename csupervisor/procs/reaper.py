@@ -1,0 +1,114 @@
+"""The one place that forks and the one that waits.
+
+We are a subreaper with a single waitpid loop. Anything else that waited, `subprocess` above all, could take
+a status from it or lose one to it.
+"""
+
+import _signal
+import asyncio
+import os
+import resource
+import signal
+from contextlib import suppress
+
+from ..rules.outcome import Exited, NotStarted, Outcome, Signalled, Stage
+from . import linux
+from .launch import ALL_SIGNALS, Launch, become
+from .signals import Signals
+
+FDS_PER_HOOK = 2
+_STAGES = {stage.encode(): stage for stage in Stage}
+
+
+class Child:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+
+    @property
+    def live(self) -> set[int]:
+        """Its pid while that is still ours to signal."""
+        return set() if self.ended.done() else {self.pid}
+
+    async def wait(self) -> Outcome:
+        return await asyncio.shield(self.ended)
+
+
+def send(pids: set[int], *numbers: int) -> None:
+    for number in numbers:
+        for pid in pids:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+class Reaper:
+    def __init__(self) -> None:
+        linux.set_subreaper(1)
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        # Hooks wait their turn rather than run us out of descriptors.
+        self.hook_slots = asyncio.Semaphore(max(1, (limit - 32) // (2 * FDS_PER_HOOK)))
+        self._children: dict[int, Child] = {}
+        self._failures: dict[int, NotStarted] = {}
+        # All children report a failure to start on this one pipe, so a running task costs no descriptor.
+        self._reports, self._report_end = os.pipe()
+        os.set_blocking(self._reports, False)
+        asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
+        self.signals = Signals()
+        self.signals.handle(signal.SIGCHLD, self._reap)
+
+    def spawn(self, launch: Launch) -> Child:
+        """Start a process. This never raises or waits: failing to start is one of the outcomes."""
+        parent = os.getpid()
+        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
+        try:
+            bound = _descriptor_bound()
+            pid = os.fork()
+            if pid == 0:
+                become(launch, parent, self._report_end, bound)
+        except OSError as error:
+            return unborn(error)
+        finally:
+            _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        child = self._children[pid] = Child(pid)
+        return child
+
+    def has_orphans(self) -> bool:
+        """False only if we are sure that no process has been left to us."""
+        try:
+            with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
+                return any(int(pid) not in self._children for pid in file.read().split())
+        except OSError:
+            return True
+
+    def _read_reports(self) -> None:
+        data = b""
+        with suppress(BlockingIOError):
+            while True:
+                data += os.read(self._reports, 65536)
+        for report in data.split(b"\0")[:-1]:
+            pid, stage, code, subject = report.split(b",", 3)
+            self._failures[int(pid)] = NotStarted(_STAGES[stage], os.fsdecode(subject), int(code))
+
+    def _reap(self, _: int) -> None:
+        with suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                if child := self._children.pop(pid, None):
+                    if status:
+                        self._read_reports()
+                    outcome = Signalled(-status) if status < 0 else Exited(status)
+                    child.ended.set_result(self._failures.pop(pid, outcome))
+
+
+def unborn(error: OSError) -> Child:
+    """A child that could not be forked."""
+    child = Child(0)
+    child.ended.set_result(NotStarted(Stage.FORK, "", error.errno or 0))
+    return child
+
+
+def _descriptor_bound() -> int:
+    """Above every open descriptor. Closing up to the file limit is slow without close_range(2)."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return int(file.read(4096).partition(b"\nFDSize:")[2].split(None, 1)[0])

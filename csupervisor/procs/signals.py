@@ -1,0 +1,31 @@
+"""Signals as callbacks on the event loop.
+
+asyncio's own handling queues a byte per signal in a small buffer and drops the overflow, so a burst of
+SIGCHLD could hide a cancel. Here the byte only wakes the loop.
+"""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._callbacks: dict[int, Callable[[int], None]] = {}
+        self._arrived: dict[int, None] = {}
+        self._wakeup, write_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        asyncio.get_running_loop().add_reader(self._wakeup, self._dispatch)
+
+    def handle(self, number: int, callback: Callable[[int], None]) -> None:
+        self._callbacks[number] = callback
+        signal.signal(number, lambda arrived, _: self._arrived.setdefault(arrived))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    def _dispatch(self) -> None:
+        os.read(self._wakeup, 65536)
+        # SIGCHLD last: when Ctrl-C reaches a task and us together, the cancel is the cause of its end.
+        for number in sorted(self._arrived, key=lambda number: number == signal.SIGCHLD):
+            del self._arrived[number]
+            self._callbacks[number](number)
