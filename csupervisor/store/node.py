@@ -1,0 +1,54 @@
+"""Whether the local node is drained, and why."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from .directory import Directory
+
+MAX_REASONS = 10
+FILE = "node.json"
+
+
+class Reason(NamedTuple):
+    text: str
+    by_administrator: bool
+
+
+class NodeState(NamedTuple):
+    reasons: tuple[Reason, ...]
+
+
+class Node:
+    def __init__(self, state: Directory) -> None:
+        self._state = state
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held only across a few file operations."""
+        fd = self._state.open_lock("node.lock")
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(fd)
+
+    def _load(self) -> tuple[Reason, ...]:
+        return (self._state.read(FILE, NodeState) or NodeState(())).reasons
+
+    def reasons(self) -> list[str]:
+        """Empty unless drained."""
+        return [reason.text for reason in self._load()]
+
+    def drain(self, text: str, *, by_administrator: bool = False) -> None:
+        with self.locked():
+            reasons = dict.fromkeys([*self._load(), Reason(text, by_administrator)])
+            ordered = sorted(reasons, key=lambda reason: not reason.by_administrator)
+            self._state.write(FILE, NodeState(tuple(ordered[:MAX_REASONS])), durable=True)
+
+    def resume(self) -> None:
+        with self.locked():
+            if self._load():
+                self._state.write(FILE, NodeState(()), durable=True)
