@@ -1,0 +1,131 @@
+"""One step on this node: its tasks, side by side, and its clock."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from signal import SIGKILL
+
+from cgroup import CgroupError, Usage
+
+from ..procs.containment import Container
+from ..procs.launch import Launch
+from ..procs.offload import first
+from ..procs.reaper import send
+from ..rules.outcome import Code, Ending, Result, Status, combine, failure
+from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
+from ..store.ledger import Debt
+from .context import Context
+from .hooks import Runner
+from .streams import Streams
+from .task import Shared, Task
+
+NEVER_SECONDS = 100 * 365 * 86400
+
+
+def out_of_time(status: Status, first_signal: int) -> Ending:
+    reason = "deadline reached" if status is Status.Deadline else "time limit reached"
+    return Ending(status, first_signal, TIME_LIMIT_GRACE_SECONDS, reason)
+
+
+class Step:
+    def __init__(self, context: Context, spec: StepSpec, streams: Streams, container: Container) -> None:
+        """`container` is the step's own, which exists. We make `user` in it, and a leaf per task in that."""
+        loop = asyncio.get_running_loop()
+        self._context, self._spec, self._streams = context, spec, streams
+        self._user = container.child("user")
+        self.ending: asyncio.Future[Ending] = loop.create_future()
+        self._shared = Shared(context, spec, streams, Runner(context), self.ending, loop.create_future())
+        self._running: set[Task] = set()
+        self._timers: list[asyncio.TimerHandle] = []
+        self._results: list[Result] = []
+        self.usage = Usage()
+        self._debt = f"step-{spec.id}"
+        if spec.epilogs:
+            cgroup = self._user.group.paths if self._user.group else None
+            debt = Debt(spec.epilogs, spec.env, spec.job.user, spec.cwd, spec.umask, cgroup, step_id=spec.id)
+            context.ledger.try_put(self._debt, debt)
+
+    def end(self, ending: Ending) -> None:
+        """The first ending is the cause. A later one with no grace only hastens the kill."""
+        if not self.ending.done():
+            self.ending.set_result(ending)
+        elif not ending.grace and not self._shared.hurry.done():
+            self._shared.hurry.set_result(None)
+
+    def set_clock(self, seconds_left: float | None, deadline: float | None) -> None:
+        """End the step when either passes; the deadline wins a tie. Replaces the earlier setting."""
+        self._stop_clock()
+        left, status = NEVER_SECONDS if seconds_left is None else seconds_left, Status.ExceedTimeLimit
+        if deadline is not None and deadline - time.time() <= left:
+            left, status = deadline - time.time(), Status.Deadline
+        if left < NEVER_SECONDS:
+            later = asyncio.get_running_loop().call_later
+            self._timers = [
+                later(left - w.seconds, self._warn, w) for w in self._spec.warnings if w.seconds < left
+            ]
+            self._timers.append(later(left, self.end, out_of_time(status, self._spec.stop_signal)))
+
+    def _stop_clock(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+
+    def _warn(self, warning: Warn) -> None:
+        for task in self._running:
+            task.signal(warning.number, root_only=warning.root_only)
+
+    async def run(self) -> Result:
+        """Returns when every task's epilogs have run and nothing of the step is left."""
+        spec = self._spec
+        if not self._timers:
+            self.set_clock(spec.time_limit, spec.deadline)
+        if not spec.argv and not spec.refusal:
+            await first(self.ending)
+        try:
+            refusal = spec.refusal or self._make_room()
+            await self._truncate_shared_files()
+            running = []
+            for task_id in sorted(spec.tasks):
+                running.append(asyncio.create_task(self._run_task(task_id, refusal)))
+                await asyncio.sleep(0)  # a wide step must not keep requests and signals waiting
+            await asyncio.gather(*running)
+            self.usage = self._user.usage()
+        finally:
+            self._stop_clock()
+            self._context.left_behind(await self._user.destroy())
+            self._context.ledger.drop(self._debt)
+        return combine(self._results) if self._results or not refusal else refusal
+
+    def _make_room(self) -> Result | None:
+        try:
+            self._user.create(self._spec.limits, shared=True)
+        except CgroupError as error:
+            return failure(Code.CGROUP, str(error))
+        return None
+
+    async def _truncate_shared_files(self) -> None:
+        if paths := [file.path for file in self._streams.to_truncate]:
+            child = self._context.reaper.spawn(
+                Launch(user=self._spec.job.user, action=partial(_truncate, paths))
+            )
+            await first(child.ended, self.ending)
+            send(child.live, SIGKILL)
+
+    async def _run_task(self, task_id: int, refusal: Result | None) -> None:
+        task = Task(self._shared, task_id, self._user.child(f"task_{task_id}"))
+        self._running.add(task)
+        try:
+            result = await (task.refuse(refusal) if refusal else task.run())
+        except Exception as error:  # one task's misfortune must not cost the others their results
+            result = failure(Code.SPAWN, f"task {task_id}: internal error: {error!r}")
+            self._context.observer.notice(result.reason)
+        self._running.remove(task)
+        self._results.append(result)
+        self._streams.finished(task_id, result)
+
+
+def _truncate(paths: list[str]) -> None:
+    for path in paths:
+        with suppress(OSError):  # absent, a device, or forbidden: opening it will say what matters
+            os.truncate(path, 0)

@@ -1,0 +1,48 @@
+"""Where each task's standard streams lead."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+
+from ..procs.launch import File, Session, Stream
+from ..rules.outcome import Result
+
+Stdio = tuple[Stream, Stream, Stream]
+
+
+def input_file(path: str) -> File:
+    return File(path, os.O_RDONLY)
+
+
+def output_file(path: str, *, append: bool) -> File:
+    # Always O_APPEND, so that writers who share a file do not overwrite each other.
+    return File(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC))
+
+
+class Streams:
+    """Streams that are known beforehand. A door that makes them task by task overrides the methods."""
+
+    def __init__(
+        self, plan: Mapping[int, Stdio], session: Session | int = Session.NEW, watched: Stream = None
+    ) -> None:
+        """`watched` is a descriptor on which the door shows failures itself, so tasks need not repeat them."""
+        self._plan, self.session, self.watched = plan, session, watched
+        users = Counter(stream for stdio in plan.values() for stream in set(stdio))
+        # A task that truncated a shared file would wipe what an earlier one wrote, so the step does it once.
+        self.to_truncate = {
+            s for s, n in users.items() if isinstance(s, File) and s.flags & os.O_TRUNC and n > 1
+        }
+
+    def open(self, task_id: int) -> Stdio:
+        """Called at most once, just before the task's process is forked."""
+        stdin, stdout, stderr = (
+            s._replace(flags=s.flags & ~os.O_TRUNC) if isinstance(s, File) and s in self.to_truncate else s
+            for s in self._plan.get(task_id, (None, None, None))
+        )
+        return stdin, stdout, stderr
+
+    def spawned(self, task_id: int) -> None:
+        """The process has its copies of what `open` returned."""
+
+    def finished(self, task_id: int, result: Result) -> None:
+        """The task, its epilogs and all its processes are over. Called once for every task."""
