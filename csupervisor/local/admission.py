@@ -1,0 +1,110 @@
+"""Letting a job onto the node: its id, its cgroup, and its entry in the ledger."""
+
+import errno
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from cgroup import Cgroup, CgroupError
+
+from ..errors import Problem
+from ..procs.containment import CgroupContainer, Container
+from ..procs.linux import boot_id
+from ..procs.reaper import Reaper
+from ..rules.events import Observer
+from ..rules.spec import Job, User
+from ..store import records
+from ..store.directory import Directory
+from ..store.ledger import HEAD, Head, Ledger, owners
+from ..store.node import Node
+from . import plan
+from .config import Config
+from .placement import Placement
+from .request import Request
+
+# Far above a cluster's own, so that a rehearsed epilog never cleans up after a real job.
+FIRST_JOB_ID = 4000000001
+NO_CGROUPS = "no cgroup can be made here (that needs root or delegation)"
+
+
+class Admitted(NamedTuple):
+    job: Job
+    container: Container
+    ledger: Ledger
+    recorder: records.Recorder
+
+
+def refuse_if_drained(state: Directory, request: Request) -> None:
+    if reasons := Node(state).reasons():
+        option = f" --state-dir {state.path}" if request.state_dir else ""
+        raise Problem(
+            f"the node is drained: {'; '.join(reasons)}. To take jobs again: csupervisor node resume{option}"
+        )
+
+
+async def admit(
+    reaper: Reaper,
+    state: Directory,
+    placement: Placement | None,
+    request: Request,
+    config: Config,
+    user: User,
+    log: Observer,
+) -> Admitted:
+    """Either the job is admitted, with its limits in force, or nothing of it remains."""
+    limits = plan.limits(request)
+    flags = " and ".join(flag for flag, asked in (("-c", limits.cpus), ("--mem", limits.memory)) if asked)
+    if flags and not placement:
+        raise Problem(f"{flags} cannot be enforced: {NO_CGROUPS}")
+    with Node(state).locked():
+        refuse_if_drained(state, request)
+        jobs = state.child("jobs")
+        for job_id in _free_ids(state, jobs, request.job_id):
+            group = placement.job(job_id) if placement else None
+            job = plan.job(job_id, request, config, user, group.directory if group else None)
+            recorder = records.Recorder.begin(jobs, job, records.WHOLE_JOB, log)
+            ledger = Ledger.begin(state, job_id, log)
+            head = Head(
+                job, boot_id(), (ledger.family,), False, group.paths if group else {}, (), recorder.file
+            )
+            if not (placement and group) or _claim(placement, group, ledger, head):
+                break
+        else:
+            raise Problem(f"--job-id: {request.job_id} is taken by a job that has not ended")
+        container = CgroupContainer(group) if group else Container(reaper)
+        try:
+            ledger.put(HEAD, head._replace(inodes=tuple(group.inodes() if group else ())), durable=True)
+            container.create(limits, shared=True)
+            container.child("step_0").create()
+            recorder.save()
+            return Admitted(job, container, ledger, recorder)
+        except Problem as error:
+            problem = error
+        except CgroupError as error:
+            problem = Problem(f"{flags} cannot be enforced: {error}" if flags else str(error))
+    await container.destroy()
+    ledger.close()
+    raise problem
+
+
+def _free_ids(state: Directory, jobs: Directory, wanted: int | None) -> Iterator[int]:
+    busy = {job_id for job_id, _ in owners(state.child("owed"))}
+    used = (name.job_id for name in reversed(records.listing(jobs)))
+    start = next((job_id + 1 for job_id in used if job_id >= FIRST_JOB_ID), FIRST_JOB_ID)
+    candidates = [wanted] if wanted else chain(range(start, 2**32), range(FIRST_JOB_ID, start))
+    return (job_id for job_id in candidates if job_id not in busy)
+
+
+def _claim(placement: Placement, group: Cgroup, ledger: Ledger, head: Head) -> bool:
+    """Make the job's cgroup. False if a job of another state directory has the name."""
+    if group.inodes():
+        return False
+    ledger.put(HEAD, head)
+    try:
+        placement.create(group)
+    except CgroupError as error:
+        ledger.close()
+        if error.errno == errno.EEXIST:
+            return False
+        raise Problem(str(error)) from error
+    return True

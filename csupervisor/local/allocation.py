@@ -1,0 +1,202 @@
+"""`alloc`: a job that is held while a command runs outside it, and that runs the steps which it asks for.
+
+Steps run here and not in the `run` that asks, so that a killed `run` loses nothing and one that belongs to
+the job's user needs no privilege. See `client` for the other end.
+"""
+
+import array
+import asyncio
+import json
+import os
+import signal
+import socket
+from contextlib import suppress
+
+from ..engine.step import out_of_time
+from ..errors import Problem
+from ..procs import marks
+from ..procs.containment import kill_all
+from ..procs.launch import Launch
+from ..procs.offload import first
+from ..procs.reaper import send
+from ..rules.events import Activity
+from ..rules.outcome import EXIT_FAILURE, NotStarted, Result, Status, natural
+from ..rules.text import printable
+from ..store import schema
+from . import plan
+from .client import peer
+from .config import Flag
+from .console import Console
+from .job import LocalJob
+from .request import ALLOCATION_VARIABLE, JOB_OPTIONS, Request
+from .steps import Cancellation, play_step
+from .terminal import foreground_kept
+
+MAX_REQUEST_BYTES = 64 << 20
+
+
+class Allocation:
+    def __init__(self, job: LocalJob, request: Request, stop: Cancellation) -> None:
+        self._job, self._request, self._stop = job, request, stop
+        self._loop = asyncio.get_running_loop()
+        self._steps: set[asyncio.Task[None]] = set()
+
+    async def hold(self) -> Result:
+        job, stop = self._job, self._stop
+        await (job.prepare_node() if Flag.CONTAIN in job.config.flags else job.allocate())
+        if job.failure or stop.ending.done():
+            return job.failure or stop.judge(None)
+        name = f"csupervisor-{job.spec.id}-{os.urandom(8).hex()}"
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+            listener.bind(f"\0{name}")  # abstract, so no file can be left behind
+            listener.listen(socket.SOMAXCONN)
+            self._loop.add_reader(listener, self._accept, listener)
+            try:
+                with foreground_kept():
+                    return await self._run_command(name)
+            finally:
+                self._loop.remove_reader(listener)
+                stop.cancel("the allocation ended")
+                await asyncio.gather(*self._steps, return_exceptions=True)
+
+    async def _run_command(self, name: str) -> Result:
+        job, request, stop = self._job, self._request, self._stop
+        caller, user, observer = plan.Caller(os.getpid()), job.spec.user, job.context.observer
+        if request.time:
+            self._loop.call_later(
+                request.time, stop.end, out_of_time(Status.ExceedTimeLimit, caller.stop_signal)
+            )
+        launch = Launch(
+            argv=request.argv,
+            env={**request.env, **job.spec.env, ALLOCATION_VARIABLE: name},
+            user=user,
+            cwd=job.spec.work_dir,
+            streams=caller.streams,
+            mark=marks.new_mark(in_job=False),
+            umask=request.umask,
+            session=caller.session(user),
+            search=True,
+        )
+        activity = Activity(None, " ".join(request.argv), user.name)
+        activity.mark = launch.mark
+        observer.began(activity)
+        child = job.context.reaper.spawn(launch)
+
+        def family() -> set[int]:
+            return marks.find(launch.mark.__eq__, child.live)
+
+        await first(child.ended, stop.ending)
+        if stop.ending.done():
+            ending = stop.ending.result()
+            observer.notice(f"job {job.spec.id}: {ending.reason}")
+            send(family(), ending.signal, signal.SIGCONT)
+            await first(child.ended, stop.hurry, timeout=ending.grace)
+            await first(
+                asyncio.gather(*self._steps, return_exceptions=True)
+            )  # their callers are in the family
+            await kill_all(family)
+            result = stop.judge(None)
+        else:
+            result = natural(outcome := child.ended.result())
+            if isinstance(outcome, NotStarted):
+                observer.notice(str(outcome))
+        activity.end(printable(result.reason or "ok"), failed=result.status is not Status.Completed)
+        observer.ended(activity)
+        return result
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            connection, _ = listener.accept()
+            if peer(connection)[1] not in (0, os.geteuid(), self._job.spec.user.uid):
+                connection.close()
+                return
+            connection.setblocking(False)
+            task = asyncio.create_task(self._serve(connection))
+            self._steps.add(task)
+            task.add_done_callback(self._steps.discard)
+
+    async def _receive_streams(self, connection: socket.socket) -> list[int]:
+        readable = self._loop.create_future()
+        self._loop.add_reader(connection, lambda: None if readable.done() else readable.set_result(None))
+        await first(readable, self._stop.ending)
+        self._loop.remove_reader(connection)
+        fds = array.array("i")
+        with suppress(OSError):
+            for *_, data in connection.recvmsg(1, socket.CMSG_LEN(3 * fds.itemsize), socket.MSG_CMSG_CLOEXEC)[
+                1
+            ]:
+                fds.frombytes(data)
+        return list(fds)
+
+    async def _serve(self, connection: socket.socket) -> None:
+        pid = peer(connection)[0]
+        fds = await self._receive_streams(connection)
+        reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_REQUEST_BYTES)
+
+        def reply(**fields: object) -> None:
+            if not writer.is_closing():
+                writer.write(json.dumps(fields).encode() + b"\n")
+
+        def say(data: bytes) -> None:
+            reply(stderr=os.fsdecode(data))
+
+        status = EXIT_FAILURE
+        try:
+            line = asyncio.create_task(reader.readline())
+            await first(line, self._stop.ending)
+            line.cancel()
+            if self._stop.ending.done():
+                raise Problem(f"job {self._job.spec.id} has ended")
+            request = self._check(schema.load(Request, json.loads(line.result())))
+            stdin, stdout, stderr = fds
+            console = Console(say, verbose=request.verbose, terminal=os.isatty(stderr))
+            status = await self._play(request, plan.Caller(pid, (stdin, stdout, stderr)), console, reader)
+        except (Problem, ValueError, OSError, RecursionError) as problem:
+            Console(say).notice(str(problem))
+        finally:
+            for fd in fds:
+                os.close(fd)
+            reply(exit=status)
+            writer.close()
+
+    def _check(self, request: Request) -> Request:
+        job = self._job
+        held = self._request._replace(
+            config=job.config.path, user=job.spec.user.name, job_id=job.spec.id, state_dir=job.state.path,
+            account=job.spec.env["CRANE_JOB_ACCOUNT"], partition=job.spec.env["CRANE_JOB_PARTITION"],
+        )  # fmt: skip
+        for option in JOB_OPTIONS:
+            asked, own = getattr(request, option), getattr(held, option)
+            if asked and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
+                flag = "--" + option.replace("_", "-")
+                raise Problem(
+                    f"{flag} {asked} differs from job {job.spec.id}'s; give it to alloc, not to a step"
+                )
+        return plan.within(request, self._request)
+
+    async def _play(
+        self, request: Request, caller: plan.Caller, console: Console, reader: asyncio.StreamReader
+    ) -> int:
+        stop = Cancellation(caller.stop_signal)
+
+        async def listen() -> None:
+            with suppress(OSError):
+                while number := await reader.read(1):
+                    stop.on_signal(number[0])
+            stop.cancel("its caller is gone")
+
+        async def follow_job() -> None:
+            await first(self._stop.ending)
+            stop.end(self._stop.ending.result())
+            await first(self._stop.hurry)
+            stop.on_signal(signal.SIGKILL)
+
+        helpers = [asyncio.create_task(listen()), asyncio.create_task(follow_job())]
+        try:
+            result = await play_step(self._job, request, caller, console, stop, self._request.time)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+        if result is self._job.failure:  # its details went to alloc's own stderr
+            console.notice(f"job {self._job.spec.id} has failed; this step was not started")
+        return result.exit_status

@@ -1,0 +1,67 @@
+"""Picks a command of the local door, and imports only what it needs."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+
+from ..errors import Problem
+from ..procs.linux import original_environment
+from ..rules.text import message
+from . import arguments
+from .request import ALLOCATION_VARIABLE
+from .terminal import fill_closed_streams, to_stderr
+
+
+def main(words: list[str]) -> int:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing is owed yet, and no traceback is wanted
+    fill_closed_streams()
+    parsed = arguments.parse(words)
+    runs_job = parsed.command in ("run", "alloc")
+    try:
+        status = (_job if runs_job else _other)(parsed, original_environment())
+        if sys.stdout:
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (Problem, OSError) as problem:
+        to_stderr(message(str(problem)))
+        return 125 if runs_job else 1
+
+
+def _job(parsed: Namespace, env: Mapping[str, str]) -> int:
+    request = arguments.request(parsed, env)
+    if parsed.command == "run" and (name := env.get(ALLOCATION_VARIABLE)):
+        from .client import run_step
+
+        return run_step(name, request)
+    from ..procs.loop import run
+    from .play import play_job
+
+    return run(play_job(request, hold=parsed.command == "alloc"))
+
+
+def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
+    if parsed.command == "check":
+        from .check import check
+
+        return check(parsed, env)
+    from ..store.directory import Directory, state_path
+
+    os.umask(0o022)
+    state = Directory(state_path(parsed.state_dir, env))
+    if parsed.command == "recover":
+        from ..procs.loop import run
+        from .play import recover_jobs
+
+        return run(recover_jobs(state))
+    if parsed.command == "show":
+        from .show import show
+
+        return show(parsed, state)
+    from .node import node
+
+    return node(parsed, state)

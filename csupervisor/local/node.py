@@ -1,0 +1,24 @@
+"""`csupervisor node`."""
+
+from argparse import Namespace
+
+from ..store.directory import Directory
+from ..store.ledger import live_jobs
+from ..store.node import Node
+from .output import emit, emit_json, paint
+
+
+def node(arguments: Namespace, state: Directory) -> int:
+    stored = Node(state)
+    if arguments.action == "drain":
+        stored.drain(arguments.reason, by_administrator=True)
+    elif arguments.action == "resume":
+        stored.resume()
+    reasons, jobs = stored.reasons(), live_jobs(state)
+    word = "DRAIN" if reasons else "ALLOC" if jobs else "IDLE"
+    if arguments.json:
+        emit_json({"state": word, "reason": "; ".join(reasons), "reasons": reasons, "jobs": jobs})
+    else:
+        emit(paint(word, "red" if reasons else "green"))
+        emit(*(f"  reason: {reason}" for reason in reasons), *(f"  job: {job}" for job in jobs))
+    return 0

@@ -1,0 +1,47 @@
+"""Aligned text for people, coloured only on a terminal, and JSON for programs."""
+
+import json
+import os
+import sys
+import unicodedata
+from collections.abc import Sequence
+
+from ..rules.text import printable
+
+_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
+
+Cell = str | tuple[str, str]  # text, or text and colour
+
+
+def paint(text: str, colour: str) -> str:
+    wanted = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if wanted and colour and text else text
+
+
+def width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def table(rows: Sequence[Sequence[Cell]]) -> list[str]:
+    """One line per row; the first row is the heading. Cells may hold anything."""
+    cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
+    texts = [[printable(text) for text, _ in row] for row in cells]
+    widths = [max(map(width, column)) for column in zip(*texts, strict=True)]
+    return [
+        "  ".join(
+            paint(text, colour if number else "dim") + " " * (room - width(text))
+            for text, (_, colour), room in zip(texts[number], row, widths, strict=True)
+        ).rstrip()
+        for number, row in enumerate(cells)
+    ]
+
+
+def emit(*lines: str) -> None:
+    if sys.stdout:
+        sys.stdout.buffer.write(
+            "".join(f"{line}\n" for line in lines).encode(sys.stdout.encoding, "backslashreplace")
+        )
+
+
+def emit_json(value: object) -> None:
+    emit(json.dumps(value, indent=2))

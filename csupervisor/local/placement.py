@@ -1,0 +1,121 @@
+"""Where a local job's cgroup goes: `crane/job_J` beneath the caller's own, or beneath the one named."""
+
+import os
+import re
+from contextlib import suppress
+
+import cgroup
+from cgroup import Cgroup, CgroupError
+from cgroup.v2 import CgroupV2
+
+from ..errors import Problem
+from ..procs import marks
+from ..procs.capture import Capture
+from ..procs.containment import attempts
+from ..procs.launch import Launch
+from ..procs.offload import first
+from ..procs.reaper import Reaper
+from ..rules.outcome import OK
+
+CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct")
+SYSTEMD_SECONDS = 10
+
+
+class Placement:
+    def __init__(self, base: Cgroup, vacated: bool = False) -> None:
+        self._base, self._vacated = base, vacated
+        self._crane = base.child("crane")
+
+    def job(self, job_id: int) -> Cgroup:
+        return self._crane.child(f"job_{job_id}")
+
+    def create(self, job: Cgroup) -> None:
+        """`crane` is removed by the last job to leave it, which can happen as we arrive."""
+        for tries_left in reversed(range(100)):
+            try:
+                self._crane.create(exist_ok=True)
+                self._crane.delegate()
+                job.create()
+            except CgroupError as error:
+                if not (error.absent and tries_left):
+                    raise
+            else:
+                self._crane.delegate()  # it may be a newer `crane` than the one above
+                return
+
+    def release(self) -> None:
+        for directory in self._crane.directories:
+            with suppress(OSError):
+                os.rmdir(directory)
+        if self._vacated and isinstance(self._base, CgroupV2):
+            with suppress(CgroupError):
+                self._base.undelegate()
+                self._base.adopt(os.getpid())
+                self._base.child("supervisor").remove()
+
+
+async def find(reaper: Reaper, option: str) -> Placement | None:
+    """None if no cgroup can be made."""
+    if option:
+        base = _writable(cgroup.locate(option, CONTROLLERS))
+        if base is None:
+            raise Problem(f"--cgroup-root: {option} is not a cgroup that you may write to")
+        if isinstance(base, CgroupV2):
+            with suppress(CgroupError):  # it holds processes; a limit that is asked for will say so
+                base.delegate()
+        return Placement(base)
+    own = cgroup.current(CONTROLLERS)
+    # Inside a job, leaving for a scope would shed that job's limits.
+    if (
+        isinstance(own, CgroupV2)
+        and not own.delegated()
+        and not re.search(r"/crane/.*job_\d+/", own.directory)
+    ):
+        if placement := _vacate(own):
+            return placement
+        if scope := await _scope_from_systemd(reaper):
+            own = scope
+            if placement := _vacate(scope):
+                return placement
+    base = _writable(own)
+    return Placement(base) if base else None
+
+
+def _writable(group: Cgroup | None) -> Cgroup | None:
+    paths = {key: path for key, path in group.paths.items() if os.access(path, os.W_OK)} if group else {}
+    return cgroup.reopen(paths) if paths else None
+
+
+def _vacate(own: Cgroup) -> Placement | None:
+    """v2 gives controllers only to the children of a cgroup with no processes. If we are alone, step aside."""
+    if not _writable(own) or own.pids() != {os.getpid()}:
+        return None
+    placement = Placement(own, vacated=True)
+    try:
+        own.child("supervisor").create(exist_ok=True)
+        own.child("supervisor").adopt(os.getpid())
+        own.delegate()
+    except CgroupError:
+        placement.release()
+        return None
+    return placement
+
+
+async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:
+    if not os.path.isdir("/run/systemd/system"):
+        return None
+    unit = f"csupervisor-{marks.FAMILY:x}.scope"
+    manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
+    properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed".split()
+    bus = "--user" if os.geteuid() else "--system"
+    argv = ["busctl", bus, f"--timeout={SYSTEMD_SECONDS}", "call", *manager, "StartTransientUnit"]
+    argv += ["ssa(sv)a(sa(sv))", unit, "fail", *properties, "0"]
+    env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    capture = Capture(reaper, Launch(argv, env, search=True))
+    await first(capture.child.ended, timeout=2 * SYSTEMD_SECONDS)
+    capture.finish()
+    if capture.child.ended.done() and capture.child.ended.result() == OK:
+        async for _ in attempts(SYSTEMD_SECONDS):  # the call only queues the move
+            if (own := cgroup.current()) and own.directory.endswith(unit):
+                return own
+    return None

@@ -1,0 +1,174 @@
+"""Turning a request into the job and steps that the engine runs."""
+
+import os
+import pwd
+import signal
+import time
+from typing import NamedTuple
+
+from cgroup import Limits
+
+from ..engine.streams import Stdio, Streams, output_file
+from ..errors import Problem
+from ..procs import users
+from ..procs.launch import Session, Stream
+from ..rules import patterns
+from ..rules.environment import UNLIMITED_SECONDS, step_env
+from ..rules.hooks import Hook, Script
+from ..rules.spec import MAX_TASKS, Job, StepSpec, User, with_memory_floor
+from ..rules.text import size
+from .config import Config
+from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
+from .terminal import have_terminal
+
+
+class Caller(NamedTuple):
+    """The process that asked for a step."""
+
+    pid: int
+    streams: tuple[int, int, int] = (0, 1, 2)
+
+    @property
+    def stop_signal(self) -> int:
+        """As in CraneSched: HUP for interactive work, which may be a shell that ignores TERM."""
+        return signal.SIGHUP if os.isatty(self.streams[0]) else signal.SIGTERM
+
+    def session(self, user: User) -> Session | int:
+        """Tasks share their caller's terminal, unless that would let one user type as another."""
+        try:
+            if user.uid == os.geteuid() and os.getsid(self.pid) == os.getsid(0) and have_terminal():
+                return os.getpgid(self.pid)
+        except OSError:
+            pass
+        return Session.NEW
+
+
+def job_user(name: str) -> User:
+    if not name:
+        return users.ourselves()
+    try:
+        entry = pwd.getpwnam(name)
+    except (KeyError, UnicodeError):
+        raise Problem(f"--user: there is no user '{name}'") from None
+    if os.geteuid() == 0:
+        return users.from_entry(entry)
+    if entry.pw_uid != os.geteuid():
+        raise Problem("--user: only root may run a job as another user")
+    return users.ourselves()
+
+
+def as_user(request: Request, user: User) -> Request:
+    """The request as that user would have made it."""
+    names = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
+    return request._replace(env={**request.env, **names}) if request.user else request
+
+
+def limits(request: Request) -> Limits:
+    memory = request.mem or 0
+    cpus = (request.cpus_per_task or 0) * (request.ntasks or 1)
+    return with_memory_floor(Limits(cpus=cpus, memory=memory, memory_and_swap=memory))
+
+
+def job(job_id: int, request: Request, config: Config, user: User, cgroup: str | None) -> Job:
+    host, ntasks, cpus = os.uname().nodename, request.ntasks or 1, request.cpus_per_task or 1
+    mebibytes = (limits(request).memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) >> 20
+    name = request.job_name or os.path.basename(request.argv[0])
+    env = {
+        "CRANE_CLUSTER_NAME": config.cluster or "local",
+        "CRANE_CPUS_ON_NODE": f"{cpus * ntasks:.2f}",
+        "CRANE_CPUS_PER_TASK": f"{cpus:.2f}",
+        "CRANE_GPUS": "0",
+        "CRANE_JOB_ACCOUNT": request.account or user.name,
+        "CRANE_JOB_END_TIME": str(
+            min(2**63 - 1, time.time_ns() + (request.time or UNLIMITED_SECONDS) * 10**9)
+        ),
+        "CRANE_JOB_ID": str(job_id),
+        "CRANE_JOB_NAME": name,
+        "CRANE_JOB_NODELIST": host,
+        "CRANE_JOB_NUM_NODES": "1",
+        "CRANE_JOB_PARTITION": request.partition or config.partition or "local",
+        "CRANE_JOB_QOS": "normal",
+        "CRANE_MEM_PER_CPU": f"{mebibytes / (cpus * ntasks):.2f}",
+        "CRANE_MEM_PER_NODE": f"{mebibytes}M",
+        "CRANE_NODEID": "0",
+        "CRANE_NTASKS": str(ntasks),
+        "CRANE_NTASKS_PER_NODE": str(ntasks),
+        "CRANE_SUBMIT_DIR": request.cwd,
+        "CRANE_SUBMIT_HOST": host,
+    }
+    if config.slurm_names:
+        env |= {"SLURM_JOBID": str(job_id), "SLURM_JOB_ID": str(job_id), "SLURM_NODEID": "0"}
+        env |= {"SLURMD_NODENAME": host, "SLURM_NODELIST": host, "SLURM_WORKING_DIR": request.cwd}
+    return Job(job_id, name, user, request.chdir or request.cwd, env, config.slurm_names, cgroup)
+
+
+def within(step: Request, allocation: Request) -> Request:
+    """A step's request with its allocation's options as defaults. It came over a socket, so it is checked."""
+    bounds = {"ntasks": MAX_TASKS, "cpus_per_task": MAX_CPUS, "mem": MAX_MEMORY, "time": MAX_SECONDS}
+    numbers_fit = all(
+        getattr(step, key) is None or 0 < getattr(step, key) <= most for key, most in bounds.items()
+    )
+    if not (step.argv and numbers_fit):
+        raise Problem("the step's request is malformed")
+    inherited = [
+        "ntasks",
+        "cpus_per_task",
+        "job_name",
+        "chdir",
+        "output",
+        "err",
+        "prolog",
+        "epilog",
+        "task_prolog",
+        "task_epilog",
+    ]
+    step = step._replace(**{key: getattr(step, key) or getattr(allocation, key) for key in inherited})
+    asked, held = limits(step), limits(allocation)
+    if 0 < held.cpus < asked.cpus - 1e-9:
+        raise Problem(f"-n and -c ask for {asked.cpus:g} CPUs, but the allocation holds {held.cpus:g}")
+    if 0 < held.memory < asked.memory:
+        raise Problem(f"--mem asks for {size(asked.memory)}, but the allocation holds {size(held.memory)}")
+    return step._replace(umask=step.umask & 0o777 | 0o022)
+
+
+def crun_scripts(hook: Hook, request: Request, config: Config) -> tuple[Script, ...]:
+    path = request.prolog if hook is Hook.CRUN_PROLOG else request.epilog
+    return config.hooks.user_script(hook, path) or config.hooks.scripts(hook)
+
+
+def step(
+    job: Job, step_id: int, request: Request, config: Config, caller: Caller, job_time: int | None
+) -> StepSpec:
+    tasks = dict.fromkeys(range(request.ntasks or 1), Limits(cpus=request.cpus_per_task or 0))
+    return StepSpec(
+        job=job,
+        id=step_id,
+        name=request.job_name or job.name,
+        argv=request.argv,
+        cwd=request.chdir or request.cwd,
+        env=step_env(job, step_id, request.env, request.time or job_time, tasks, len(tasks)),
+        tasks=tasks,
+        limits=limits(request),
+        prologs=config.hooks.task_prologs(request.task_prolog),
+        epilogs=config.hooks.task_epilogs(request.task_epilog),
+        max_output=config.hooks.max_output,
+        umask=request.umask,
+        stop_signal=caller.stop_signal,
+        time_limit=request.time,
+        host=os.uname().nodename,
+    )
+
+
+def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:
+    def output(option: str, fd: int, task_id: int) -> Stream:
+        route = patterns.route(option, task_id)
+        if route is None:
+            return output_file(patterns.expand(option, spec, task_id), append=False)
+        return fd if route is patterns.Route.FORWARD else None
+
+    stdin, stdout, stderr = caller.streams
+    plan: dict[int, Stdio] = {
+        task_id: (stdin, output(request.output, stdout, task_id), output(request.err, stderr, task_id))
+        for task_id in spec.tasks
+    }
+    return Streams(plan, caller.session(spec.job.user), watched=stderr)

@@ -1,0 +1,42 @@
+"""A `run` or `alloc` command line, with what it needs of its caller."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+ALLOCATION_VARIABLE = "CSUPERVISOR_ALLOCATION"
+MAX_CPUS = 65536
+MAX_MEMORY = 1 << 62
+MAX_SECONDS = 315576000000
+
+
+class Request(NamedTuple):
+    """Paths are absolute. None or empty was not asked for."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    cwd: str
+    umask: int
+    chdir: str
+    ntasks: int | None
+    cpus_per_task: float | None
+    mem: int | None
+    time: int | None
+    job_name: str
+    output: str
+    err: str
+    prolog: str
+    epilog: str
+    task_prolog: str
+    task_epilog: str
+    verbose: bool
+    # These belong to the job; a step can only repeat them.
+    config: str
+    account: str
+    partition: str
+    user: str
+    job_id: int | None
+    state_dir: str
+    cgroup_root: str
+
+
+JOB_OPTIONS = ("config", "account", "partition", "user", "job_id", "state_dir", "cgroup_root")

@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "hello from ${CRANE_SCRIPT_CONTEXT:-a crun hook}"
