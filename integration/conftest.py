@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+PASSED = pytest.StashKey[bool]()
 
 
 def pytest_collection_modifyitems(items):
@@ -18,3 +19,38 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs root and integration/private-node.sh"))
         elif emulated and item.get_closest_marker("native"):
             item.add_marker(pytest.mark.skip(reason="left to the run on a real CPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.when == "call":
+        item.stash[PASSED] = report.passed
+    return report
+
+
+@pytest.fixture
+def node(request):
+    """A node under the stand-in craned. After a test that passed, its jobs end and must leave nothing."""
+    # Imported late, so that tests which fork can run without grpcio in the process.
+    from .standins import Node
+
+    with Node() as node:
+        yield node
+        try:
+            if request.node.stash.get(PASSED, False):
+                for job in node.jobs:
+                    if job.steps and not job.ended:
+                        job.end()
+                assert node.leftovers() == []
+        finally:
+            print(node.craned.output)
+            for supervisor in node.craned.supervisors:
+                if supervisor.log.is_file():
+                    print(f"--- {supervisor.log}\n{supervisor.log.read_text(errors='replace')[-3000:]}")
+
+
+@pytest.fixture
+def job(node):
+    """Job 42 of alice, with no hooks and its extern step Running."""
+    return node.job().start()

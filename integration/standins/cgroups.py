@@ -1,0 +1,136 @@
+"""craned's share of the cgroup work, and reading back what a supervisor did.
+
+A name is a path below `crane/`, such as `job_42/step_1/system`.
+"""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .waiting import SLOWDOWN, until
+
+MOUNT = Path("/sys/fs/cgroup")
+V2 = (MOUNT / "cgroup.controllers").exists()
+V1_CONTROLLERS = ("cpu", "memory", "freezer", "devices", "blkio")
+MEMORY_FLOOR = 50 << 20
+PERIOD = 65536
+
+
+def directory(name, controller="memory"):
+    return MOUNT / ("" if V2 else controller) / "crane" / name
+
+
+def directories(name):
+    return [directory(name)] if V2 else [directory(name, controller) for controller in V1_CONTROLLERS]
+
+
+def of_process(pid, controller="memory"):
+    return parse_membership(Path(f"/proc/{pid}/cgroup").read_text(), controller)
+
+
+def parse_membership(text, controller="memory"):
+    """Picks one hierarchy's path out of the text of /proc/PID/cgroup."""
+    for line in text.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if ("" if V2 else controller) in controllers.split(","):
+            return path
+    raise LookupError(f"no {controller} in {text!r}")
+
+
+def create(name, resources, *, floor=0):
+    for path in directories(name):
+        path.mkdir(parents=True, exist_ok=True)
+    if V2:
+        for ancestor in reversed(Path(name).parents):
+            (directory(ancestor) / "cgroup.subtree_control").write_text("+cpu +memory +io +cpuset")
+    _limit(name, resources, floor)
+
+
+def _limit(name, resources, floor):
+    cpu, memory = directory(name, "cpu"), directory(name)
+    if V2 and resources.cpu_ids:
+        (cpu / "cpuset.cpus").write_text(",".join(map(str, resources.cpu_ids)))
+    if quota := round(PERIOD * resources.cpu_count):
+        if V2:
+            (cpu / "cpu.max").write_text(f"{quota} {PERIOD}")
+        else:
+            (cpu / "cpu.cfs_period_us").write_text(str(PERIOD))
+            (cpu / "cpu.cfs_quota_us").write_text(str(quota))
+    if limit := max(resources.memory_bytes, floor):
+        (memory / ("memory.max" if V2 else "memory.limit_in_bytes")).write_text(str(limit))
+    if swap := max(resources.memory_sw_bytes, floor):
+        v1_files = ("memory.soft_limit_in_bytes", "memory.memsw.limit_in_bytes")
+        for file in ("memory.high", "memory.swap.max") if V2 else v1_files:
+            with suppress(OSError):
+                (memory / file).write_text(str(swap))
+
+
+def create_v1_cpuset(name, cpu_ids):
+    """v1 has one cpuset per whole-core job, and one that the others share."""
+    for path, cpus in ((directory("", "cpuset"), ()), (directory(name, "cpuset"), cpu_ids)):
+        path.mkdir(exist_ok=True)
+        (path / "cpuset.mems").write_text((path.parent / "cpuset.mems").read_text())
+        (path / "cpuset.cpus").write_text(
+            ",".join(map(str, cpus)) or (path.parent / "cpuset.cpus").read_text()
+        )
+
+
+def move(pid, name, cpuset):
+    """On v1 craned writes to `tasks`, and so moves the main thread only."""
+    for path in directories(name):
+        (path / ("cgroup.procs" if V2 else "tasks")).write_text(str(pid))
+    if not V2:
+        (directory(cpuset, "cpuset") / "cgroup.procs").write_text(str(pid))
+
+
+def subtree(name):
+    """Every directory at or below `name` in any hierarchy, craned's or not, deepest first."""
+    mounts = [MOUNT] if V2 else [path for path in MOUNT.iterdir() if not path.is_symlink()]
+    return [Path(path) for mount in mounts for path, _, _ in os.walk(mount / "crane" / name, topdown=False)]
+
+
+def processes(name):
+    pids = set()
+    for path in subtree(name):
+        with suppress(OSError):
+            pids.update(map(int, (path / "cgroup.procs").read_text().split()))
+    return pids
+
+
+def sweep(name):
+    """Kills as craned does, which misses a process whose group leader is gone. Returns the survivors."""
+    for _ in range(5):
+        if not (pids := processes(name)):
+            break
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        time.sleep(0.1 * SLOWDOWN)
+    return processes(name)
+
+
+def destroy(name):
+    """Kills everything at or below `name` and removes it, whatever state it is in."""
+
+    def gone():
+        for pid in processes(name):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        freeze(name, False)
+        for path in subtree(name):
+            with suppress(OSError):
+                path.rmdir()
+        return not subtree(name)
+
+    until(gone, f"the removal of cgroup {name}")
+
+
+def freeze(name, frozen):
+    file, value = (
+        ("cgroup.freeze", str(int(frozen))) if V2 else ("freezer.state", "FROZEN" if frozen else "THAWED")
+    )
+    for path, _, _ in os.walk(directory(name, "freezer")):
+        with suppress(OSError):
+            Path(path, file).write_text(value)

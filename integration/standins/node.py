@@ -1,0 +1,169 @@
+"""A compute node with its three peers: sets them up, says what was left behind, and wipes it all."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from . import cgroups
+from .cfored import Cfored
+from .cranectld import Cranectld
+from .craned import Craned
+from .job import HOME, Job
+from .probes import PROBE, SCRATCH, Gate, Probes
+from .waiting import PATIENCE, SLOWDOWN, until
+
+CSUPERVISOR = str(Path(sys.executable).with_name("csupervisor"))
+CONFIG = Path("/etc/crane/config.yaml")
+
+
+class Node:
+    """Only one may be open at a time, since craned's paths and ports are fixed."""
+
+    scratch = SCRATCH  # Anyone may write here.
+
+    def __init__(self, supervisor=CSUPERVISOR):
+        if not os.path.exists("/run/private-node"):
+            raise RuntimeError("the stand-ins run only inside integration/private-node.sh")
+        self.craned = Craned(str(supervisor))
+        self.cranectld = Cranectld()
+        self.cfored = Cfored()
+        self.seen = Probes()
+        self.jobs = []
+        self._gates = []
+        self._job_ids = itertools.count(42)
+        self._bystanders = []
+
+    def __enter__(self):
+        self._earlier = _pids()
+        self._homely = set(Path(HOME).iterdir())
+        _wipe()
+        SCRATCH.mkdir()
+        SCRATCH.chmod(0o777)
+        self.seen.install()
+        CONFIG.write_text("ClusterName: cluster1\nControlMachine: ctld\n")
+        for server in (self.craned, self.cranectld, self.cfored):
+            server.start()
+        return self
+
+    def __exit__(self, *_):
+        def none_left():
+            for pid in (pids := _pids() - self._earlier):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            cgroups.freeze("", False)
+            return not pids
+
+        # The pid namespace is private, so whatever is new in it descends from what this object started.
+        until(none_left, "the node's processes to die")
+        for process in self._bystanders:
+            process.wait()
+        for gate in self._gates:
+            gate.open()
+        for supervisor in self.craned.supervisors:
+            supervisor.disconnect()
+        for server in (self.craned, self.cranectld, self.cfored):
+            server.stop()
+        cgroups.destroy("")
+        _wipe()
+        for path in set(Path(HOME).iterdir()) - self._homely:
+            _remove(path)
+
+    def job(self, id=None, **settings):
+        """Describes a job, with the fields of `Job`. Nothing runs until its `start`."""
+        self.jobs.append(job := Job(self.craned, id or next(self._job_ids), **settings))
+        return job
+
+    def crun(self, frame):
+        return self.cfored.crun(frame.job_id, frame.step_id)
+
+    def script(self, name, body, *, header="#!/bin/bash\n", mode=0o755):
+        """Writes a script under /etc/crane, or at an absolute `name`, and returns its path."""
+        path = Path("/etc/crane", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{header}{body}\n")
+        path.chmod(mode)
+        return str(path)
+
+    def probed(self, name, body=""):
+        """Writes a script that is first `seen` under its name, and then runs `body`."""
+        return self.script(f"{name}.sh", f"{PROBE} {name}\n{body}\nexit")
+
+    def gate(self):
+        self._gates.append(gate := Gate(len(self._gates)))
+        return gate
+
+    def bystander(self, *argv, **popen):
+        """Starts a process that is no leftover, such as an ssh login."""
+        self._bystanders.append(process := subprocess.Popen(argv, stdin=subprocess.DEVNULL, **popen))
+        return process
+
+    def command(self, *arguments, **popen):
+        """Runs `csupervisor ARGUMENTS` as an administrator would."""
+        argv = [self.craned.program, *map(str, arguments)]
+        return subprocess.run(
+            argv, env=self.craned.env, capture_output=True, text=True, timeout=PATIENCE, **popen
+        )
+
+    def leftovers(self, within=5 * SLOWDOWN):
+        """Once every job has ended: what is still there, or was found wrong, since the last call.
+
+        A process gets `within` seconds to go, as a watcher outlives its supervisor by design.
+        """
+
+        def strangers():
+            return _pids() - self._earlier - {process.pid for process in self._bystanders}
+
+        with suppress(TimeoutError):
+            until(lambda: not strangers(), within=within)
+        found = [f"process {pid}: {_describe(pid)}" for pid in sorted(strangers())]
+        found += [f"cgroup {path}" for path in cgroups.subtree("") if path.name.startswith("job_")]
+        for directory in ("/tmp/crane", "/var/crane/craned/scripts"):
+            found += [f"file {path}" for path in Path(directory).glob("*")]
+        found += [f"file {path}" for path in Path(HOME).glob(".crane/xauth/.*")]
+        for noted in (
+            self.craned.strays,
+            self.cfored.violations,
+            *(s.leftovers for s in self.craned.supervisors),
+        ):
+            found += noted
+            noted.clear()
+        return found
+
+
+def alive(pid):
+    """A zombie is not."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
+    except OSError:
+        return False
+
+
+def _pids():
+    return {int(name) for name in os.listdir("/proc") if name.isdigit() and alive(name)}
+
+
+def _describe(pid):
+    try:
+        command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("\0", " ").strip()
+        return f"{command} in {cgroups.of_process(pid)}"
+    except OSError:
+        return "gone since"
+
+
+def _wipe():
+    for path in (SCRATCH, "/tmp/crane", "/var/lib/csupervisor"):
+        _remove(Path(path))
+    for path in (*Path("/etc/crane").iterdir(), *Path("/var/crane").iterdir()):
+        _remove(path)
+
+
+def _remove(path):
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,18 @@
+"""Waiting for events, with deadlines that stretch on an emulated CPU."""
+
+import os
+import time
+
+EMULATED = os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1"
+SLOWDOWN = 6 if EMULATED else 1
+PATIENCE = 90 if EMULATED else 20
+
+
+def until(condition, what="a condition", within=PATIENCE):
+    """Polls `condition` and returns its first true value."""
+    deadline = time.monotonic() + within
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {within} s for {what}")
+        time.sleep(0.1 if EMULATED else 0.01)
+    return value
