@@ -58,6 +58,9 @@ class Crun:
     def wait_for_output(self, text, task=0):
         until(lambda: text in self.stdout.get(task, b""), f"{text!r} from task {task}")
 
+    def wait_for_exits(self, count):
+        until(lambda: len(self.exits) >= count, f"{count} exit statuses")
+
     def break_stream(self):
         context, self._context = self._context, None
         context.cancel()

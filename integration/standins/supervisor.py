@@ -153,6 +153,10 @@ class Supervisor:
         self._process.send_signal(signal.SIGKILL)
         self.wait_for_exit()
 
+    def peak_memory(self):
+        """The most bytes that have been resident so far."""
+        return 1024 * int(Path(f"/proc/{self.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
     # Reports
 
     def receive(self, report):

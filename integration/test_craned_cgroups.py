@@ -1,0 +1,198 @@
+"""Limits, OOM verdicts, containment and ssh adoption, on the machine's cgroup version."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from .standins import MIB, PATIENCE, PROBE, SUCCESS, V2, alive, cgroups, resources, until
+
+CPUS = sorted(os.sched_getaffinity(0))
+HOG = "tail /dev/zero"
+
+
+def limits(name):
+    """(CPU quota per 65536 µs, bytes of memory)"""
+    cpu, memory = cgroups.directory(name, "cpu"), cgroups.directory(name)
+    if V2:
+        quota, period = (cpu / "cpu.max").read_text().split()
+    else:
+        quota, period = ((cpu / f"cpu.cfs_{file}_us").read_text() for file in ("quota", "period"))
+    assert int(period) == 65536
+    return int(quota), int((memory / ("memory.max" if V2 else "memory.limit_in_bytes")).read_text())
+
+
+def test_a_step_and_each_task_get_their_own_limits(node):
+    job = node.job(res=resources(1.0)).start()
+    gate = node.gate()
+    tasks = {0: resources(0.5, 40 * MIB), 1: resources(0.25, 60 * MIB)}
+    frame = job.crun(f"{PROBE} task$CRANE_PROCID; {gate}", res=resources(1.0, 128 * MIB), task_res_map=tasks)
+    step = job.launch(frame)
+    gate.reached(2)
+    user = f"{step.cgroup}/user"
+    assert limits(user) == (65536, 128 * MIB)
+    assert [limits(f"{user}/task_{n}") for n in tasks] == [(32768, 40 * MIB), (16384, 60 * MIB)]
+    for n in tasks:
+        assert {node.seen[f"task{n}"].cgroup(c) for c in cgroups.V1_CONTROLLERS} == {
+            f"/crane/{user}/task_{n}"
+        }
+    leaf = cgroups.directory(f"{user}/task_0")
+    swap = leaf / ("memory.swap.max" if V2 else "memory.memsw.limit_in_bytes")
+    assert not swap.exists() or int(swap.read_text()) == (0 if V2 else 40 * MIB)
+    assert not V2 or (leaf / "memory.high").read_text() == "max\n"
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+
+
+@pytest.mark.native
+def test_a_step_has_at_least_50_mib(node, job):
+    gate = node.gate()
+    step = job.launch(job.crun(str(gate), res=resources(memory=40 * MIB)))
+    gate.reached()
+    assert limits(f"{step.cgroup}/user")[1] == 50 * MIB
+    gate.open()
+    step.finish()
+
+
+@pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
+def test_each_task_is_bound_to_its_own_cores(node, job):
+    tasks = {0: resources([CPUS[1]], 0), 1: resources([CPUS[0]], 0)}
+    job.run(job.crun(f"{PROBE} task$CRANE_PROCID; exit", task_res_map=tasks))
+    assert [int(node.seen[f"task{n}"].status["Cpus_allowed_list"]) for n in tasks] == [CPUS[1], CPUS[0]]
+
+
+def test_a_limit_that_cannot_be_set_fails_the_step(node, job):
+    below_the_kernels_least_quota = resources(0.001)
+    frame = job.batch(f"{PROBE} task", task_res_map={0: below_the_kernels_least_quota})
+    assert job.run(frame) == ("Failed", 322)
+    assert node.seen.names == []
+
+
+@pytest.mark.native
+def test_a_job_of_64_mib_and_a_tenth_of_a_cpu_runs(node):
+    job = node.job(res=resources(0.1, 64 * MIB), task_prologs=[node.script("nothing", "")]).start()
+    assert job.run(job.batch("true")) == ("Completed", 0)
+
+
+def test_only_the_step_that_overran_its_memory_is_out_of_memory(node, job):
+    gate = node.gate()
+    innocent = job.launch(job.batch(f"{gate}; exit 1"))
+    gate.reached()
+    small = {0: resources(memory=32 * MIB)}
+    assert job.run(job.batch(f"exec {HOG}", task_res_map=small)) == ("OutOfMemory", 265)
+    gate.open()
+    assert innocent.finish() == ("Failed", 1)
+
+
+@pytest.mark.parametrize(("code", "status"), [(7, "OutOfMemory"), (0, "Completed")])
+def test_an_oom_kill_of_a_child_counts_only_if_the_task_fails(job, code, status):
+    frame = job.batch(f"{HOG}; exit {code}", task_res_map={0: resources(memory=32 * MIB)})
+    assert job.run(frame) == (status, code)
+
+
+def test_a_reused_job_id_starts_with_fresh_counters(node):
+    for body, result in [(f"exec {HOG}", ("OutOfMemory", 265)), ("exit 1", ("Failed", 1))]:
+        job = node.job(42).start()
+        assert job.run(job.batch(body, task_res_map={0: resources(memory=32 * MIB)})) == result
+        job.end()
+
+
+@pytest.mark.parametrize("cancelled", [True, False], ids=["cancelled", "exits"])
+def test_every_descendant_is_gone_before_the_result_is_sent(node, job, cancelled):
+    gate, orphans = node.gate(), node.gate()
+    orphan = node.script("orphan", f"trap '' TERM HUP; {orphans}")
+    step = job.launch(job.batch(f"setsid {orphan} & ({orphan} &); {gate}"))
+    orphans.reached(2)
+    step.terminate() if cancelled else gate.open()
+    step.wait_for("Completing")
+    assert not any(map(alive, orphans.arrivals))
+    assert step.finish() == (("Cancelled", 265) if cancelled else ("Completed", 0))
+
+
+def test_a_task_that_keeps_forking_is_killed_whole(node, job):
+    runner = node.script("runner", 'setsid "$0" &')
+    step = job.launch(job.batch(f"{runner}; {runner}; {PROBE} task; sleep 300"))
+    assert alive(node.seen["task"].pid)
+    step.terminate()
+    assert step.finish() == ("Cancelled", 265)
+
+
+def test_no_hook_or_task_inherits_the_supervisors_oom_score(node):
+    # A raised score stands in for the immunity that only a more privileged root may grant.
+    node.craned.program = node.script(
+        "adjusted", f'echo 500 >/proc/self/oom_score_adj; exec {node.craned.program} "$@"'
+    )
+    names = ["prologs", "task_prologs", "task_epilogs", "epilogs"]
+    job = node.job(**{name: [node.probed(name)] for name in names}).start()
+    job.run(job.batch(f"{PROBE} task; exit"))
+    job.end()
+    assert [node.seen[name].oom_score_adj for name in [*names, "task"]] == [0] * 5
+
+
+def test_logins_are_adopted_under_the_jobs_limits_and_end_with_it(node):
+    job = node.job(res=resources([CPUS[-1]], 200 * MIB)).start()
+    gate = node.gate()
+    logins = [node.bystander("bash", "-c", f"{gate}; setsid sleep 300 & sleep 300") for _ in range(2)]
+    assert [job.extern.adopt(login.pid) for login in logins] == [SUCCESS, SUCCESS]
+    for login in logins:
+        assert {cgroups.of_process(login.pid, c) for c in cgroups.V1_CONTROLLERS} == {
+            "/crane/job_42/step_0/user"
+        }
+        assert os.sched_getaffinity(login.pid) == {CPUS[-1]}
+    assert limits("job_42/step_0/user") == (65536, 200 * MIB)
+    gate.open()
+    until(lambda: len(cgroups.processes("job_42/step_0/user")) >= 4, "the logins' children")
+    assert job.end() == ("Completed", 0)
+    assert not any(alive(login.pid) for login in logins)
+
+
+@contextmanager
+def unkillable(pid):
+    """v1 delivers no SIGKILL to a frozen process, and nothing under crane/ can thaw this one."""
+    freezer = Path("/sys/fs/cgroup/freezer/unkillable")
+    freezer.mkdir()
+    try:
+        (freezer / "cgroup.procs").write_text(str(pid))
+        (freezer / "freezer.state").write_text("FROZEN")
+        until(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n", "the freeze")
+        yield
+    finally:
+        (freezer / "freezer.state").write_text("THAWED")
+        if alive(pid):
+            os.kill(pid, 9)
+        until(lambda: not (freezer / "tasks").read_text(), "the thawed process to die")
+        freezer.rmdir()
+
+
+def assert_names_the_survivor(reason, pid):
+    assert str(pid) in reason and "sleep" in reason and "42" in reason
+    assert "disk" in reason or "D" in reason.replace(",", " ").replace("(", " ").replace(")", " ").split()
+
+
+@pytest.mark.native
+@pytest.mark.skipif(V2, reason="v2 kills frozen processes")
+def test_a_task_that_will_not_die_drains_the_node_and_the_step_still_ends(node, job):
+    step = job.launch(job.batch(f"{PROBE} task; exec sleep 300"))
+    pid = node.seen["task"].pid
+    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
+    with unkillable(pid):
+        step.terminate()
+        assert step.finish(within=60 + PATIENCE)[0] == "Cancelled"
+        assert_names_the_survivor(until(lambda: node.cranectld.drains, "a drain")[0], pid)
+    assert all(f"{step.cgroup}/user" in leftover for leftover in step.leftovers)
+    step.leftovers.clear()
+
+
+@pytest.mark.native
+@pytest.mark.skipif(V2, reason="v2 kills frozen processes")
+def test_a_login_that_will_not_die_drains_the_node_without_overrunning_craneds_limit(node, job):
+    login = node.bystander("sleep", "300")
+    job.extern.adopt(login.pid)
+    with unkillable(login.pid):
+        job.extern.shut_down()
+        assert job.extern.finish() == ("Completed", 0)
+        drains = until(lambda: node.cranectld.drains, "a drain", within=60 + PATIENCE)
+        assert_names_the_survivor(drains[0], login.pid)
+    assert all("job_42/step_0/user" in leftover for leftover in job.extern.leftovers)
+    job.extern.leftovers.clear()
