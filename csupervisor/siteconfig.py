@@ -6,6 +6,7 @@ cannot fail.
 
 import codecs
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,15 @@ DEFAULT_PATH = "/etc/crane/config.yaml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_ALIASES = 1000
+_RIGHT_FILE = "see that it is Crane's config.yaml"
+
+
+class Unreadable(Problem):
+    """A config of which nothing can be used."""
+
+    def __init__(self, path: str, line: int | None, fault: str, fix: str) -> None:
+        super().__init__(f"{path}:{line}: {fault}; {fix}" if line else f"{path}: {fault}; {fix}")
+        self.line, self.fault, self.fix = line, fault, fix
 
 
 class Node(NamedTuple):
@@ -54,13 +64,15 @@ def load(path: str | None) -> Document:
     except OSError as error:
         if path is None and isinstance(error, FileNotFoundError):
             return Document(name, Node(1))
-        raise Problem(f"cannot read the config {name}: {error.strerror}") from error
+        fix = "name a readable file with -C or CSUPERVISOR_CONFIG"
+        raise Unreadable(name, None, f"cannot read the config: {error.strerror}", fix) from error
     if len(data) > MAX_BYTES:
-        raise Problem(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
+        raise Unreadable(name, None, f"larger than the limit of {MAX_BYTES >> 20} MiB", _RIGHT_FILE)
     text, encoding = _decode(name, data)
     root = parse(name, text)
     if root.text or root.items:
-        raise Problem(f"{name}:{root.line}: expected `Key: value` lines")
+        fix = _hints(text, root.line) or _RIGHT_FILE
+        raise Unreadable(name, root.line, "expected `Key: value` lines", fix)
     return Document(name, root, encoding)
 
 
@@ -81,7 +93,7 @@ def _decode(name: str, data: bytes) -> tuple[str, str]:
             return text.rstrip("\x1a").replace("\ufeff", ""), encoding
         except UnicodeError:
             continue
-    raise Problem(f"{name}: not valid {encodings[0].upper()}; save it as UTF-8")
+    raise Unreadable(name, None, f"not valid {encodings[0].upper()}", "save it as UTF-8")
 
 
 def parse(name: str, text: str) -> Node:
@@ -92,29 +104,38 @@ def parse(name: str, text: str) -> Node:
         documents = [node for node in _Builder(name, events).documents() if not node.empty]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         line = mark.line + 1 if mark else 1
-        nearby = "".join(text.splitlines()[max(0, line - 2) : line])
-        hints = [hint for char, hint in _LOOKALIKES.items() if char in nearby]
-        raise Problem("; ".join([f"{name}:{line}: broken YAML: {error.problem}{began}", *hints])) from error
+        start = error.context_mark.line + 1 if error.context_mark else line
+        fault = f"broken YAML: {error.problem}" + f" ({error.context}, from line {start})" * (start != line)
+        fix = _hints(text, line) or "look at the indentation and quotes here and just above"
+        raise Unreadable(name, line, fault, fix) from error
     except yaml.YAMLError as error:
         at = max(0, text.find(chr(getattr(error, "character", 0))))
-        line = text.count("\n", 0, at) + 1
-        raise Problem(
-            f"{name}:{line}: broken YAML: the character {text[at : at + 1]!r} is not allowed"
-        ) from error
+        fault = f"broken YAML: the character {text[at : at + 1]!r} is not allowed"
+        raise Unreadable(name, len(f"{text[:at]}.".splitlines()), fault, "delete it") from error
     if len(documents) > 1:
-        raise Problem(f"{name}:{documents[1].line}: a second YAML document; remove the `---` before it")
+        raise Unreadable(name, documents[1].line, "a second YAML document", "remove the `---` before it")
     return documents[0] if documents else Node(1)
 
 
-_LOOKALIKES = {
-    "\t": "indent with spaces, not tabs",
-    "：": "a full-width colon is not `: `",
-    "\xa0": "a no-break space is not a space",
-    "\u3000": "a full-width space is not a space",
-    "*": "a value that begins with * needs quotes",
+_QUOTE_STAR = "a value that begins with * needs quotes"
+_SLIPS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^[^#]*：": "a full-width colon is not `: `",
+    r"^[^#]*\xa0": "a no-break space is not a space",
+    r"^[^#]*\u3000": "a full-width space is not a space",
+    r"^[^#]*[:,\[-] \*": _QUOTE_STAR,
+    r"^ *```": "delete the Markdown fence",
+    r"^ *\w+ *=": "write `Key: value`, not `Key=value`",
+    r"^ *\w+:\S": "put a space after the colon",
+    r"^(<{7}|={7}|>{7})": "settle the merge conflict",
 }
+
+
+def _hints(text: str, line: int) -> str:
+    """The likely causes of a fault. The parser often notices one only on the next line that has content."""
+    nearby = [row[:500] for row in text.splitlines()[:line] if row.strip(" ")[:1] not in ("", "#")][-2:]
+    return "; ".join(hint for slip, hint in _SLIPS.items() if any(re.match(slip, row) for row in nearby))
 
 
 class _Builder:
@@ -131,13 +152,15 @@ class _Builder:
     def _node(self, event: Any, depth: int) -> Node:
         kind, line = type(event).__name__, event.start_mark.line + 1
         if depth > MAX_DEPTH:
-            raise Problem(f"{self._name}:{line}: nested deeper than the limit of {MAX_DEPTH}")
+            raise Unreadable(self._name, line, f"nested deeper than the limit of {MAX_DEPTH}", "flatten it")
         if kind == "AliasEvent":
             self._aliases += 1
             if self._aliases > MAX_ALIASES:
-                raise Problem(f"{self._name}:{line}: more than the limit of {MAX_ALIASES} YAML aliases")
+                fault = f"more than the limit of {MAX_ALIASES} YAML aliases"
+                raise Unreadable(self._name, line, fault, "write the values out")
             if event.anchor not in self._anchors:
-                raise Problem(f"{self._name}:{line}: broken YAML: the alias *{event.anchor} is not defined")
+                fault = f"broken YAML: the alias *{event.anchor} is not defined"
+                raise Unreadable(self._name, line, fault, _QUOTE_STAR)
             return self._anchors[event.anchor]._replace(line=line)
         if kind == "ScalarEvent":
             null = not event.style and event.value in ("~", "null", "Null", "NULL")

@@ -2,22 +2,22 @@
 
 import os
 import re
+import stat
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
+from shlex import quote
 from typing import Any
 
 from .. import siteconfig
 from ..engine.hooks import read_head
-from ..errors import Problem
-from ..rules.header import parse_header
+from ..rules.header import parse_header, rule_lines
 from ..rules.hooks import TRAITS, Hook, Script, policy
 from ..rules.text import printable
-from .config import HOOK_KEYS, Config, Finding, Flag, interpret
+from .config import HOOK_KEYS, Config, Finding, Flag, interpret, runner
 from .inspection import ROOT_HOOKS, inspect
 from .output import Cell, emit, emit_json, paint, table
-
-RUNNERS = {"Crun": "crun", "Cranectld": "cranectld"}
 
 
 def check(arguments: Namespace, env: Mapping[str, str]) -> int:
@@ -27,13 +27,12 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
         config = interpret(siteconfig.load(path))
         scripts = [script for hook in HOOK_KEYS for script in config.hooks.scripts(hook)]
         rows = [_describe(script, config) for script in scripts]
-        findings = [*config.findings, *_order(config)]
-        findings += [finding for script in scripts for finding in (*inspect(script), *_rules(script, config))]
-    except Problem as problem:
-        place = re.match(rf"{re.escape(name)}:(?:(\d+):)? ", str(problem))
-        line = int(place[1]) if place and place[1] else None
-        text = str(problem)[place.end() if place else 0 :]
-        rows, findings = [], [Finding("error", name, line, text, "mend the file, or name another with -C")]
+        findings = [*config.findings, *_exposed(config), *_order(config)]
+        findings.sort(key=lambda finding: finding.line or 0)
+        for script in dict.fromkeys(scripts):
+            findings += [*inspect(script, config), *_rules(script, config)]
+    except siteconfig.Unreadable as problem:
+        rows, findings = [], [Finding("error", name, problem.line, problem.fault, problem.fix)]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
     failed = any(arguments.strict or finding.severity == "error" for finding in findings)
     if arguments.json:
@@ -44,67 +43,63 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     return int(failed)
 
 
-def _runner(hook: Hook, config: Config) -> str:
-    """Who runs this hook in a cluster."""
-    if hook in (Hook.PROLOG, Hook.EPILOG):
-        return "csupervisor" if Flag.RUN_IN_JOB in config.flags else "craned"
-    return RUNNERS.get(hook.removesuffix("Prolog").removesuffix("Epilog"), "csupervisor")
-
-
 def _describe(script: Script, config: Config) -> dict[str, Any]:
     hook, rules = script.hook, policy(script, parse_header(read_head(script.path)))
     in_job = {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}.get(hook) in config.flags
     of_task = TRAITS[hook].fails == "task"
-    runner = _runner(hook, config)
+    run_by = runner(hook, config.flags)
+    user = "root" if hook in (Hook.PROLOG, Hook.EPILOG) else f"{run_by}'s"
     return {
         "hook": hook,
         "script": script.path,
-        "user": "job's"
-        if of_task
-        else "root"
-        if hook in ROOT_HOOKS and runner != "cranectld"
-        else f"{runner}'s",
+        "user": "job's" if of_task else user,
         "cgroup": "task" if of_task else "job" if in_job else "outside",
         "timeout": int(rules.timeout) if rules.timeout == int(rules.timeout) else rules.timeout,
         "on_failure": "drain" if rules.drains else "fail" if rules.fails else "warn",
         "effect": rules.effect(hook),
-        "run_by": runner,
+        "run_by": run_by,
     }
 
 
 def _rules(script: Script, config: Config) -> Iterator[Finding]:
     head = read_head(script.path)
-    header, runner = parse_header(head), _runner(script.hook, config)
+    header, run_by = parse_header(head), runner(script.hook, config.flags)
     for line, fault in header.faults:
         fix = "write `#CHOOK --timeout SECONDS --on-failure warn|fail|drain`"
         yield Finding("error", script.path, line, f"#CHOOK {fault}", fix)
-    lines = [
-        number for number, line in enumerate(head.split(b"\n"), 1) if line.lstrip().startswith(b"#CHOOK")
-    ]
-    in_force = header.timeout is not None or header.on_failure
-    if lines and not in_force and not header.faults:
-        message = "this #CHOOK line is not read: rules end at the first command"
-        yield Finding("warning", script.path, lines[0], message, "move it up, among the first comments")
-    if in_force and runner != "csupervisor":
-        message = f"in a cluster {runner} runs {script.hook} and ignores #CHOOK"
-        fix = "set PrologFlags: RunInJob" if runner == "craned" else "rely on it only under `csupervisor run`"
-        yield Finding("warning", script.path, lines[0] if lines else None, message, fix)
+    first = next(iter(rule_lines(head)), None)
+    if (header.timeout is not None or header.on_failure) and run_by != "csupervisor":
+        message = f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK"
+        fix = "set PrologFlags: RunInJob" if run_by == "craned" else "rely on it only under `csupervisor run`"
+        yield Finding("warning", script.path, first, message, fix)
     elif script.hook is Hook.EPILOG and header.on_failure == "fail":
         message = "in a cluster an Epilog cannot fail its job, so `fail` only spares the node"
-        yield Finding("warning", script.path, lines[0] if lines else None, message, "write warn or drain")
+        yield Finding("warning", script.path, first, message, "write warn or drain")
+
+
+def _exposed(config: Config) -> Iterator[Finding]:
+    if any(config.hooks.paths[hook] for hook in ROOT_HOOKS):
+        mode = os.stat(config.path).st_mode
+        if stat.S_ISREG(mode) and mode & stat.S_IWOTH:
+            message = "it names what root runs, but is writable by others"
+            yield Finding("error", config.path, None, message, f"chmod o-w {quote(config.path)}")
 
 
 def _order(config: Config) -> Iterator[Finding]:
-    """Names that are numbered as if they sorted by number."""
+    """Scripts that are listed twice, and names that are numbered as if they sorted by number."""
     for hook, paths in config.hooks.paths.items():
-        numbered = [match for path in paths if (match := re.fullmatch(r"(.*/)([0-9]{1,9})[^/]*", path))]
+        line = config.lines.get(hook)
+        for path, count in Counter(paths).items():
+            if count > 1:
+                yield Finding(
+                    "warning", config.path, line, f"{hook}: {path} runs {count} times", "list it once"
+                )
+        numbered = [m for path in paths if (m := re.fullmatch(r"(.*/[^/0-9]*)([0-9]{1,9})[^/]*", path))]
         for earlier, later in pairwise(numbered):
             if earlier[1] == later[1] and int(earlier[2]) < int(later[2]):
                 a, b = os.path.basename(earlier[0]), os.path.basename(later[0])
                 message = f"{hook}: {a} runs before {b}, since names sort as text, highest first"
-                yield Finding(
-                    "warning", config.path, config.lines[hook], message, "pad the numbers with zeros"
-                )
+                yield Finding("warning", config.path, line, message, "pad the numbers with zeros")
 
 
 def _print(path: str, hooks: list[dict[str, Any]], findings: list[Finding]) -> None:

@@ -12,16 +12,23 @@ SECTION = "JobLifecycleHook"
 HOOK_KEYS = [hook for hook in Hook if hook == TRAITS[hook].key]
 KEYS = [*HOOK_KEYS, "PrologTimeout", "EpilogTimeout", "PrologEpilogTimeout", "PrologFlags", "MaxOutputSize"]
 _KEYS_BY_LOWER = {key.lower(): str(key) for key in KEYS}
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "y": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "n": False,
+_TRUTH = dict.fromkeys(["true", "yes", "on", "y"], True) | dict.fromkeys(["false", "no", "off", "n"], False)
+_SLURM_NAMES = {
+    "prologslurmctld": "CranectldProlog",
+    "epilogslurmctld": "CranectldEpilog",
+    "alloc": "RunInJob",
 }
+_SLIPS = {
+    "\0": ("a NUL", "delete it"),
+    "\n": ("a line break", "separate items with `,`"),
+    "，": ("a full-width comma", "separate items with `,`"),
+    "、": ("an ideographic comma", "separate items with `,`"),
+    "“": ("a curly quote", 'write ", or no quotes'),
+    "‘": ("a curly quote", "write ', or no quotes"),
+}
+MAX_KEYS = 100  # in the section
+MAX_ITEMS = 1000  # in a list, before globbing
+MAX_ITEM_CHARS = 4096  # no path is longer
 
 
 class Flag(StrEnum):
@@ -67,9 +74,27 @@ class Config(NamedTuple):
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     from difflib import get_close_matches
+    from unicodedata import normalize
 
     by_lower = {choice.lower(): str(choice) for choice in choices}
-    return next((by_lower[match] for match in get_close_matches(word.lower(), by_lower, 1, cutoff)), None)
+    word = normalize("NFKC", word[:100]).lower()  # full-width letters become ASCII
+    word = _SLURM_NAMES.get(word, word).lower()
+    return next((by_lower[match] for match in get_close_matches(word, by_lower, 1, cutoff)), None)
+
+
+def _like_section(lower: str) -> bool:
+    if lower == SECTION.lower():  # spares every clean file the import of difflib
+        return True
+    return ("hook" in lower or "cycle" in lower) and bool(nearest(lower, [SECTION], 0.8))
+
+
+def runner(hook: Hook, flags: frozenset[Flag]) -> str:
+    """Who runs this hook in a cluster."""
+    if hook in (Hook.PROLOG, Hook.EPILOG):
+        return "csupervisor" if Flag.RUN_IN_JOB in flags else "craned"
+    if hook in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG):
+        return "cranectld"
+    return "crun" if hook in (Hook.CRUN_PROLOG, Hook.CRUN_EPILOG) else "csupervisor"
 
 
 def interpret(document: Document) -> Config:
@@ -102,16 +127,25 @@ class _Reader:
             if hooks.both_timeout and key in self._values:
                 message = f"{key} is overridden by PrologEpilogTimeout ({hooks.both_timeout:g} s)"
                 self._warn(self._values[key], message, "remove one of them")
+        flags = self._flags()
+        self._unlimited(hooks, flags)
         return Config(
             path=self._document.path,
             hooks=hooks,
-            flags=self._flags(),
+            flags=flags,
             slurm_names=self._switch(root, "EnableSlurmCompatibleEnv"),
             cluster=root.get("ClusterName"),
             partition=root.get("DefaultPartition"),
             lines={key: value.line for key, value in self._values.items()},
             findings=self._findings,
         )
+
+    def _unlimited(self, hooks: HookConfig, flags: frozenset[Flag]) -> None:
+        for hook, paths in hooks.paths.items():
+            if paths and not hooks.timeout(hook) and (who := runner(hook, flags)) in ("craned", "cranectld"):
+                key = "PrologTimeout" if TRAITS[hook].is_prolog else "EpilogTimeout"
+                message = f"{key}: 0 is no limit here, but in a cluster {who} kills {hook} at once"
+                self._warn(self._values[key], message, "write a large number of seconds")
 
     def _spelling(self, written: Node, key: str) -> None:
         if written.text != key:
@@ -120,7 +154,10 @@ class _Reader:
     def _section(self, root: Node) -> Node:
         found: Node | None = None
         for name, value in root.pairs:
-            lower = name.text.lower()
+            if len(self._findings) > MAX_KEYS:
+                self._error(name, "too many faults to list", "mend those above")
+                break
+            lower = name.text[:100].lower()
             if lower == SECTION.lower():
                 self._spelling(name, SECTION)
                 if found:
@@ -130,21 +167,45 @@ class _Reader:
                 self._error(
                     name, f"{name.text} is outside {SECTION}", "indent it under that key, with spaces"
                 )
-            elif ("hook" in lower or "cycle" in lower) and nearest(lower, [SECTION], 0.8):
+            elif _like_section(lower):
                 self._error(name, f"unknown key '{name.text}'", f"did you mean {SECTION}?", InRun.WARN)
         if found and (found.text or found.items):
             self._error(
                 found, f"{SECTION} does not hold keys", "write `Key: value` lines, with an ASCII `: `"
             )
+        self._strays(root, found or Node(1))
         return found or Node(1)
 
+    def _strays(self, root: Node, section: Node) -> None:
+        """Our keys beneath another section: the heading was indented, or commented out alone."""
+        others = {id(value.pairs): (name, value) for name, value in root.pairs}  # an alias counts once
+        for parent, value in others.values():
+            if value.pairs is section.pairs or _like_section(parent.text[:100].lower()):
+                continue
+            for name, inner in value.pairs:
+                if name.text.lower() == SECTION.lower():
+                    fix = "start it in the first column"
+                elif name.text in HOOK_KEYS and not inner.empty:
+                    fix = f"put it under {SECTION}"
+                else:
+                    continue
+                self._error(
+                    name, f"{name.text} is under {parent.text}, where it is not read", fix, InRun.WARN
+                )
+                return
+
     def _read_keys(self, section: Node) -> None:
+        if len(section.pairs) > MAX_KEYS:
+            self._error(section, f"{SECTION} has more than the limit of {MAX_KEYS} keys", "remove the others")
+            return
         seen: dict[str, int] = {}
         for name, value in section.pairs:
             key = _KEYS_BY_LOWER.get(name.text.lower())
             if key is None:
                 near = nearest(name.text, KEYS)
-                fix = f"did you mean {near}?" if near else "remove it"
+                fix = f"did you mean {near}?" if near else f"the keys are {', '.join(KEYS)}"
+                if name.text == "<<":
+                    fix = "YAML merges are not read: write the keys out"
                 self._error(name, f"unknown key '{name.text}' under {SECTION}", fix, InRun.WARN)
                 continue
             self._spelling(name, key)
@@ -159,15 +220,24 @@ class _Reader:
         if node.pairs or any(item.items or item.pairs for item in node.items):
             self._error(node, f"{key} is neither text nor a list", "write a comma-separated list")
             return []
+        parts = node.items or (node,)
+        # Counted before they are joined, since aliases can repeat a long text.
+        if len(parts) > MAX_ITEMS or sum(part.text.count(",") + 1 for part in parts) > MAX_ITEMS:
+            self._error(node, f"{key} has more than the limit of {MAX_ITEMS} items", "use a glob")
+            return []
+        if any(len(item) > MAX_ITEM_CHARS for part in parts for item in part.text.split(",")):
+            message = f"{key} has an item longer than the limit of {MAX_ITEM_CHARS} characters"
+            self._error(node, message, "separate items with `,`")
+            return []
         if node.items:
             self._warn(
                 node, f"Crane's daemons do not read a YAML list in {key}", "write a comma-separated list"
             )
-        text = ",".join(item.text for item in node.items or [node])
+        text = ",".join(part.text for part in parts)
         if not text.isascii() and not self._document.encoding.startswith("utf"):
             self._error(node, f"{key} is not ASCII, and the file is not UTF-8", "save it as UTF-8")
-        elif "\0" in text or "，" in text:
-            self._error(node, f"{key} holds a NUL or a full-width comma", "separate items with `,`")
+        elif slip := next((slip for slip in _SLIPS if slip in text), None):
+            self._error(node, f"{key} holds {_SLIPS[slip][0]}", _SLIPS[slip][1])
         else:
             return [item.strip() for item in text.split(",") if item.strip()]
         return []
@@ -192,6 +262,9 @@ class _Reader:
 
     def _seconds(self, key: str, default: float) -> float:
         if (node := self._values.get(key)) is None:
+            return default
+        if not node.text:
+            self._error(node, f"{key} is a list or mapping, not a number", "write whole seconds, such as 60")
             return default
         try:
             seconds = parse_seconds(node.text)
@@ -219,6 +292,8 @@ class _Reader:
             else:
                 near = nearest(word, Flag)
                 fix = f"did you mean {near}?" if near else f"the flags are {', '.join(Flag)}"
+                if len(word.replace("|", " ").replace(";", " ").split()) > 1:
+                    fix = "separate flags with `,`"
                 self._error(node, f"PrologFlags: unknown flag '{word}'", fix)
         if {Flag.RUN_IN_JOB, Flag.SERIAL} <= flags:
             self._error(node, "PrologFlags: RunInJob cannot be combined with Serial", "remove one of them")
@@ -230,10 +305,14 @@ class _Reader:
         return frozenset(flags)
 
     def _switch(self, root: Node, key: str) -> bool:
-        for name, value in root.pairs:
-            if name.text.lower() == key.lower() and not value.empty:
-                self._spelling(name, key)
-                if value.text.lower() not in _TRUTH:
-                    self._error(name, f"{key}: '{value.text}' is not true or false", "write true or false")
-                return _TRUTH.get(value.text.lower(), False)
-        return False
+        found = [(name, value) for name, value in root.pairs if name.text[:100].lower() == key.lower()]
+        if not found:
+            return False
+        name, value = found[0]
+        self._spelling(name, key)
+        if found[1:]:
+            message = f"duplicate key {key}; line {name.line} is the one used"
+            self._warn(found[1][0], message, "keep one of them", InRun.WARN)
+        if not value.empty and value.text.lower() not in _TRUTH:
+            self._error(name, f"{key}: '{value.text}' is not true or false", "write true or false")
+        return _TRUTH.get(value.text.lower(), False)

@@ -135,8 +135,9 @@ def _entry(entry: Entry) -> dict[str, Any]:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    if seconds < 59.95:
+        return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    seconds = round(seconds)
     return f"{int(seconds // 3600)}:{int(seconds // 60 % 60):02}:{int(seconds % 60):02}"
 
 
@@ -149,7 +150,8 @@ def _print_list(jobs: list[Record]) -> None:
     for job in jobs:
         status = (job.status, COLOURS.get(job.status, "red"))
         exit_code = "" if job.exit_code is None else str(job.exit_code)
-        times = [_local_time(job.started), _duration(_job_seconds(job))]
+        known = job.ended or job.status == Status.Running.name
+        times = [_local_time(job.started), _duration(_job_seconds(job)) if known else "?"]
         rows.append([str(job.job_id), job.name[:30], job.user, *times, status, exit_code])
     emit(*table(rows))
 
@@ -167,30 +169,37 @@ def _print_timeline(job: Record) -> None:
         f"{title}  {printable(job.name)}, user {printable(job.user)}, started {_local_time(job.started)}", ""
     )
     span = max([_job_seconds(job), 1e-6, *(e.started + _entry_seconds(e) - job.started for e in job.entries)])
-    rows: list[list[Cell]] = [["WHAT", "STEP", "USER", "TIMELINE", "TIME", "VERDICT", "SCRIPT"]]
+    rows: list[list[Cell]] = [["WHAT", "STEP", "TASK", "USER", "TIMELINE", "   TIME", "VERDICT", "SCRIPT"]]
     for entry in job.entries:
         seconds = _entry_seconds(entry)
         colour = "red" if entry.failed else "yellow" if entry.seconds is None else "green"
         rows.append(
             [
                 entry.hook or ("command" if entry.task_id is None else "task"),
-                ".".join(str(number) for number in (entry.step_id, entry.task_id) if number is not None),
+                *("" if number is None else str(number) for number in (entry.step_id, entry.task_id)),
                 entry.user,
                 _bar(entry.started - job.started, seconds, span),
-                _duration(seconds).rjust(7),
-                (entry.verdict + (f"; {entry.effect}" if entry.effect else ""), colour),
+                ("?" if entry.seconds is None and entry.failed else _duration(seconds)).rjust(7),
+                (entry.verdict.partition(": ")[0] + (f"; {entry.effect}" if entry.effect else ""), colour),
                 entry.script,
             ]
         )
     heading, *lines = table(rows)
     emit(heading)
     for entry, line in zip(job.entries, lines, strict=True):
-        emit(line, *(paint(f"    {printable(said)}", "dim") for said in entry.output[-SHOWN_LINES:]))
+        # Why it did not start goes beneath, where it does not widen every row.
+        beneath = [*filter(None, [entry.verdict.partition(": ")[2]]), *entry.output[-SHOWN_LINES:]]
+        emit(line, *(paint(f"    {printable(said)}", "dim") for said in beneath))
     if job.omitted:
         emit(f"({job.omitted} more were not recorded)")
     facts = [paint(printable(job.status), COLOURS.get(job.status, "red"))]
     facts += [f"exit {job.exit_code}"] if job.exit_code is not None else []
-    facts.append(f"took {_duration(_job_seconds(job))}")
+    if job.status == Status.Running.name:
+        facts.append(f"{_duration(_job_seconds(job))} so far")
+    elif job.ended:
+        facts.append(f"took {_duration(_job_seconds(job))}")
     facts += [f"CPU {_duration(job.cpu_seconds)}"] if job.cpu_seconds is not None else []
     facts += [f"peak memory {size(job.max_memory)}"] if job.max_memory is not None else []
-    emit("", ", ".join(facts), *([printable(job.reason)] if job.reason else []))
+    emit("", ", ".join(facts))
+    if job.reason not in ("", f"exited {job.exit_code}"):
+        emit(f"Reason: {printable(job.reason)}")

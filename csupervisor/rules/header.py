@@ -8,19 +8,26 @@ KEYWORD = "#CHOOK"
 
 def parse_header(head: bytes) -> Header:
     """Read the rules in a script's first bytes. A faulty option is noted and has no effect."""
+    header = Header()
+    for number, options in rule_lines(head).items():
+        header = _apply(header, options, number)
+    return header
+
+
+def rule_lines(head: bytes) -> dict[int, list[str]]:
+    """The words of each `#CHOOK` line that stands before the first command, by line number."""
     if KEYWORD.encode() not in head:
-        return Header()
+        return {}
     if len(head) >= MAX_HEADER_BYTES:
         head = head[: head.rfind(b"\n") + 1]  # never half a value
-    header = Header()
+    found = {}
     for number, line in enumerate(head.decode("utf-8-sig", "replace").split("\n"), 1):
         words = line.split()
         if words and not words[0].startswith("#"):
             break
         if words[:1] == [KEYWORD]:
-            options = " ".join(words[1:]).partition("#")[0].replace("=", " ").split()
-            header = _apply(header, options, number)
-    return header
+            found[number] = " ".join(words[1:]).partition("#")[0].replace("=", " ").split()
+    return found
 
 
 def _apply(header: Header, words: list[str], number: int) -> Header:

@@ -28,10 +28,14 @@ def check_widths(pattern: str) -> None:
 
 def expand(pattern: str, step: StepSpec, task_id: int) -> str:
     """The path that a pattern names for one task. A backslash turns expansion off."""
-    if "\0" in pattern:
-        raise Problem(f"the file pattern '{pattern[:200]}' holds a NUL")
-    if "\\" in pattern or "%" not in pattern:
-        return os.path.join(step.cwd, pattern.replace("\\", ""))
+    literal = "\\" in pattern or "%" not in pattern
+    path = pattern.replace("\\", "") if literal else _substitute(pattern, step, task_id)
+    if "\0" in path:
+        raise Problem(f"the file pattern '{pattern[:200]}' gives a name that holds a NUL")
+    return os.path.join(step.cwd, path)
+
+
+def _substitute(pattern: str, step: StepSpec, task_id: int) -> str:
     check_widths(pattern)
     job = step.job
     array_job, array_index = job.array or (job.id, NO_ARRAY_INDEX)
@@ -52,7 +56,7 @@ def expand(pattern: str, step: StepSpec, task_id: int) -> str:
             return words[token]
         return str(numbers[token]).rjust(int(width.lstrip("0") or 0), "0")
 
-    return os.path.join(step.cwd, re.sub(_TOKEN, value, pattern))
+    return re.sub(_TOKEN, value, pattern)
 
 
 def route(option: str, task_id: int) -> Route | None:
