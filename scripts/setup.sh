@@ -101,7 +101,7 @@ stamp="$wanted $PWD $(cksum <pyproject.toml)"
 if ! grep -qsxF "$stamp" .venv/installed; then
   say "pip install -e '$wanted'"
   # The compat mode is one line in a .pth file. The default's import hook slows every interpreter start.
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check \
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check --use-pep517 \
     --config-settings editable_mode=compat -e "$wanted"
   echo "$stamp" >>.venv/installed
 fi

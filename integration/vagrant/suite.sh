@@ -1,0 +1,26 @@
+#!/bin/bash
+# Usage: suite.sh v1|v2 [PYTEST-ARG...]
+# Runs integration/ inside the Vagrant machine of that name.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+machine=${1:?usage: suite.sh v1|v2 [PYTEST-ARG...]}
+shift
+
+mounted=$(findmnt -n -t cgroup,cgroup2 -o FSTYPE | sort -u | xargs)
+case $machine:$mounted in
+  v1:cgroup | v2:cgroup2) ;;
+  *) echo "suite.sh: $machine should have only cgroup $machine, and has: $mounted" >&2; exit 1 ;;
+esac
+if [ "$(systemd-detect-virt)" = qemu ]; then # with KVM the answer is "kvm"
+  export CSUPERVISOR_TEST_EMULATED=1
+  sysctl -q kernel.randomize_va_space=0 # as in guest.sh
+fi
+
+scripts/setup.sh integration
+status=0
+integration/private-node.sh .venv/bin/python -m pytest -q integration "$@" || status=$?
+# These need the machine's own systemd, which a private node hides.
+if [ "$machine" = v2 ] && [ $# = 0 ]; then
+  .venv/bin/python -m pytest -q integration/test_systemd_scope.py || status=$?
+fi
+exit $status
