@@ -83,6 +83,8 @@ After=dbus.service systemd-logind.service
 ExecStart=/run/busybox sh /run/main
 StandardOutput=file:/dev/console
 END
+mkdir -p /new/etc/selinux
+echo SELINUX=disabled >/new/etc/selinux/config
 rm -f /new/.dockerenv /new/etc/machine-id
 tr -d - </new/proc/sys/kernel/random/uuid >/new/etc/machine-id
 exec switch_root /new /lib/systemd/systemd --unit=guest.service --show-status=no

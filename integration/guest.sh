@@ -61,6 +61,9 @@ echo "$mode" >"$run/initrd/mode"
   for name in PATH CI PYTEST_ADDOPTS "${!CSUPERVISOR_@}"; do
     [ -z "${!name:-}" ] || printf 'export %s=%q\n' "$name" "${!name}"
   done
+  # Other users run the clone's programs too, wherever it is.
+  directory=$here
+  while directory=${directory%/*} && [ -n "$directory" ]; do printf 'chmod o+x %q\n' "$directory"; done
   printf 'cd %q && exec' "$PWD"
   printf ' %q' "$@"
 } >"$run/initrd/command"

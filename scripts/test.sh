@@ -17,7 +17,7 @@ suite_unit() { "${pytest[@]}" -n auto tests; }
 suite_host() { "${integration[@]}"; }
 suite_v1() { in_guest v1 "${integration[@]}"; }
 suite_v2() { in_guest v2 "${integration[@]}"; }
-suite_systemd() { in_guest systemd "${pytest[@]}" integration/test_systemd_scope.py; }
+suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
 
 in_guest() {
   # Leaves pytest's rewritten modules on disk, so that the guest does not have to compile them.
