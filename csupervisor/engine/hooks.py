@@ -138,10 +138,12 @@ class Runner:
         context.observer.began(activity)
         ooms = setting.container.oom_kills() if setting.container else 0
         launch = setting.launch(activity.mark)._replace(argv=[script.path], env=env)
-        outcome, capture = await self._attempt(launch, rules.timeout, cancel, keep)
+        outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
         if _lacks_directory(outcome) and not TRAITS[script.hook].is_prolog:
             # A task can remove its own directory; its epilogs are owed all the same.
-            outcome, capture = await self._attempt(launch._replace(cwd="/"), rules.timeout, cancel, keep)
+            outcome, capture = await self._attempt(
+                activity, launch._replace(cwd="/"), rules.timeout, cancel, keep
+            )
 
         verdict = str(outcome)
         if outcome != OK and setting.container and setting.container.oom_kills() > ooms:
@@ -159,10 +161,16 @@ class Runner:
         return activity, outcome, capture
 
     async def _attempt(
-        self, launch: Launch, timeout: float, cancel: asyncio.Future[Any] | None, keep: int
+        self,
+        activity: Activity,
+        launch: Launch,
+        timeout: float,
+        cancel: asyncio.Future[Any] | None,
+        keep: int,
     ) -> tuple[Outcome, Capture]:
         capture = Capture(self._context.reaper, launch, keep)
         child = capture.child
+        activity.pids = tuple(child.live)
         try:
             await first(child.ended, cancel, timeout=timeout or None)
             if child.ended.done():

@@ -33,22 +33,29 @@ LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 
 async def recover(
-    reaper: Reaper, state: Directory, observer: Observer, wanted: Callable[[Head], bool] = lambda _: True
+    reaper: Reaper, state: Directory, observer: Observer, wanted: Callable[[Head], bool] | None = None
 ) -> tuple[int, int]:
-    """Returns how many supervisors were settled for, and how many could not be."""
+    """Returns how many supervisors were settled for, and how many could not be.
+
+    Unless `wanted` chooses, a job under craned is left alone while any of its supervisors lives.
+    """
     settled = stuck = 0
     for ledger in books.abandoned(state, observer):
         try:
             head = ledger.get(HEAD, Head)
             if head is None:  # its owner finished as we looked, or died before it had begun
                 ledger.close()
-            elif wanted(head):
+            elif wanted(head) if wanted else not (head.under_craned and is_live(state, head)):
                 await _Estate(reaper, state, observer, ledger, head).settle()
                 settled += 1
         except (Problem, CgroupError) as problem:
             observer.notice(f"cannot recover job {ledger.job_id}: {problem}")
             stuck += 1
     return settled, stuck
+
+
+def is_live(state: Directory, head: Head) -> bool:
+    return head.job.id in books.census(state)[0]
 
 
 class _Estate:

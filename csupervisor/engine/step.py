@@ -1,6 +1,7 @@
 """One step on this node: its tasks, side by side, and its clock."""
 
 import asyncio
+import math
 import os
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
 from ..store.ledger import Debt
 from .context import Context
 from .hooks import Runner
+from .stop import Stop
 from .streams import Streams
 from .task import Shared, Task
 
@@ -30,13 +32,13 @@ def out_of_time(status: Status, first_signal: int) -> Ending:
 
 
 class Step:
-    def __init__(self, context: Context, spec: StepSpec, streams: Streams, container: Container) -> None:
+    def __init__(
+        self, context: Context, spec: StepSpec, streams: Streams, container: Container, stop: Stop
+    ) -> None:
         """`container` is the step's own, which exists. We make `user` in it, and a leaf per task in that."""
-        loop = asyncio.get_running_loop()
-        self._context, self._spec, self._streams = context, spec, streams
+        self._context, self._spec, self._streams, self._stop = context, spec, streams, stop
         self._user = container.child("user")
-        self.ending: asyncio.Future[Ending] = loop.create_future()
-        self._shared = Shared(context, spec, streams, Runner(context), self.ending, loop.create_future())
+        self._shared = Shared(context, spec, streams, Runner(context), stop.ending, stop.hurry)
         self._running: set[Task] = set()
         self._timers: list[asyncio.TimerHandle] = []
         self._results: list[Result] = []
@@ -47,25 +49,19 @@ class Step:
             debt = Debt(spec.epilogs, spec.env, spec.job.user, spec.cwd, spec.umask, cgroup, step_id=spec.id)
             context.ledger.try_put(self._debt, debt)
 
-    def end(self, ending: Ending) -> None:
-        """The first ending is the cause. A later one with no grace only hastens the kill."""
-        if not self.ending.done():
-            self.ending.set_result(ending)
-        elif not ending.grace and not self._shared.hurry.done():
-            self._shared.hurry.set_result(None)
-
-    def set_clock(self, seconds_left: float | None, deadline: float | None) -> None:
-        """End the step when either passes; the deadline wins a tie. Replaces the earlier setting."""
+    def set_clock(self, limit_at: float | None, deadline: float | None) -> None:
+        """End the step at the earlier of two times since the epoch; the deadline wins a tie."""
         self._stop_clock()
-        left, status = NEVER_SECONDS if seconds_left is None else seconds_left, Status.ExceedTimeLimit
-        if deadline is not None and deadline - time.time() <= left:
-            left, status = deadline - time.time(), Status.Deadline
+        end, status = math.inf if limit_at is None else limit_at, Status.ExceedTimeLimit
+        if deadline is not None and deadline <= end:
+            end, status = deadline, Status.Deadline
+        left = end - time.time()
         if left < NEVER_SECONDS:
             later = asyncio.get_running_loop().call_later
             self._timers = [
                 later(left - w.seconds, self._warn, w) for w in self._spec.warnings if w.seconds < left
             ]
-            self._timers.append(later(left, self.end, out_of_time(status, self._spec.stop_signal)))
+            self._timers.append(later(left, self._stop.end, out_of_time(status, self._spec.stop_signal)))
 
     def _stop_clock(self) -> None:
         while self._timers:
@@ -78,10 +74,9 @@ class Step:
     async def run(self) -> Result:
         """Returns when every task's epilogs have run and nothing of the step is left."""
         spec = self._spec
-        if not self._timers:
-            self.set_clock(spec.time_limit, spec.deadline)
+        self.set_clock(None if spec.time_limit is None else time.time() + spec.time_limit, spec.deadline)
         if not spec.argv and not spec.refusal:
-            await first(self.ending)
+            await first(self._stop.ending)
         try:
             refusal = spec.refusal or self._make_room()
             await self._truncate_shared_files()
@@ -109,7 +104,7 @@ class Step:
             child = self._context.reaper.spawn(
                 Launch(user=self._spec.job.user, action=partial(_truncate, paths))
             )
-            await first(child.ended, self.ending)
+            await first(child.ended, self._stop.ending)
             send(child.live, SIGKILL)
 
     async def _run_task(self, task_id: int, refusal: Result | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -36,7 +37,7 @@ class Shared(NamedTuple):
     streams: Streams
     runner: Runner
     ending: asyncio.Future[Ending]
-    hurry: asyncio.Future[None]  # cuts the ending's grace short
+    hurry: asyncio.Future[None]
 
 
 class Task:
@@ -148,7 +149,7 @@ class Task:
     async def _main(self) -> Result:
         step, spec, container = self._step, self._spec, self._container
         observer = step.context.observer
-        activity = Activity(None, " ".join(spec.argv), spec.job.user.name, spec.id, self.id)
+        activity = Activity(None, shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
         earlier_ooms = container.oom_kills() if spec.prologs else 0
         env = changed(spec.env, self._changes)
         child = self._child = self._spawn(

@@ -8,6 +8,7 @@ import array
 import asyncio
 import json
 import os
+import shlex
 import signal
 import socket
 from contextlib import suppress
@@ -17,7 +18,7 @@ from ..errors import Problem
 from ..procs import marks
 from ..procs.containment import kill_all
 from ..procs.launch import Launch
-from ..procs.offload import first
+from ..procs.offload import first, readable
 from ..procs.reaper import send
 from ..rules.events import Activity
 from ..rules.outcome import EXIT_FAILURE, NotStarted, Result, Status, natural
@@ -77,7 +78,7 @@ class Allocation:
             session=caller.session(user),
             search=True,
         )
-        activity = Activity(None, " ".join(request.argv), user.name)
+        activity = Activity(None, shlex.join(request.argv), user.name)
         activity.mark = launch.mark
         observer.began(activity)
         child = job.context.reaper.spawn(launch)
@@ -116,10 +117,7 @@ class Allocation:
             task.add_done_callback(self._steps.discard)
 
     async def _receive_streams(self, connection: socket.socket) -> list[int]:
-        readable = self._loop.create_future()
-        self._loop.add_reader(connection, lambda: None if readable.done() else readable.set_result(None))
-        await first(readable, self._stop.ending)
-        self._loop.remove_reader(connection)
+        await readable(connection.fileno(), self._stop.ending)
         fds = array.array("i")
         with suppress(OSError):
             for *_, data in connection.recvmsg(1, socket.CMSG_LEN(3 * fds.itemsize), socket.MSG_CMSG_CLOEXEC)[
@@ -189,7 +187,7 @@ class Allocation:
             await first(self._stop.ending)
             stop.end(self._stop.ending.result())
             await first(self._stop.hurry)
-            stop.on_signal(signal.SIGKILL)
+            stop.hasten()
 
         helpers = [asyncio.create_task(listen()), asyncio.create_task(follow_job())]
         try:

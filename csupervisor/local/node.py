@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from ..store.directory import Directory
-from ..store.ledger import live_jobs
+from ..store.ledger import census
 from ..store.node import Node
 from .output import emit, emit_json, paint
 
@@ -14,7 +14,7 @@ def node(arguments: Namespace, state: Directory) -> int:
         stored.drain(arguments.reason, by_administrator=True)
     elif arguments.action == "resume":
         stored.resume()
-    reasons, jobs = stored.reasons(), live_jobs(state)
+    reasons, jobs = stored.reasons(), sorted(census(state)[0])
     word = "DRAIN" if reasons else "ALLOC" if jobs else "IDLE"
     if arguments.json:
         emit_json({"state": word, "reason": "; ".join(reasons), "reasons": reasons, "jobs": jobs})

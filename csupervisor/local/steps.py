@@ -1,12 +1,11 @@
 """One step of a local job: what crun does around it."""
 
-import asyncio
-
 from cgroup import CgroupError
 
 from ..engine.debts import pay, setting_for
 from ..engine.hooks import Runner
 from ..engine.step import Step
+from ..engine.stop import Stop
 from ..procs.offload import first
 from ..rules.events import Observer
 from ..rules.hooks import GRACE_SECONDS, Hook
@@ -17,19 +16,13 @@ from .job import LocalJob
 from .request import Request
 
 
-class Cancellation:
+class Cancellation(Stop):
     """The cancel of a job or step. The first signal asks; another kills without waiting."""
 
     def __init__(self, stop_signal: int) -> None:
-        loop = asyncio.get_running_loop()
-        self.ending: asyncio.Future[Ending] = loop.create_future()
-        self.hurry: asyncio.Future[None] = loop.create_future()
+        super().__init__()
         self._stop_signal = stop_signal
         self._cause = 0
-
-    def end(self, ending: Ending) -> None:
-        if not self.ending.done():
-            self.ending.set_result(ending)
 
     def cancel(self, reason: str) -> None:
         self.end(Ending(Status.Cancelled, self._stop_signal, GRACE_SECONDS, reason))
@@ -38,8 +31,8 @@ class Cancellation:
         if not self.ending.done():
             self._cause = number
             self.cancel(str(Signalled(number)).replace("killed", "cancelled"))
-        elif not self.hurry.done():
-            self.hurry.set_result(None)
+        else:
+            self.hasten()
 
     def judge(self, result: Result | None) -> Result:
         """With None, the result of having been ended before there was a task."""
@@ -86,12 +79,9 @@ async def play_step(
                 container.create()
             except CgroupError as error:
                 spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
-            step = Step(context, spec, streams, container)
-            stop.ending.add_done_callback(lambda ended: step.end(ended.result()))
-            stop.hurry.add_done_callback(lambda _: step.end(stop.ending.result()._replace(grace=0)))
-            result = stop.judge(await step.run())
+            result = stop.judge(await Step(context, spec, streams, container, stop).run())
             if result.status is Status.ExceedTimeLimit:
-                console.notice(f"step {job.spec.id}.{spec.id}: {step.ending.result().reason}")
+                console.notice(f"step {job.spec.id}.{spec.id}: {stop.ending.result().reason}")
     finally:
         failed = await pay(context, job.state, key, debt, None)
     if failed and result.status is Status.Completed:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -56,6 +57,7 @@ def process_identity(pid: int) -> str:
 
 def set_title(title: str) -> None:
     """What `ps` shows. A title longer than the original command line is cut."""
+    original_environment()  # python-prctl writes over it
     if prctl:
         with suppress(RuntimeError):  # it could not find argv
             prctl.set_proctitle(title)
@@ -66,6 +68,17 @@ def set_title(title: str) -> None:
         memory.write(title.encode()[: end - start - 1].ljust(end - start, b"\0"))
 
 
+def shield_from_oom_killer() -> list[str]:
+    """Returns a line for the log if it is refused. Children shed it again."""
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"-1000")
+    except OSError as error:
+        return [f"cannot lower oom_score_adj: {error.strerror}"]
+    return []
+
+
+@cache
 def original_environment() -> dict[str, str]:
     """The environment as we were given it, without the LC_CTYPE that Python may have added."""
     try:

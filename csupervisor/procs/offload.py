@@ -1,4 +1,4 @@
-"""Work that could block the event loop, or that must be done as the user, done in a child."""
+"""Waiting without blocking the event loop. What could block, or must be done as the user, goes to a child."""
 
 import asyncio
 import fcntl
@@ -15,6 +15,16 @@ from .reaper import Reaper, send
 async def first(*futures: asyncio.Future[Any] | None, timeout: float | None = None) -> None:
     """Wait for any one of them, cancelling none."""
     await asyncio.wait(filter(None, futures), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def readable(fd: int, cancel: asyncio.Future[Any] | None = None) -> None:
+    loop = asyncio.get_running_loop()
+    ready = loop.create_future()
+    loop.add_reader(fd, lambda: None if ready.done() else ready.set_result(None))
+    try:
+        await first(ready, cancel)
+    finally:
+        loop.remove_reader(fd)
 
 
 async def call(reaper: Reaper, function: Callable[[], bytes], launch: Launch, timeout: float) -> bytes:

@@ -16,6 +16,7 @@ class Activity:
         self.started = time.time()
         self._clock = time.monotonic()
         self.mark = 0  # see procs.marks
+        self.pids: tuple[int, ...] = ()  # of a hook's own process, once it has one
         self.seconds: float | None = None
         self.verdict = "running"
         self.failed = False

@@ -30,6 +30,7 @@ class Directory:
     def __init__(self, path: str, parent: "Directory | None" = None) -> None:
         """Open it, making it if need be."""
         self.path: str = os.path.join(parent.path, path) if parent else path
+        self._children: dict[str, Directory] = {}
         at = parent.fd if parent else None
         try:
             if not parent:
@@ -49,7 +50,9 @@ class Directory:
             raise Problem(f"others can write to the state directory {self.path}; run: chmod go-w {self.path}")
 
     def child(self, name: str) -> "Directory":
-        return Directory(name, self)
+        if name not in self._children:
+            self._children[name] = Directory(name, self)
+        return self._children[name]
 
     def _problem(self, action: str, name: str, error: OSError) -> Problem:
         return Problem(f"cannot {action} {self.path}/{name}: {error.strerror}")

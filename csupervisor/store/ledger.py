@@ -148,16 +148,22 @@ def owners(owed: Directory) -> list[tuple[int, int]]:
     return sorted({(int(match[1]), int(match[2], 16)) for match in matches if match})
 
 
-def live_jobs(state: Directory) -> list[int]:
-    """Asks who holds the locks without taking any, which would put off a recovery."""
+def _held(state: Directory, family: int) -> bool:
+    """Whether another process has the lock. Taking it to find out would put off a recovery."""
+    query = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, family, 1, 0)
+    return bool(
+        struct.unpack("hhqqi", fcntl.fcntl(_lock_file(state), fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK
+    )
 
-    def held(family: int) -> bool:
-        query = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, family, 1, 0)
-        return bool(
-            struct.unpack("hhqqi", fcntl.fcntl(_lock_file(state), fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK
-        )
 
-    return sorted({job_id for job_id, family in owners(state.child("owed")) if held(family)})
+def census(state: Directory) -> tuple[set[int], set[int]]:
+    """The jobs that have a live supervisor other than us, and those that have a dead one."""
+    live: set[int] = set()
+    dead: set[int] = set()
+    for job_id, family in owners(state.child("owed")):
+        if family != marks.FAMILY:
+            (live if _held(state, family) else dead).add(job_id)
+    return live, dead
 
 
 def abandoned(state: Directory, log: Observer) -> Iterator[Ledger]:

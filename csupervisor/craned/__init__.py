@@ -1,0 +1,1 @@
+"""The front door under craned. Protobuf types stop here."""

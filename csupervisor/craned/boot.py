@@ -1,0 +1,31 @@
+"""After the handshake: settle the process, then load and run the supervisor of the right kind."""
+
+import resource
+from typing import TYPE_CHECKING
+
+from ..procs import linux
+
+if TYPE_CHECKING:
+    from .handshake import Start
+
+OPEN_FILES = 640000  # what CraneSched gives its tasks
+
+
+def boot(start: "Start") -> int:
+    linux.set_title(f"csupervisor: [{start.job_id}.{start.step_id}]")
+    start.notes += linux.shield_from_oom_killer()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), max(hard, OPEN_FILES)))
+    except (ValueError, OSError):
+        start.notes.append(f"cannot raise the limit of open files to {OPEN_FILES}; it stays {soft}")
+
+    from ..procs.loop import run
+
+    if start.step_id == 0:
+        from .extern import ExternSupervisor
+
+        return run(ExternSupervisor.serve(start))
+    from .ordinary import StepSupervisor
+
+    return run(StepSupervisor.serve(start))

@@ -1,0 +1,64 @@
+"""Making root's files in directories that a user may have got to first. Imported before the handshake."""
+
+import os
+import stat
+
+SOCKET_DIRECTORY = "/tmp/crane"
+
+
+def socket_path(job_id: int, step_id: int) -> str:
+    return f"{SOCKET_DIRECTORY}/step_{job_id}.{step_id}.sock"
+
+
+def remove(path: str) -> None:
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        os.unlink(path)
+    except OSError:
+        pass
+
+
+def own_directory(path: str) -> None:
+    """Make it, or take it over, so that nobody else can replace what we put in it.
+
+    A daemonised craned has umask 0, so an earlier supervisor may have left it open to all.
+    """
+    us = os.geteuid()
+    try:
+        found = os.lstat(path)
+    except FileNotFoundError:
+        os.makedirs(path, 0o755, exist_ok=True)
+    else:
+        if not stat.S_ISDIR(found.st_mode) and found.st_uid != us:
+            os.unlink(path)
+            os.makedirs(path, 0o755, exist_ok=True)
+    # A link is followed only if it is our own; in a sticky directory nobody else can then swap it.
+    found = os.lstat(path)
+    ours_to_follow = stat.S_ISLNK(found.st_mode) and found.st_uid == us
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | (0 if ours_to_follow else os.O_NOFOLLOW))
+    try:
+        found = os.fstat(fd)
+        if found.st_uid != us:
+            os.fchown(fd, us, os.getegid())
+        # Sticky and ours, like /tmp itself, is safe for what we create; craned lists the sockets, though.
+        if found.st_mode & 0o022 and (path == SOCKET_DIRECTORY or not found.st_mode & stat.S_ISVTX):
+            os.fchmod(fd, stat.S_IMODE(found.st_mode) & ~0o1022)
+        if not os.path.samestat(found, os.stat(path)):
+            raise OSError(f"{path} was replaced while it was being secured")
+    finally:
+        os.close(fd)
+
+
+def clear(path: str) -> None:
+    """Free a name, whatever has it."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except IsADirectoryError:
+        os.rename(path, f"{path}.{os.urandom(4).hex()}")
+
+
+def create(path: str, mode: int) -> int:
+    """A new file, never an existing one or a link's target."""
+    clear(path)
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)

@@ -1,0 +1,248 @@
+"""The init frame, turned into what the engine runs."""
+
+import math
+import os
+import pwd
+import signal
+from enum import Enum
+from os import fsdecode
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from cgroup import Limits
+
+from ..procs import users
+from ..rules.environment import step_env
+from ..rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
+from ..rules.outcome import Code, Result, failure
+from ..rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
+from ..rules.text import printable
+from .messages import kind
+from .settings import LogSettings, NodeSettings, Tls
+
+INTERACTIVE, BATCH, CONTAINER = range(3)  # JobType
+DAEMON, PRIMARY, COMMON = range(1, 4)  # StepType
+CALLOC, CRUN = range(2)  # InteractiveJobType
+BATCH_ONLY = 1
+NOT_OURS = "which this csupervisor does not run; ask the administrator to set CSUPERVISOR_FALLBACK"
+
+
+class Kind(Enum):
+    EXTERN = 0
+    BATCH = 1
+    CALLOC = 2
+    CRUN = 3
+
+
+class X11(NamedTuple):
+    target: str
+    port: int
+    cookie: str
+    forwarded: bool
+
+
+class Io(NamedTuple):
+    input: str
+    output: str
+    error: str
+    append: bool
+    cfored: str
+    pty: bool
+    x11: X11 | None
+
+
+class Frame(NamedTuple):
+    kind: Kind
+    spec: StepSpec
+    io: Io
+    node: NodeSettings
+    hooks: HookConfig
+    script: bytes
+    script_path: str
+    start_time: float
+    step_cgroup: str  # within the hierarchy
+    cpuset_cgroup: str
+
+
+def decode(data: bytes, job_id: int, step_id: int) -> Frame:
+    """Never raises: what cannot be run becomes the step's `refusal`, so that craned hears of it."""
+    damage = None
+    try:
+        init = kind("Init").FromString(data)
+    except DecodeError:
+        init = kind("Init")(job_id=job_id, step_id=step_id)
+        damage = failure(Code.SPAWN, "craned's init frame cannot be decoded")
+    step, meta = init.step, init.step.interactive_meta
+    if step_id == 0:
+        what = Kind.EXTERN
+    elif step.type == INTERACTIVE:
+        what = Kind.CRUN if meta.interactive_type == CRUN else Kind.CALLOC
+    else:
+        what = Kind.BATCH
+    script_path = os.path.join(fsdecode(init.crane_script_dir), f"Crane-{job_id}.{step_id}.sh")
+    hooks = _hooks(init)
+    spec = _spec(init, what, hooks, script_path)
+    x11 = meta.x11_meta
+    io = Io(
+        input=fsdecode(step.io_meta.input),
+        output=fsdecode(step.io_meta.output),
+        error=fsdecode(step.io_meta.error),
+        append=step.io_meta.append,
+        cfored=fsdecode(meta.cfored_name),
+        pty=meta.pty,
+        x11=X11(fsdecode(x11.target), x11.port, fsdecode(x11.cookie), x11.enable_forwarding)
+        if meta.x11
+        else None,
+    )
+    return Frame(
+        kind=what,
+        spec=spec._replace(refusal=damage or spec.refusal),
+        io=io,
+        node=_node(init),
+        hooks=hooks,
+        script=step.sh_script,
+        script_path=script_path,
+        start_time=step.start_time.seconds + step.start_time.nanos / 1e9,
+        step_cgroup=f"crane/{fsdecode(init.job_cg_str) or f'job_{job_id}'}/step_{step_id}",
+        cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
+    )
+
+
+def _node(init: Any) -> NodeSettings:
+    path = os.path.join(fsdecode(init.log_dir), f"{init.job_id}.{init.step_id}.log") if init.log_dir else ""
+    log = LogSettings(path, fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num)
+    files = init.tls.certificates
+    tls = Tls(*map(fsdecode, (files.cert, files.key, files.ca, init.tls.domain_suffix)))
+    return NodeSettings(printable(init.craned_id), log, tls if init.tls.enabled else None)
+
+
+def _hooks(init: Any) -> HookConfig:
+    if not init.HasField("hooks"):  # then its zeros are not the site's
+        return HookConfig()
+    sent = init.hooks
+    lists = {
+        Hook.PROLOG: sent.prologs,
+        Hook.EPILOG: sent.epilogs,
+        Hook.TASK_PROLOG: sent.task_prologs,
+        Hook.TASK_EPILOG: sent.task_epilogs,
+    }
+    return HookConfig(
+        paths={hook: tuple(map(fsdecode, paths)) for hook, paths in lists.items()},
+        prolog_timeout=sent.prolog_timeout,
+        epilog_timeout=sent.epilog_timeout,
+        both_timeout=sent.prolog_epilog_timeout,
+        max_output=sent.max_output_size or DEFAULT_MAX_OUTPUT,
+    )
+
+
+def _variables(entries: Any) -> dict[str, str]:
+    """All that an environment can hold."""
+    pairs = ((entry.name, entry.value) for entry in entries)
+    return {fsdecode(n): fsdecode(v) for n, v in pairs if n and b"=" not in n and b"\0" not in n + v}
+
+
+def _limits(res: Any) -> Limits:
+    cpus = res.cpu_count if math.isfinite(res.cpu_count) and 0 < res.cpu_count < 1e9 else 0.0
+    return Limits(cpus, tuple(res.cpu_ids), res.memory_bytes, res.memory_sw_bytes)
+
+
+def _user(step: Any) -> User:
+    """One that is not in the user database has no name."""
+    try:
+        return users.from_entry(pwd.getpwuid(step.uid), step.gid)
+    except KeyError:
+        gids = tuple(step.gid) or (65534,)
+        return User("", step.uid, gids[0], gids)
+
+
+def _warnings(step: Any, what: Kind) -> tuple[Warn, ...]:
+    """`B:` is for the primary step's own process; the others are for crun's tasks."""
+    return tuple(
+        Warn(entry.number, entry.seconds, root_only=entry.flag == BATCH_ONLY)
+        for entry in step.signals
+        if 0 < entry.number < signal.NSIG
+        and (
+            step.step_type == PRIMARY
+            if entry.flag == BATCH_ONLY
+            else what is Kind.CRUN or step.step_type == COMMON
+        )
+    )
+
+
+def _refusal(step: Any, what: Kind, user: User) -> Result | None:
+    if what is Kind.EXTERN:
+        return None
+    if step.HasField("container_meta"):
+        return failure(Code.SPAWN, f"this is a container step, {NOT_OURS}")
+    if step.interactive_meta.mpi:
+        return failure(Code.MPI, f"--mpi {printable(step.interactive_meta.mpi)} needs PMIx, {NOT_OURS}")
+    known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY, COMMON)
+    if not known or step.interactive_meta.interactive_type not in (CALLOC, CRUN):
+        return failure(Code.SPAWN, "this kind of step is unknown; craned may be newer than csupervisor")
+    if not 0 < len(step.task_res_map) <= MAX_TASKS and what is not Kind.CALLOC:
+        return failure(
+            Code.SPAWN, f"the step has {len(step.task_res_map)} tasks; the limit is 1 to {MAX_TASKS}"
+        )
+    if not user.name:
+        return failure(Code.PERMISSION_DENIED, f"uid {user.uid} is not in this node's user database")
+    return None
+
+
+def _argv(step: Any, what: Kind, script_path: str) -> tuple[str, ...]:
+    if what not in (Kind.BATCH, Kind.CRUN):
+        return ()
+    quoted = "'" + script_path.replace("'", "'\\''") + "'"
+    interpreter = fsdecode(step.batch_meta.interpreter).strip() if what is Kind.BATCH else ""
+    return ("/bin/bash", *["--login"] * step.get_user_env, "-c", f"{interpreter} {quoted}".lstrip())
+
+
+def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpec:
+    step = init.step
+    user, cwd = _user(step), fsdecode(step.cwd)
+    array = (step.array_task.array_job_id, step.array_task.index) if step.HasField("array_task") else None
+    job = Job(
+        init.job_id,
+        fsdecode(init.job_name),
+        user,
+        cwd,
+        _variables(init.env),
+        init.enable_slurm_compatible_env,
+        None,
+        array,
+    )
+    tasks = {
+        task_id: _limits(step.task_res_map[task_id]) for task_id in sorted(step.task_res_map)[:MAX_TASKS]
+    }
+    if len(step.task_res_map) > MAX_TASKS or (not tasks and what is not Kind.EXTERN):
+        tasks = {min(tasks, default=0): Limits()}  # calloc's placeholder, or one to tell of the refusal
+    time_limit = max(0, step.time_limit.seconds) or None
+    submitted = _variables(step.env)
+    if step.get_user_env and user.name:
+        submitted = {"HOME": user.home, "SHELL": user.shell, **submitted}
+    if what is Kind.CRUN and (term := step.interactive_meta.term_env.replace(b"\0", b"")):
+        submitted["TERM"] = fsdecode(term)
+    limits = _limits(step.res)
+    if limits.memory < MEMORY_FLOOR:
+        limits = limits._replace(memory=MEMORY_FLOOR, memory_and_swap=MEMORY_FLOOR)
+    nodes = list(step.nodelist)
+    return StepSpec(
+        job=job,
+        id=init.step_id,
+        name=fsdecode(step.name),
+        argv=_argv(step, what, script_path),
+        cwd=cwd or "/",
+        env=step_env(job, init.step_id, submitted, time_limit, tasks, len(step.task_node_list)),
+        tasks=tasks,
+        limits=limits,
+        prologs=() if what is Kind.CALLOC else hooks.task_prologs(fsdecode(step.task_prolog)),
+        epilogs=hooks.task_epilogs(fsdecode(step.task_epilog)),
+        max_output=hooks.max_output,
+        stop_signal=signal.SIGHUP if step.type == INTERACTIVE else signal.SIGTERM,
+        time_limit=time_limit,
+        deadline=step.deadline_time.seconds or None,
+        warnings=_warnings(step, what),
+        host=os.uname().nodename,
+        node_index=nodes.index(init.craned_id) if init.craned_id in nodes else 0,
+        refusal=_refusal(step, what, user),
+    )

@@ -1,0 +1,41 @@
+"""A crun step's streams, which go through cfored."""
+
+from contextlib import AsyncExitStack
+
+from ...engine.context import Context
+from ...engine.stop import Stop
+from ...engine.streams import Streams
+from ...errors import Problem
+from ...rules.outcome import Code, Result, failure
+from ...rules.spec import StepSpec
+from ..frame import Io
+from ..settings import NodeSettings
+from .inbox import Inbox
+from .link import Link
+from .outbox import Outbox
+from .tasks import ForwardedStreams
+
+
+async def attach(
+    stack: AsyncExitStack, context: Context, spec: StepSpec, io: Io, node: NodeSettings, stop: Stop
+) -> tuple[Streams, dict[str, str], Result | None]:
+    """The streams, variables for the tasks, and why the step cannot run. Leaving `stack` flushes and closes."""
+    outbox, inbox = Outbox(), Inbox()
+    env: dict[str, str] = {}
+    refusal = None
+    try:
+        streams = ForwardedStreams(spec, io, outbox, inbox)
+    except Problem as problem:
+        refusal = failure(Code.PREPARATION, str(problem))
+        streams = ForwardedStreams(spec, io._replace(input="", output="", error=""), outbox, inbox)
+    link = Link(context, spec, io.cfored, node, stop, outbox, inbox)
+    stack.push_async_callback(link.close)
+    stack.push_async_callback(streams.flushed)
+    if io.x11 and not (spec.refusal or refusal):
+        from .x11 import set_up
+
+        try:
+            env = await set_up(stack, context.reaper, spec.job.user, io.x11, outbox, inbox)
+        except (OSError, ValueError) as error:
+            refusal = failure(Code.PREPARATION, f"cannot set up X11: {error}")
+    return streams, env, refusal

@@ -1,0 +1,180 @@
+"""The stream to cfored: registering, pacing, reconnecting, and leaving.
+
+cfored passes messages to crun through a queue of two and silently drops the overflow, exit statuses
+included. Nothing tells us, so messages are few, large and spaced.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any
+
+from grpclib.client import Stream
+from grpclib.const import Cardinality
+
+from ...engine.context import Context
+from ...engine.stop import Stop
+from ...procs.offload import first
+from ...rules.hooks import GRACE_SECONDS
+from ...rules.outcome import Ending, Status
+from ...rules.spec import StepSpec
+from .. import rpc
+from ..dial import dial
+from ..messages import kind, make
+from ..settings import NodeSettings, retry_seconds
+from .inbox import Inbox
+from .outbox import Item, Outbox, Type
+
+PORT = 10012
+METHOD = "/crane.grpc.CraneForeD/StepIOStream"
+GAP_SECONDS = 0.025
+STATUS_GAP_SECONDS = 0.010
+REPLY_SECONDS = 10
+STALL_SECONDS = 10  # once the step has been told to end
+LONGEST_PAUSE_SECONDS = 8
+
+
+class Reply(IntEnum):
+    REGISTERED = 0
+    STDIN = 1
+    UNREGISTERED = 2
+    X11_DATA = 3
+
+
+class Link:
+    def __init__(
+        self,
+        context: Context,
+        spec: StepSpec,
+        host: str,
+        node: NodeSettings,
+        stop: Stop,
+        outbox: Outbox,
+        inbox: Inbox,
+    ) -> None:
+        self._context, self._spec, self._host, self._node = context, spec, host, node
+        self._stop, self._outbox, self._inbox = stop, outbox, inbox
+        self._last_heard = time.monotonic()  # when cfored last took something
+        self._registered = self._leaving = False
+        self._running = asyncio.create_task(self._run())
+        self._guard = asyncio.create_task(self._guard_against_stall())
+
+    async def close(self) -> None:
+        """Returns when everything has been sent, or cfored has been given up."""
+        self._outbox.close()
+        await first(self._running)
+        self._guard.cancel()
+
+    async def _run(self) -> None:
+        notice, pause = self._context.observer.notice, 0.25
+        lost_at = time.monotonic()
+        try:
+            while True:
+                try:
+                    await self._connection()
+                except Exception as error:  # whatever broke it, a new connection is the remedy
+                    why = rpc.explain(error)
+                if self._leaving:
+                    return
+                if self._registered:
+                    self._registered, lost_at, pause = False, time.monotonic(), 0.25
+                left = lost_at + retry_seconds() - time.monotonic()
+                if left <= 0:
+                    notice(f"giving cfored up, and the output that it has not had: {why}")
+                    ending = Ending(
+                        Status.Failed, self._spec.stop_signal, GRACE_SECONDS, "Cfored connection failure"
+                    )
+                    self._stop.end(ending)
+                    return
+                notice(f"no stream to cfored; trying for {left:.0f} s: {why}")
+                await asyncio.sleep(min(pause, left))
+                pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
+        finally:
+            self._outbox.discard()
+
+    async def _guard_against_stall(self) -> None:
+        """A step that was told to end must end, even if its output cannot be delivered."""
+        await first(self._stop.ending)
+        waiting_since = time.monotonic()
+        while time.monotonic() - max(waiting_since, self._last_heard) < STALL_SECONDS:
+            await asyncio.sleep(1)
+            if not (self._outbox.items or self._outbox.closed):
+                waiting_since = time.monotonic()
+        if self._running.cancel():
+            self._context.observer.notice(
+                f"cfored took nothing for {STALL_SECONDS} s; its output is abandoned"
+            )
+
+    async def _connection(self) -> None:
+        channel = await dial(self._context.reaper, self._host, PORT, self._node.tls)
+        try:
+            async with (
+                asyncio.timeout(REPLY_SECONDS) as limit,
+                channel.request(
+                    METHOD, Cardinality.STREAM_STREAM, kind("ToCfored"), kind("FromCfored")
+                ) as stream,
+            ):
+                ids = {
+                    "craned_id": self._node.craned_id,
+                    "job_id": self._spec.job.id,
+                    "step_id": self._spec.id,
+                }
+                await stream.send_message(make("ToCfored", type=Type.REGISTER, register=ids))
+                await self._receive(stream, until=Reply.REGISTERED)  # crun can crash on output before this
+                limit.reschedule(None)
+                self._registered = True
+                receiver = asyncio.create_task(self._receive(stream, until=Reply.UNREGISTERED))
+                sender = asyncio.create_task(self._send(stream))
+                try:
+                    await first(receiver, sender)
+                    if not sender.done():
+                        receiver.result()
+                        raise ConnectionError("cfored ended the stream")
+                    sender.result()
+                    limit.reschedule(asyncio.get_running_loop().time() + REPLY_SECONDS)
+                    await receiver
+                finally:
+                    for task in (sender, receiver):
+                        if not task.cancel() and not task.cancelled():
+                            task.exception()  # seen, so that it is not logged as a stray
+        finally:
+            with suppress(Exception):
+                channel.close()
+
+    async def _receive(self, stream: Stream[Any, Any], until: Reply) -> None:
+        while (reply := await stream.recv_message()) is not None:
+            if reply.type == until:
+                return
+            if reply.type == Reply.STDIN:
+                task_id = reply.stdin.id if reply.stdin.HasField("id") else None
+                await self._inbox.to_tasks(task_id, reply.stdin.data, reply.stdin.eof)
+            elif reply.type == Reply.X11_DATA:
+                await self._inbox.to_x11(reply.x11_data.id, reply.x11_data.data, reply.x11_data.eof)
+        raise ConnectionError("cfored ended the stream")
+
+    async def _send(self, stream: Stream[Any, Any]) -> None:
+        outbox, previous = self._outbox, Type.REGISTER
+        self._last_heard = time.monotonic()
+        while True:
+            item = await outbox.peek()
+            gap = STATUS_GAP_SECONDS if item and item.type is previous is Type.EXIT else GAP_SECONDS
+            await asyncio.sleep(self._last_heard + gap - time.monotonic())
+            if item is None:
+                break
+            outbox.seal(item)
+            await stream.send_message(self._message(item))
+            outbox.sent()
+            previous, self._last_heard = item.type, time.monotonic()
+        self._leaving = True  # registering again after this could crash cfored
+        await stream.send_message(make("ToCfored", type=Type.UNREGISTER, unregister={}), end=True)
+
+    def _message(self, item: Item) -> Any:
+        payload: dict[str, object] = {"id": item.id}
+        if item.type is Type.EXIT:
+            payload = {"task_id": item.id, "exit_code": item.exit_code, "signaled": item.signalled}
+        elif item.data:
+            payload["data"] = bytes(item.data)
+        if item.type in (Type.X11_OPEN, Type.X11_DATA, Type.X11_CLOSE):
+            payload["craned_id"] = self._node.craned_id
+        return make("ToCfored", type=item.type, **{item.type.name.lower(): payload})

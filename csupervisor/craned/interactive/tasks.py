@@ -1,0 +1,100 @@
+"""The pipes or pty of each task of a crun step, and its exit status after its last output."""
+
+import asyncio
+import grp
+import os
+from contextlib import suppress
+
+from ...engine.streams import Stdio, Streams, input_file, output_file
+from ...procs.launch import Session, Stream
+from ...rules import patterns
+from ...rules.outcome import Code, Result
+from ...rules.patterns import Route
+from ...rules.spec import StepSpec
+from ..frame import Io
+from .inbox import Inbox, Sink
+from .outbox import Item, Outbox, Type
+
+
+class ForwardedStreams(Streams):
+    def __init__(self, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
+        self._spec, self._pty, self._outbox, self._inbox = spec, io.pty, outbox, inbox
+        self._forwarded: dict[int, list[bool]] = {}
+        plan: dict[int, Stdio] = {}
+        for task_id in spec.tasks:
+            options = ("", "", "") if io.pty else (io.input, io.output, io.error)
+            routes = [self._route(option, task_id) for option in options]
+            self._forwarded[task_id] = [route is Route.FORWARD for route in routes]
+            stdin = input_file(routes[0]) if isinstance(routes[0], str) else None
+            stdout, stderr = (
+                output_file(r, append=io.append) if isinstance(r, str) else None for r in routes[1:]
+            )
+            plan[task_id] = (stdin, stdout, stdout if routes[2] is Route.NULL else stderr)
+        super().__init__(plan, Session.TERMINAL if io.pty else Session.NEW)
+        inbox.tasks = {task_id: Sink(inbox) for task_id in spec.tasks if self._forwarded[task_id][0]}
+        inbox.honours_eof = not io.pty
+        loop = asyncio.get_running_loop()
+        self._over = {task_id: loop.create_future() for task_id in spec.tasks}
+        self._pumps: dict[int, list[asyncio.Task[None]]] = {task_id: [] for task_id in spec.tasks}
+        self._child_ends: list[int] = []
+        self._statuses: list[asyncio.Task[None]] = []
+
+    def _route(self, option: str, task_id: int) -> Route | str:
+        """A path is a file on this node. crun opens any other file itself."""
+        if route := patterns.route(option, task_id):
+            return route
+        return (
+            patterns.expand(option, self._spec, task_id) if patterns.is_node_local(option) else Route.FORWARD
+        )
+
+    def _pump(self, task_id: int, fd: int, type: Type) -> None:
+        pump = self._outbox.pump(fd, type, task_id if type is Type.STDOUT else 0, self._over[task_id])
+        self._pumps[task_id].append(asyncio.create_task(pump))
+
+    def open(self, task_id: int) -> Stdio:
+        if self._pty:
+            return self._open_terminal(task_id)
+        stdio: list[Stream] = list(super().open(task_id))
+        for number, type in enumerate((None, Type.STDOUT, Type.STDERR)):
+            if self._forwarded[task_id][number]:
+                read_end, write_end = os.pipe()
+                stdio[number] = end = write_end if type else read_end
+                self._child_ends.append(end)
+                # /dev/stdout is opened anew, with a check of the pipe's owner.
+                os.fchown(end, self._spec.job.user.uid, self._spec.job.user.gid)
+                if type:
+                    self._pump(task_id, read_end, type)
+                else:
+                    self._inbox.tasks[task_id].attach(write_end)
+        return stdio[0], stdio[1], stdio[2]
+
+    def _open_terminal(self, task_id: int) -> Stdio:
+        master, slave = os.openpty()
+        self._child_ends.append(slave)
+        self._pump(task_id, master, Type.STDOUT)
+        self._inbox.tasks[task_id].attach(os.dup(master))
+        os.fchown(slave, self._spec.job.user.uid, -1)
+        os.fchmod(slave, 0o600)
+        with suppress(KeyError):
+            os.fchown(slave, -1, grp.getgrnam("tty").gr_gid)
+            os.fchmod(slave, 0o620)
+        return slave, slave, slave
+
+    def spawned(self, task_id: int) -> None:
+        while self._child_ends:
+            os.close(self._child_ends.pop())
+
+    def finished(self, task_id: int, result: Result) -> None:
+        if sink := self._inbox.tasks.get(task_id):
+            sink.close()
+        self._over[task_id].set_result(None)
+        self._statuses.append(asyncio.create_task(self._send_status(task_id, result)))
+
+    async def _send_status(self, task_id: int, result: Result) -> None:
+        await asyncio.gather(*self._pumps.pop(task_id))
+        signalled = Code.SIGNAL_BASE < result.code <= Code.TERMINATED
+        self._outbox.put(Item(Type.EXIT, task_id, result.exit_status, signalled))
+
+    async def flushed(self) -> None:
+        """Until the last exit status is in the outbox."""
+        await asyncio.gather(*self._statuses)

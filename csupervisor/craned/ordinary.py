@@ -1,0 +1,165 @@
+"""The supervisor of a batch script, a crun step or calloc's placeholder.
+
+It sends two reports: `Starting`, then `Completing` with the result.
+"""
+
+import asyncio
+import os
+import signal
+from contextlib import AsyncExitStack
+from enum import IntEnum
+from typing import Any
+
+from ..engine.step import Step
+from ..engine.stop import Stop
+from ..engine.streams import Stdio, Streams, input_file, output_file
+from ..errors import Problem
+from ..procs.containment import Container
+from ..procs.launch import write_all
+from ..procs.offload import first
+from ..rules.hooks import GRACE_SECONDS
+from ..rules.outcome import Code, Ending, Result, Status, failure
+from ..rules.patterns import expand
+from ..rules.spec import StepSpec
+from . import files
+from .frame import Io, Kind
+from .gate import is_barred
+from .handshake import Start
+from .supervisor import ErrCode, Reply, Supervisor
+
+
+class Source(IntEnum):
+    USER_CANCEL = 0
+    NORMAL_COMPLETION = 1
+    FRONTEND_DISCONNECT = 2
+    PREEMPT = 3
+
+
+class StepSupervisor(Supervisor):
+    def __init__(self, start: Start) -> None:
+        super().__init__(start)
+        self._spec = self.frame.spec._replace(job=self.job)
+        self._stop = Stop()
+        self._executed = asyncio.get_running_loop().create_future()
+        self._step: Step | None = None
+        self._first_source: int | None = None
+
+    async def work(self) -> Result | None:
+        self._write_script()
+        self.status = Status.Starting
+        self.reporter.send(Status.Starting)
+        if not self.start.listener:
+            return failure(Code.SPAWN, f"cannot listen on {self.start.socket_path}")
+        await first(self._executed, self._stop.ending)
+        if not self._executed.done():
+            if self._first_source == Source.NORMAL_COMPLETION:  # craned is clearing up, and expects nothing
+                return None
+            return Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
+
+        if await is_barred(self.context.reaper, self.job.id, self._stop.ending):
+            self._refuse(failure(Code.PROLOG, "the job's Prolog failed on this node"))
+        if not self.container:
+            self._refuse(self.no_cgroup)
+        async with AsyncExitStack() as stack:
+            streams = await self._streams(stack)
+            container = self.container or Container(self.context.reaper)
+            self._step = Step(self.context, self._spec, streams, container, self._stop)
+            result = await self._step.run()
+            self.usage = self._step.usage
+        await self.ctld.settled()  # a drain comes before the release
+        return result
+
+    def _refuse(self, refusal: Result) -> None:
+        self._spec = self._spec._replace(refusal=self._spec.refusal or refusal)
+
+    def _write_script(self) -> None:
+        path, user = self.frame.script_path, self.job.user
+        if not self._spec.argv or self._spec.refusal:
+            self.own()
+            return
+        try:
+            files.own_directory(os.path.dirname(path))
+            fd = files.create(path, 0o700)
+            try:
+                write_all(fd, self.frame.script)
+                os.fchown(fd, user.uid, user.gid)
+            finally:
+                os.close(fd)
+        except (OSError, ValueError) as error:
+            self._refuse(failure(Code.PREPARATION, f"cannot write the script {path}: {error}"))
+        self.own(path)
+
+    async def _streams(self, stack: AsyncExitStack) -> Streams:
+        frame = self.frame
+        if frame.kind is Kind.CALLOC:
+            return Streams({})
+        if frame.kind is Kind.BATCH:
+            try:
+                return _batch_streams(self._spec, frame.io)
+            except Problem as problem:
+                self._refuse(failure(Code.PREPARATION, str(problem)))
+                return _batch_streams(
+                    self._spec, frame.io._replace(input="", output="", error="", append=True)
+                )
+
+        from .interactive import attach
+
+        streams, env, refusal = await attach(
+            stack, self.context, self._spec, frame.io, frame.node, self._stop
+        )
+        self._spec = self._spec._replace(env={**self._spec.env, **env})
+        if refusal:
+            self._refuse(refusal)
+        return streams
+
+    def execute(self, _: Any) -> Reply:
+        """Always a success, since craned would requeue the job for anything else. Failures are results."""
+        if self.status is not Status.Completing and not (self._executed.done() or self._stop.ending.done()):
+            self.status = Status.Running
+            self._executed.set_result(None)
+        return {"code": ErrCode.SUCCESS}
+
+    def terminate(self, request: Any) -> Reply:
+        self.log.write("info", f"asked to terminate, source {request.source}")
+        self._end(request.source)
+        return {"ok": True}
+
+    def shut_down(self, _: Any) -> Reply:
+        """Not meant for us; but craned will kill us soon, so take the tasks with us."""
+        self._end(Source.USER_CANCEL)
+        return {}
+
+    def _end(self, source: int) -> None:
+        gentle = self._spec.stop_signal
+        if self._first_source is None:
+            self._first_source = source
+        if source == Source.NORMAL_COMPLETION:
+            status = Status.Completed if self.frame.kind is Kind.CALLOC else None
+            self._stop.end(Ending(status, gentle, GRACE_SECONDS, "ended by its job or front end"))
+        elif source == Source.FRONTEND_DISCONNECT:
+            self._stop.end(Ending(Status.Failed, gentle, GRACE_SECONDS, "Cfored connection failure"))
+        else:
+            reason = "preempted" if source == Source.PREEMPT else "cancelled"
+            self._stop.end(Ending(Status.Cancelled, signal.SIGKILL, 0, reason))
+
+    def change_time(self, request: Any) -> Reply:
+        spec = self._spec
+        if request.HasField("time_limit_seconds"):
+            spec = spec._replace(time_limit=request.time_limit_seconds)
+        if request.HasField("deadline_time"):
+            spec = spec._replace(deadline=request.deadline_time or None)
+        self._spec = spec
+        self.log.write("info", f"time limit {spec.time_limit} s, deadline {spec.deadline}")
+        if self._step:
+            end = None if spec.time_limit is None else self.frame.start_time + spec.time_limit
+            self._step.set_clock(end, spec.deadline)
+        return {"ok": True}
+
+
+def _batch_streams(spec: StepSpec, io: Io) -> Streams:
+    def stdio(task_id: int) -> Stdio:
+        stdout = output_file(expand(io.output or "Crane-%j.out", spec, task_id), append=io.append)
+        stderr = output_file(expand(io.error, spec, task_id), append=io.append) if io.error else stdout
+        return input_file(expand(io.input, spec, task_id)) if io.input else None, stdout, stderr
+
+    return Streams({task_id: stdio(task_id) for task_id in spec.tasks})
