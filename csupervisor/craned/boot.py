@@ -20,6 +20,21 @@ def boot(start: "Start") -> int:
     except (ValueError, OSError):
         start.notes.append(f"cannot raise the limit of open files to {OPEN_FILES}; it stays {soft}")
 
+    try:
+        return _supervise(start)
+    except Exception:  # a broken installation, most likely; our stderr leads nowhere
+        import traceback
+
+        from .log import Log
+        from .settings import LogSettings
+
+        log = Log(LogSettings(start.log_path))
+        for line in traceback.format_exc().splitlines():
+            log.write("critical", line)
+        return 1
+
+
+def _supervise(start: "Start") -> int:
     from ..procs.loop import run
 
     if start.step_id == 0:

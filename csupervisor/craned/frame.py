@@ -18,6 +18,7 @@ from ..rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ..rules.outcome import Code, Result, failure
 from ..rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
 from ..rules.text import printable
+from .handshake import Start
 from .messages import kind
 from .settings import LogSettings, NodeSettings, Tls
 
@@ -65,11 +66,11 @@ class Frame(NamedTuple):
     cpuset_cgroup: str
 
 
-def decode(data: bytes, job_id: int, step_id: int) -> Frame:
+def decode(start: Start) -> Frame:
     """Never raises: what cannot be run becomes the step's `refusal`, so that craned hears of it."""
-    damage = None
+    job_id, step_id, damage = start.job_id, start.step_id, None
     try:
-        init = kind("Init").FromString(data)
+        init = kind("Init").FromString(start.frame)
     except DecodeError:
         init = kind("Init")(job_id=job_id, step_id=step_id)
         damage = failure(Code.SPAWN, "craned's init frame cannot be decoded")
@@ -99,7 +100,7 @@ def decode(data: bytes, job_id: int, step_id: int) -> Frame:
         kind=what,
         spec=spec._replace(refusal=damage or spec.refusal),
         io=io,
-        node=_node(init),
+        node=_node(init, start.log_path),
         hooks=hooks,
         script=step.sh_script,
         script_path=script_path,
@@ -109,9 +110,8 @@ def decode(data: bytes, job_id: int, step_id: int) -> Frame:
     )
 
 
-def _node(init: Any) -> NodeSettings:
-    path = os.path.join(fsdecode(init.log_dir), f"{init.job_id}.{init.step_id}.log") if init.log_dir else ""
-    log = LogSettings(path, fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num)
+def _node(init: Any, log_path: str) -> NodeSettings:
+    log = LogSettings(log_path, fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num)
     files = init.tls.certificates
     tls = Tls(*map(fsdecode, (files.cert, files.key, files.ca, init.tls.domain_suffix)))
     return NodeSettings(printable(init.craned_id), log, tls if init.tls.enabled else None)

@@ -58,7 +58,7 @@ class Watcher:
         self.tell(orders)
         self._task = asyncio.create_task(self._run(reaper, home))
 
-    def tell(self, message: NamedTuple | None) -> None:
+    def tell(self, message: Orders | Farewell | None) -> None:
         self._lines.put_nowait(json.dumps(schema.dump(message)).encode() + b"\n")
 
     def tell_prolog_ran(self) -> None:

@@ -29,6 +29,8 @@ class Start:
         self.frame, self.step = frame, bytes_in(top, 21)
         self.job_id, self.step_id = number_in(top, 1), number_in(top, 2)
         self.craned_socket = os.fsdecode(bytes_in(top, 5))
+        log_dir = os.fsdecode(bytes_in(top, 23))
+        self.log_path = log_dir and os.path.join(log_dir, f"{self.job_id}.{self.step_id}.log")
         self.socket_path = files.socket_path(self.job_id, self.step_id)
         self.listener: _socket.socket | None = None
         self.home = ""  # /proc/self/cgroup before craned moves us

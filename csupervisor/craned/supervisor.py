@@ -47,7 +47,7 @@ class Supervisor(ABC):
 
     def __init__(self, start: Start) -> None:
         self.start = start
-        self.frame = frame = decode(start.frame, start.job_id, start.step_id)
+        self.frame = frame = decode(start)
         start.frame = start.step = b""
         self.log = Log(frame.node.log)
         asyncio.get_running_loop().set_exception_handler(self._log_stray_error)
