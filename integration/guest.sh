@@ -63,7 +63,7 @@ echo "$mode" >"$run/initrd/mode"
   done
   # Other users run the clone's programs too, wherever it is.
   directory=$here
-  while directory=${directory%/*} && [ -n "$directory" ]; do printf 'chmod o+x %q\n' "$directory"; done
+  while directory=${directory%/*} && [ -n "$directory" ]; do printf 'chmod a+x %q\n' "$directory"; done
   printf 'cd %q && exec' "$PWD"
   printf ' %q' "$@"
 } >"$run/initrd/command"

@@ -38,6 +38,10 @@ def systemctl(*arguments):
     return subprocess.run(["systemctl", "--quiet", *arguments], timeout=DEADLINE).returncode == 0
 
 
+def identity(account):
+    return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+
+
 @pytest.fixture(params=["root", "nobody"])
 def account(request):
     """An account whose service manager runs, as it does after a login."""
@@ -46,7 +50,7 @@ def account(request):
     if account.pw_uid == 0 or systemctl("is-active", manager):
         yield account
         return
-    if subprocess.run(["test", "-x", CSUPERVISOR], user=account.pw_uid, extra_groups=[]).returncode:
+    if subprocess.run(["test", "-x", CSUPERVISOR], **identity(account)).returncode:
         pytest.skip(f"{account.pw_name} cannot reach {CSUPERVISOR}")
     assert systemctl("start", manager)
     yield account
@@ -59,9 +63,7 @@ def run_as(account, *arguments):
         Path(home, "config.yaml").write_text("JobLifecycleHook:\n")
         return subprocess.run(
             [CSUPERVISOR, "run", "-C", "config.yaml", "--state-dir", f"{home}/state", *arguments],
-            user=account.pw_uid,
-            group=account.pw_gid,
-            extra_groups=[],
+            **identity(account),
             cwd=home,
             env={"PATH": os.defpath, "HOME": home},
             stdin=subprocess.DEVNULL,

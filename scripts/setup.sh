@@ -3,7 +3,7 @@
 # Installs what is missing, and nothing when run again: Debian packages (as root) and .venv.
 #   run           the product
 #   integration   also the development tools, and the programs that integration/ calls
-#   test          also what the QEMU guests need
+#   test          also shellcheck, and what the QEMU guests need
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +13,7 @@ for_guests=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd systemd dbus 
 case ${1:-} in
   run) extras=() ;;
   integration) extras=(dev); packages+=("${for_integration[@]}") ;;
-  test) extras=(dev); packages+=("${for_integration[@]}" "${for_guests[@]}") ;;
+  test) extras=(dev); packages+=("${for_integration[@]}" "${for_guests[@]}" shellcheck) ;;
   *) echo "usage: $0 run|integration|test" >&2; exit 2 ;;
 esac
 
@@ -97,12 +97,13 @@ else
 fi
 
 wanted=.$(IFS=,; echo "${extras[*]:+[${extras[*]}]}")
-stamp="$wanted $PWD $(cksum <pyproject.toml)"
-if ! grep -qsxF "$stamp" .venv/installed; then
+stamp="${extras[*]} in $PWD from $(cksum <pyproject.toml)"
+installed=$(cat .venv/installed 2>/dev/null || true)
+if [[ $installed != "$stamp" && $installed != "dev ${stamp# }" ]]; then
   say "pip install -e '$wanted'"
   # The compat mode is one line in a .pth file. The default's import hook slows every interpreter start.
   .venv/bin/python -m pip install --quiet --disable-pip-version-check --use-pep517 \
     --config-settings editable_mode=compat -e "$wanted"
-  echo "$stamp" >>.venv/installed
+  echo "$stamp" >.venv/installed
 fi
 .venv/bin/python -m compileall -q csupervisor cgroup
