@@ -105,6 +105,10 @@ def parse(name: str, text: str) -> Node:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
+        if "nesting depth" in (
+            error.problem or ""
+        ):  # some builds of libyaml read ahead to a limit of their own
+            raise _too_deep(name, line) from error
         start = error.context_mark.line + 1 if error.context_mark else line
         fault = f"broken YAML: {error.problem}" + f" ({error.context}, from line {start})" * (start != line)
         fix = _hints(text, line) or "look at the indentation and quotes here and just above"
@@ -132,6 +136,10 @@ _SLIPS = {
 }
 
 
+def _too_deep(name: str, line: int) -> Unreadable:
+    return Unreadable(name, line, f"nested deeper than the limit of {MAX_DEPTH}", "flatten it")
+
+
 def _hints(text: str, line: int) -> str:
     """The likely causes of a fault. The parser often notices one only on the next line that has content."""
     nearby = [row[:500] for row in text.splitlines()[:line] if row.strip(" ")[:1] not in ("", "#")][-2:]
@@ -152,7 +160,7 @@ class _Builder:
     def _node(self, event: Any, depth: int) -> Node:
         kind, line = type(event).__name__, event.start_mark.line + 1
         if depth > MAX_DEPTH:
-            raise Unreadable(self._name, line, f"nested deeper than the limit of {MAX_DEPTH}", "flatten it")
+            raise _too_deep(self._name, line)
         if kind == "AliasEvent":
             self._aliases += 1
             if self._aliases > MAX_ALIASES:

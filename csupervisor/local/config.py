@@ -6,7 +6,7 @@ from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, parse_seconds
-from ..siteconfig import Document, Node
+from ..siteconfig import MAX_BYTES, Document, Node
 
 SECTION = "JobLifecycleHook"
 HOOK_KEYS = [hook for hook in Hook if hook == TRAITS[hook].key]
@@ -28,7 +28,6 @@ _SLIPS = {
 }
 MAX_KEYS = 100  # in the section
 MAX_ITEMS = 1000  # in a list, before globbing
-MAX_ITEM_CHARS = 4096  # no path is longer
 
 
 class Flag(StrEnum):
@@ -221,25 +220,24 @@ class _Reader:
             self._error(node, f"{key} is neither text nor a list", "write a comma-separated list")
             return []
         parts = node.items or (node,)
-        # Counted before they are joined, since aliases can repeat a long text.
-        if len(parts) > MAX_ITEMS or sum(part.text.count(",") + 1 for part in parts) > MAX_ITEMS:
-            self._error(node, f"{key} has more than the limit of {MAX_ITEMS} items", "use a glob")
+        if sum(len(part.text) for part in parts) > MAX_BYTES:  # aliases can repeat a long text
+            self._error(node, f"{key} is longer than the limit of {MAX_BYTES >> 20} MiB", "use a glob")
             return []
-        if any(len(item) > MAX_ITEM_CHARS for part in parts for item in part.text.split(",")):
-            message = f"{key} has an item longer than the limit of {MAX_ITEM_CHARS} characters"
-            self._error(node, message, "separate items with `,`")
+        items = [item.strip() for part in parts for item in part.text.split(",") if item.strip()]
+        if len(items) > MAX_ITEMS:
+            self._error(node, f"{key} has more than the limit of {MAX_ITEMS} items", "use a glob")
             return []
         if node.items:
             self._warn(
                 node, f"Crane's daemons do not read a YAML list in {key}", "write a comma-separated list"
             )
-        text = ",".join(part.text for part in parts)
+        text = "".join(items)
         if not text.isascii() and not self._document.encoding.startswith("utf"):
             self._error(node, f"{key} is not ASCII, and the file is not UTF-8", "save it as UTF-8")
         elif slip := next((slip for slip in _SLIPS if slip in text), None):
             self._error(node, f"{key} holds {_SLIPS[slip][0]}", _SLIPS[slip][1])
         else:
-            return [item.strip() for item in text.split(",") if item.strip()]
+            return items
         return []
 
     def _paths(self, hook: Hook) -> tuple[str, ...]:
