@@ -1,6 +1,9 @@
 """After the handshake: settle the process, then load and run the supervisor of the right kind."""
 
 import resource
+import sys
+from contextlib import suppress
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..procs import linux
@@ -37,6 +40,8 @@ def boot(start: "Start") -> int:
 def _supervise(start: "Start") -> int:
     from ..procs.loop import run
 
+    _import_hyperframe()
+
     if start.step_id == 0:
         from .extern import ExternSupervisor
 
@@ -44,3 +49,14 @@ def _supervise(start: "Start") -> int:
     from .ordinary import StepSupervisor
 
     return run(StepSupervisor.serve(start))
+
+
+def _import_hyperframe() -> None:
+    """grpclib needs it. It imports importlib.metadata, a tenth of a step's time, and then does not use it."""
+    name = "importlib.metadata"
+    if name not in sys.modules:
+        stand_in = sys.modules[name] = ModuleType(name)
+        vars(stand_in).update(PackageNotFoundError=ImportError, version=None)
+        with suppress(Exception):  # a release that does use it is imported again, in the ordinary way
+            import hyperframe  # noqa: F401
+        del sys.modules[name]

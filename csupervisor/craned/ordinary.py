@@ -5,6 +5,7 @@ It sends two reports: `Starting`, then `Completing` with the result.
 
 import asyncio
 import os
+import resource
 import signal
 from contextlib import AsyncExitStack
 from enum import IntEnum
@@ -65,7 +66,12 @@ class StepSupervisor(Supervisor):
             container = self.container or Container(self.context.reaper)
             self._step = Step(self.context, self._spec, streams, container, self._stop)
             result = await self._step.run()
-            self.usage = self._step.usage
+        self.usage = self._step.usage
+        if (
+            self.usage.cpu_seconds is None
+        ):  # craned makes no cpuacct cgroup where that is mounted apart from cpu
+            reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+            self.usage = self.usage._replace(cpu_seconds=reaped.ru_utime + reaped.ru_stime)
         await self.ctld.settled()  # a drain comes before the release
         return result
 

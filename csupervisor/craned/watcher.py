@@ -186,8 +186,12 @@ class Watch:
                     self._reaper, state, self._observer, lambda h: h.under_craned and h.job.id == job.id
                 )
                 jobs = state.child("jobs")
-                if exit_status is None and (primary := records.latest(jobs, job.id, records.PRIMARY)):
-                    exit_status = primary.exit_code
+                steps = records.steps_of(jobs, job.id)
+                if exit_status is None and records.PRIMARY in steps:
+                    exit_status = steps[records.PRIMARY].exit_code
+                times = [step.cpu_seconds for step in steps.values() if step.cpu_seconds is not None]
+                if usage.cpu_seconds is None and times:
+                    usage = usage._replace(cpu_seconds=sum(times))
         if not epilog.scripts:
             return
         env = {**epilog.env, **epilog_facts(prolog_ran, exit_status, usage)}

@@ -84,14 +84,15 @@ def listing(jobs: Directory) -> list[Name]:
     return found
 
 
-def latest(jobs: Directory, job_id: int, part: str) -> Record | None:
-    """That part of the last job to have had this id."""
+def steps_of(jobs: Directory, job_id: int) -> dict[str, Record]:
+    """The ordinary steps, by id, of the last job under craned to have had this id."""
+    found: dict[str, Record] = {}
     for name in reversed(listing(jobs)):
-        if name.job_id == job_id and name.part == part:
-            return jobs.read(name.file, Record)
-        if name.job_id == job_id and name.part == EXTERN:
+        if name.job_id == job_id and not (name.part.isdecimal() and name.part != EXTERN):
             break
-    return None
+        if name.job_id == job_id and (record := jobs.read(name.file, Record)):
+            found[name.part] = record
+    return found
 
 
 def prune(jobs: Directory) -> None:
