@@ -5,10 +5,12 @@ over when it exits; what it started lives on unless it timed out or was cancelle
 """
 
 import asyncio
+import errno
 import os
 import signal
 import stat
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ..procs import marks
@@ -27,6 +29,7 @@ from .context import Context
 
 KEPT_LINES = 10
 HEADER_SECONDS = 10
+SAFE_ENV_BYTES = 120_000  # exec takes this much whatever the stack limit
 
 
 class Setting:
@@ -139,11 +142,10 @@ class Runner:
         ooms = setting.container.oom_kills() if setting.container else 0
         launch = setting.launch(activity.mark)._replace(argv=[script.path], env=env)
         outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
-        if _lacks_directory(outcome) and not TRAITS[script.hook].is_prolog:
-            # A task can remove its own directory; its epilogs are owed all the same.
-            outcome, capture = await self._attempt(
-                activity, launch._replace(cwd="/"), rules.timeout, cancel, keep
-            )
+        # A task can remove its directory, and its prologs can overfill its environment. Epilogs are owed still.
+        while not TRAITS[script.hook].is_prolog and (plainer := _plainer(launch, outcome)) != launch:
+            launch = plainer
+            outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
 
         verdict = str(outcome)
         if outcome != OK and setting.container and setting.container.oom_kills() > ooms:
@@ -191,6 +193,17 @@ class Runner:
                 return
         if survivors := await kill_all(family):
             self._context.left_behind(marks.describe(survivors))
+
+
+def _plainer(launch: Launch, outcome: Outcome) -> Launch:
+    """The launch without what kept it from starting, where that can be done without."""
+    if _lacks_directory(outcome):
+        return launch._replace(cwd="/")
+    if isinstance(outcome, NotStarted) and outcome.errno == errno.E2BIG:
+        smallest_first = sorted(launch.env.items(), key=lambda item: len(item[0]) + len(item[1]))
+        totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)
+        return launch._replace(env=dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)]))
+    return launch
 
 
 def _lacks_directory(outcome: Outcome) -> bool:

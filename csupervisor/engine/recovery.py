@@ -71,7 +71,8 @@ class _Estate:
         self._group = None
         if head.cgroup and self._same_boot:
             # A kill in the midst of removal leaves it in only some hierarchies.
-            ours = {key: path for key, path in head.cgroup.items() if _inode(path) in head.inodes}
+            inodes = dict(zip(cgroup.reopen(head.cgroup).directories, head.inodes, strict=False))
+            ours = {key: path for key, path in head.cgroup.items() if _inode(path) == inodes.get(path, 0)}
             self._group = cgroup.reopen(ours) if ours else None
 
     def _reopen_record(self, observer: Observer) -> Recorder:

@@ -95,6 +95,7 @@ class Step:
     def _make_room(self) -> Result | None:
         try:
             self._user.create(self._spec.limits, shared=True)
+            self._user.claim_strays()
         except CgroupError as error:
             return failure(Code.CGROUP, str(error))
         return None

@@ -180,7 +180,8 @@ class Allocation:
         async def listen() -> None:
             with suppress(OSError):
                 while number := await reader.read(1):
-                    stop.on_signal(number[0])
+                    if not self._stop.ending.done():  # or it is the echo of our own signal to the command
+                        stop.on_signal(number[0])
             stop.cancel("its caller is gone")
 
         async def follow_job() -> None:

@@ -1,12 +1,51 @@
 """Our own lines on the caller's stderr."""
 
 import asyncio
+import os
+import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..rules.events import Activity, Observer
 from ..rules.text import message
+from .terminal import to_stderr
 
 SLOW_SECONDS = 2
+
+
+class Stderr:
+    """Writes without waiting, so that a pager or a stopped terminal holds up no timeout and no epilog."""
+
+    def __init__(self) -> None:
+        self._waiting = bytearray()
+        self._fd: int | None = None
+        with suppress(OSError):
+            if os.isatty(2) or stat.S_ISFIFO(os.fstat(2).st_mode):
+                # Opened anew: O_NONBLOCK on the caller's own descriptor would reach the tasks.
+                self._fd = os.open("/proc/self/fd/2", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+
+    def write(self, data: bytes) -> None:
+        if self._fd is None:
+            to_stderr(data)
+        else:
+            self._waiting += data
+            self._send(self._fd)
+
+    def _send(self, fd: int) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            while self._waiting:
+                del self._waiting[: os.write(fd, self._waiting)]
+        except BlockingIOError:
+            loop.add_writer(fd, self._send, fd)
+            return
+        except OSError:
+            self._waiting.clear()
+        loop.remove_writer(fd)
+
+    def flush(self) -> None:
+        to_stderr(bytes(self._waiting))
+        self._waiting.clear()
 
 
 class Console(Observer):

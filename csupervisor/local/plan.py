@@ -35,6 +35,8 @@ class Caller(NamedTuple):
 
     def session(self, user: User) -> Session | int:
         """Tasks share their caller's terminal, unless that would let one user type as another."""
+        if not any(map(os.isatty, self.streams)) or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+            return Session.NEW  # as under nohup: the terminal's hangup is not for them
         try:
             if user.uid == os.geteuid() and os.getsid(self.pid) == os.getsid(0) and have_terminal():
                 return os.getpgid(self.pid)
@@ -161,6 +163,8 @@ def step(
 
 def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:
     def output(option: str, fd: int, task_id: int) -> Stream:
+        if option in ("/dev/stdout", "/dev/stderr"):  # opened by the task, they would mean its own
+            return caller.streams[1 if option == "/dev/stdout" else 2]
         route = patterns.route(option, task_id)
         if route is None:
             return output_file(patterns.expand(option, spec, task_id), append=False)

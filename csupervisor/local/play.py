@@ -12,7 +12,7 @@ from ..store.directory import Directory, state_path
 from . import placement, plan
 from .admission import NO_CGROUPS, admit, refuse_if_drained
 from .config import Config, InRun, interpret
-from .console import Console
+from .console import Console, Stderr
 from .job import Drains, LocalJob
 from .request import Request
 from .steps import Cancellation, play_step
@@ -30,7 +30,16 @@ def _load_config(request: Request, console: Console) -> Config:
 
 
 async def play_job(request: Request, *, hold: bool) -> int:
-    console = Console(to_stderr, verbose=request.verbose, terminal=os.isatty(2))
+    stderr = Stderr()
+    try:
+        return await _play(
+            request, Console(stderr.write, verbose=request.verbose, terminal=os.isatty(2)), hold
+        )
+    finally:
+        stderr.flush()
+
+
+async def _play(request: Request, console: Console, hold: bool) -> int:
     config = _load_config(request, console)
     user = plan.job_user(request.user)
     request = plan.as_user(request, user)

@@ -1,5 +1,7 @@
 """One step of a local job: what crun does around it."""
 
+import time
+
 from cgroup import CgroupError
 
 from ..engine.debts import pay, setting_for
@@ -15,6 +17,8 @@ from . import plan
 from .job import LocalJob
 from .request import Request
 
+ECHO_SECONDS = 0.2  # one cancel can arrive twice: timeout(1) signals its child and then the group
+
 
 class Cancellation(Stop):
     """The cancel of a job or step. The first signal asks; another kills without waiting."""
@@ -23,15 +27,16 @@ class Cancellation(Stop):
         super().__init__()
         self._stop_signal = stop_signal
         self._cause = 0
+        self._signalled_at = 0.0
 
     def cancel(self, reason: str) -> None:
         self.end(Ending(Status.Cancelled, self._stop_signal, GRACE_SECONDS, reason))
 
     def on_signal(self, number: int) -> None:
         if not self.ending.done():
-            self._cause = number
+            self._cause, self._signalled_at = number, time.monotonic()
             self.cancel(str(Signalled(number)).replace("killed", "cancelled"))
-        else:
+        elif time.monotonic() - self._signalled_at > ECHO_SECONDS:
             self.hasten()
 
     def judge(self, result: Result | None) -> Result:

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 
 from cgroup import Cgroup, CgroupError, Limits, Usage
 
@@ -46,6 +47,7 @@ class Container:
     def __init__(self, reaper: Reaper, parent: "Container | None" = None) -> None:
         self._reaper, self._parent = reaper, parent
         self._marks: set[int] = set()
+        self._older_orphans: set[int] | None = None
 
     def child(self, name: str) -> "Container":
         return Container(self._reaper, self)
@@ -66,12 +68,25 @@ class Container:
 
     def pids(self, roots: set[int] | None = None) -> set[int]:
         """All that is in it. `roots` are our running children in it, which may not have entered yet."""
-        if not roots and not (self._marks and self._reaper.has_orphans()):
+        orphans = self._reaper.orphans() if self._marks else set()
+        if not roots and not orphans:
             return set()
-        return marks.find(self._marks.__contains__, roots or ())
+        strays = (
+            () if self._older_orphans is None else filter(marks.is_unmarked, orphans - self._older_orphans)
+        )
+        return marks.find(self._marks.__contains__, [*(roots or ()), *strays])
+
+    def claim_strays(self) -> None:
+        """From now on, an orphan that comes to us without a mark counts as being in here."""
+        self._older_orphans = self._reaper.orphans()
 
     def kill(self) -> None:
-        send(self.pids(), signal.SIGKILL)
+        pids = self.pids()
+        for pid in pids:  # a chain of forks outruns a scan, but not a signal to its group
+            with suppress(OSError):
+                if os.getsid(pid) != os.getsid(0):
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+        send(pids, signal.SIGKILL)
 
     def oom_kills(self) -> int:
         return 0
@@ -81,7 +96,7 @@ class Container:
 
     async def destroy(self) -> str:
         """Kill what is in it and remove it. Returns what could not be got rid of, in words."""
-        return marks.describe(left) if (left := await kill_all(self.pids)) else ""
+        return marks.describe(left) if (left := await kill_all(self.pids, self.kill)) else ""
 
 
 class CgroupContainer(Container):
@@ -117,6 +132,9 @@ class CgroupContainer(Container):
 
     def pids(self, roots: set[int] | None = None) -> set[int]:
         return self.group.pids() | (roots or set())
+
+    def claim_strays(self) -> None:
+        """Nothing strays from a cgroup."""
 
     def kill(self) -> None:
         self.group.kill()

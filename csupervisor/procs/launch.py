@@ -98,8 +98,8 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
         os._exit(0)
     except _Failed as failed:
         why: NotStarted = failed.args[0]
-        subject = os.fsencode(why.subject)[:1000].replace(b"\0", b"")
-        os.write(REPORT_FD, b"%d,%b,%d,%b\0" % (os.getpid(), why.stage.encode(), why.errno, subject))
+        subject = os.fsencode(why.subject)[:1000]
+        os.write(REPORT_FD, b"%d,%b,%d,%b" % (os.getpid(), why.stage.encode(), why.errno, subject))
         if launch.explain:
             os.write(2, message(str(why)))
     finally:

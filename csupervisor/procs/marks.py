@@ -62,6 +62,16 @@ def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
     return worn, children
 
 
+def children_of(pid: int) -> set[int]:
+    return set(_snapshot()[1].get(pid, ()))
+
+
+def is_unmarked(pid: int) -> bool:
+    """Whether a live process has lost our mark, as through `ulimit -x` or the PAM session of `su`."""
+    mark = _snapshot()[0].get(pid)
+    return mark is not None and mark >> (_SERIAL_BITS + 1) != FAMILY >> (_SERIAL_BITS + 1)
+
+
 def find(wanted: Callable[[int], bool], roots: Iterable[int] = ()) -> set[int]:
     """`roots`, the live processes that have a wanted mark, and the descendants of both."""
     worn, children = _snapshot()

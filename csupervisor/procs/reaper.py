@@ -9,10 +9,11 @@ import asyncio
 import os
 import resource
 import signal
+import socket
 from contextlib import suppress
 
 from ..rules.outcome import Exited, NotStarted, Outcome, Signalled, Stage
-from . import linux
+from . import linux, marks
 from .launch import ALL_SIGNALS, Launch, become
 from .signals import Signals
 
@@ -50,8 +51,11 @@ class Reaper:
         self.hook_slots = asyncio.Semaphore(max(1, (limit - 32) // (2 * FDS_PER_HOOK)))
         self._children: dict[int, Child] = {}
         self._failures: dict[int, NotStarted] = {}
-        # All children report a failure to start on this one pipe, so a running task costs no descriptor.
-        self._reports, self._report_end = os.pipe()
+        # All children report a failure to start here, so a running task costs no descriptor. Unlike a pipe,
+        # a socket cannot be opened as /dev/fd/3 by an output path.
+        self._reports, self._report_end = (
+            end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)
+        )
         os.set_blocking(self._reports, False)
         asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
         self.signals = Signals()
@@ -73,22 +77,20 @@ class Reaper:
         child = self._children[pid] = Child(pid)
         return child
 
-    def has_orphans(self) -> bool:
-        """False only if we are sure that no process has been left to us."""
+    def orphans(self) -> set[int]:
+        """Our children that we did not start."""
         try:
             with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
-                return any(int(pid) not in self._children for pid in file.read().split())
-        except OSError:
-            return True
+                children = set(map(int, file.read().split()))
+        except OSError:  # not every kernel has that file
+            children = marks.children_of(os.getpid())
+        return children - self._children.keys()
 
     def _read_reports(self) -> None:
-        data = b""
         with suppress(BlockingIOError):
             while True:
-                data += os.read(self._reports, 65536)
-        for report in data.split(b"\0")[:-1]:
-            pid, stage, code, subject = report.split(b",", 3)
-            self._failures[int(pid)] = NotStarted(_STAGES[stage], os.fsdecode(subject), int(code))
+                pid, stage, code, subject = os.read(self._reports, 4096).split(b",", 3)
+                self._failures[int(pid)] = NotStarted(_STAGES[stage], os.fsdecode(subject), int(code))
 
     def _reap(self, _: int) -> None:
         with suppress(ChildProcessError):

@@ -123,7 +123,7 @@ class HookConfig(NamedTuple):
 
 def parse_seconds(text: str) -> float:
     """A timeout as people write it. ValueError says what is wrong with it."""
-    digits = text.removeprefix("-").removeprefix("+").replace(".", "", 1)
+    digits = text[text.startswith(("+", "-")) :].replace(".", "", 1)
     if not (digits.isascii() and digits.isdigit()):
         raise ValueError("is not a number of seconds")
     seconds = float(text)
