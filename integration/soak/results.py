@@ -1,0 +1,164 @@
+"""Promise 3: which results are true ones, from the plan and from what the tasks were seen to do."""
+
+import signal
+from typing import NamedTuple
+
+from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, RUN, TASK_PROLOGS
+
+
+class End(NamedTuple):
+    status: str
+    code: int  # craned's
+    exit: int  # a shell's
+
+
+PROLOG_FAILED = End("Failed", 329, 125)
+OUT_OF_TIME = End("ExceedTimeLimit", 325, 124)
+BY_KIND = {
+    "signal": End("Failed", 256 + signal.SIGUSR1, 128 + signal.SIGUSR1),
+    "overrun-memory": End("OutOfMemory", 256 + signal.SIGKILL, 128 + signal.SIGKILL),
+    "forbidden-output": End("Failed", 324, 125),
+    "overstay": OUT_OF_TIME,
+}
+
+
+def _own_ends(trial, step):
+    """Each task's end by its own doing, or None where it was seen not to get that far."""
+    plan, ends = trial.plan, []
+    for number, task in enumerate(step.tasks):
+        if plan.any_fails(CRUN_PROLOG, *JOB_PROLOGS, *TASK_PROLOGS, task=number):
+            ends.append(PROLOG_FAILED)
+        elif task.kind in ("forbidden-output", "overstay") or trial.witness.find(
+            "end", "task", step.number, number
+        ):
+            own = End("Failed" if task.status else "Completed", task.status, task.status)
+            ends.append(BY_KIND.get(task.kind, own))
+        else:
+            ends.append(None)
+    return ends
+
+
+def _exit_statuses(trial, step, cancel):
+    """`cancel` is the exit status of a cancelled step, if this one may have been."""
+    ends = _own_ends(trial, step)
+    own = [end.exit for end in ends if end]
+    allowed = {max(own)} if None not in ends else set()
+    if step.kind == "overstay":  # the limit can also come during a task prolog
+        allowed.add(OUT_OF_TIME.exit)
+    if cancel:
+        allowed.add(cancel)
+        if len(ends) > 1 and any(own):  # one task failed by itself after another was cancelled
+            allowed |= {128 + signal.SIGTERM, 128 + signal.SIGKILL, *filter(None, own)}
+    return allowed
+
+
+def _reports(trial, step):
+    ends = _own_ends(trial, step)
+    own = [end for end in ends if end]
+    statuses = {end.status for end in own} - {"Completed"}
+    allowed = set()
+    if None not in ends:
+        allowed = {(status, max(end.code for end in own)) for status in statuses or ["Completed"]}
+    if step.kind == "overstay":
+        allowed.add(OUT_OF_TIME[:2])
+    if trial.struck == "cancel":
+        codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}
+        codes |= set() if trial.witness.find("begin", "task", step.number) else {0}
+        allowed |= {
+            (status, code) for status in {"Cancelled", *(statuses if ends[1:] else ())} for code in codes
+        }
+    return allowed
+
+
+def _compare(what, result, allowed):
+    if result not in allowed:
+        yield f"{what} ended with {result}; true would be {sorted(allowed) or 'a task that ran to its end'}"
+
+
+def _local(trial):
+    plan, witness = trial.plan, trial.witness
+    if trial.crashed:
+        yield from _recorded(trial)
+        return
+    cancel = 128 + plan.fault.signal if trial.struck == "cancel" else None
+    if plan.door == RUN:
+        allowed = _exit_statuses(trial, plan.steps[0], cancel)
+    else:
+        allowed = {plan.status} if witness.find("end", "command") else set()
+        # With no Contain the Prolog waits for a step, and a cancel or a kill may keep all steps away.
+        reached = any(
+            witness.find("begin", script.name) for script in plan.of(*JOB_PROLOGS) if script.fails()
+        )
+        allowed = {125} | (allowed if trial.struck else set()) if reached else allowed
+        allowed |= {cancel} if cancel else set()
+        yield from _steps_of_alloc(trial)
+    if cancel and not any(line.event == "begin" for line in witness.lines):
+        allowed |= {-plan.fault.signal, 1}  # the interpreter was still starting
+    yield from _compare(plan.door, trial.results[0], allowed)
+
+
+def _steps_of_alloc(trial):
+    witness, fault = trial.witness, trial.plan.fault
+    for step in trial.plan.steps:
+        told = [int(witness.lines[at].detail) for at in witness.find("result", "step", step.number)]
+        allowed = _exit_statuses(trial, step, 128 + signal.SIGTERM if trial.struck == "cancel" else None)
+        if trial.struck == "cancel":
+            allowed.add(125)  # it found the allocation ended
+        elif trial.struck and fault.step == step.number:
+            allowed.add(128 + signal.SIGKILL)
+        if told or (witness.find("begin", "command") and trial.struck != "cancel"):
+            yield from _compare(f"step {step.number}", told[0] if told else None, allowed)
+
+
+def _recorded(trial):
+    """A killed job is recorded as Failed, unless all of it was done."""
+    witness, record = trial.witness, trial.record
+    began = [at for at, line in enumerate(witness.lines) if line.event == "begin"]
+    if not record:
+        if began:
+            yield "the killed job has no record"
+    elif record["status"] != "Failed":
+        recovered = began and began[-1] > witness.find("recover", "job")[0]
+        main = "task" if trial.plan.door == RUN else "command"
+        ended = {"Completed": witness.find("end", main), "OutOfMemory": witness.find("end", main)}
+        overstayed = record["status"] == OUT_OF_TIME.status and trial.plan.steps[0].kind == "overstay"
+        if recovered or not (ended.get(record["status"]) or overstayed):
+            yield f"the killed job is recorded as {record['status']}"
+
+
+def _craned(trial):
+    plan, craned = trial.plan, trial.node.craned
+    for number, supervisor in trial.supervisors.items():
+        for status in {report.status for report in supervisor.reports}:
+            if len({report for report in supervisor.reports if report.status == status}) > 1:
+                yield f"step {number} changed its report {status} between attempts"
+        if supervisor.killed and number not in trial.results:
+            continue
+        if number:
+            allowed = _reports(trial, plan.steps[number - 1])
+        else:
+            allowed = {PROLOG_FAILED[:2]} if plan.any_fails("Prolog") else {("Completed", 0)}
+            allowed |= {("Completed", 0)} if trial.struck == "cancel" else set()
+        yield from _compare(f"step {number}", trial.results.get(number), allowed)
+    heard = {report for supervisor in trial.supervisors.values() for report in supervisor.reports}
+    for report in set(craned.refused) - heard:
+        yield f"the refused report {report} was not repeated unchanged"
+    if not (trial.was_running or trial.struck in ("cancel", "kill-extern")):
+        due = [(trial.job.id, 0, "Failed", 329)] if plan.any_fails("Prolog") else "Running, to craned"
+        if trial.node.cranectld.statuses != due:
+            yield f"cranectld heard {trial.node.cranectld.statuses}; due was {due}"
+
+
+def untrue_results(trial):
+    if trial.stuck:
+        yield f"no end: {trial.stuck}"
+        return
+    yield from _craned(trial) if trial.plan.door == CRANED else _local(trial)
+    failing = [script for script in trial.plan.of("Prolog", "Epilog") if script.fails()]
+    for script in failing:
+        certain = script.hook == "Epilog" or not (trial.crashed or trial.struck == "cancel")
+        if certain and trial.witness.find("begin", script.name) and not trial.drains:
+            yield f"{script.name} failed and the node was not drained"
+    for reason in trial.drains:
+        if not any(trial.paths[script.name] in reason for script in failing):
+            yield f"the node was drained, though no such script failed and nothing was unkillable: {reason}"
