@@ -30,7 +30,7 @@ tight   A job of 64 MiB and 0.1 CPU, to which both supervisors are charged from 
         which is the earliest that craned could call it. A call is timed from sending to its answer. The
         job ran if both steps ended Completed, within craned's limit of 2 s for exiting.
 
-The hooks are /bin/sh scripts that append a byte to a file. Slurm gets them as `--task-prolog` and
-`--task-epilog`. In a private node, what is written under /tmp and /var stays in memory, so no figure
+The hooks are /bin/sh scripts that append a byte to a file. Slurm gets them in slurm.conf, and contains its
+tasks in cgroups too. In a private node, what is written under /tmp and /var stays in memory, so no figure
 includes waiting for a disk.
 """

@@ -37,8 +37,8 @@ def parse() -> argparse.Namespace:
     quick, long = ", ".join(QUICK), ", ".join(LONG)
     add = parser.add_argument
     add("measures", nargs="*", metavar="MEASURE", help=f"any of {quick}, {long} (default: all)")
-    add("--rounds", type=positive, default=30, metavar="N", help=f"of {quick} (default: %(default)s)")
-    add("--long-rounds", type=positive, metavar="N", help=f"of {long} (default: a tenth of --rounds)")
+    add("--rounds", type=positive, default=20, metavar="N", help=f"of {quick} (default: %(default)s)")
+    add("--long-rounds", type=positive, metavar="N", help=f"of {long} (default: 3, or --rounds if fewer)")
     add("--tasks", type=positive, default=100, metavar="N", help="of a wide step (default: %(default)s)")
     add(
         "--idle-seconds",
@@ -62,7 +62,7 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options = parse()
     os.umask(0o022)
-    long_rounds = options.long_rounds or max(1, options.rounds // 10)
+    long_rounds = options.long_rounds or min(3, options.rounds)
     rounds = {
         name: options.rounds if name in QUICK else long_rounds for name in options.measures or QUICK + LONG
     }

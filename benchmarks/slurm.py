@@ -9,10 +9,10 @@ from pathlib import Path
 
 from integration.standins import PATIENCE, V2, until
 
-from .hooks import Failure, Hooks
-from .processes import ENVIRONMENT, idle_figures, others, timed
+from .hooks import Failure, Hook, Hooks
+from .processes import ENVIRONMENT, idle_figures, others, settle, timed
 
-PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "salloc", "scancel", "sinfo", "squeue")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "salloc", "scancel", "scontrol", "sinfo", "squeue")
 # Defaults throughout, but for the paths and for containment in cgroups, which csupervisor pays for too.
 SLURM_CONF = """\
 ClusterName=bench
@@ -51,7 +51,7 @@ class Slurm:
         self._hooks, self._tasks, self._idle_seconds = hooks, tasks, idle_seconds
         self._home = directory / "slurm"
         self._env = ENVIRONMENT | {"SLURM_CONF": str(self._home / "slurm.conf")}
-        self._task_hooks = ["--task-prolog", hooks.task_prolog.path, "--task-epilog", hooks.task_epilog.path]
+        self._conf = ""
 
     # The cluster
 
@@ -63,10 +63,14 @@ class Slurm:
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
         node = self._ask("slurmd", "-C").splitlines()[0]
-        (home / "slurm.conf").write_text(SLURM_CONF.format(home=home, node=node))
+        self._conf = SLURM_CONF.format(home=home, node=node)
+        (home / "slurm.conf").write_text(self._conf)
         (home / "cgroup.conf").write_text(CGROUP_CONF)
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
         with ExitStack() as stack:
+            # Slurm resolves with AI_ADDRCONFIG, for which 127.0.0.1 does not count as having IPv4.
+            self._ask("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
+            stack.callback(self._ask, "ip", "address", "del", "127.0.0.2/8", "dev", "lo")
             stack.callback(_remove_cgroups)
             stack.enter_context(self._daemon("munged", "-F", f"--socket={home}/munge.socket", *files))
             self._wait((home / "munge.socket").exists, "munged")
@@ -102,22 +106,35 @@ class Slurm:
             raise Failure(f"{error}: {(self._home / 'log').read_text()[-1000:]}") from error
 
     @contextmanager
-    def _emptied(self):
-        """Slurm releases a job after srun has gone, and would queue the next one meanwhile."""
-        try:
+    def _configured(self, tasks: int = 1, **hooks: Hook):
+        """For one job, in which these hooks must run once per task and no other at all.
+
+        They go in slurm.conf: a script given as `srun --task-epilog` costs Slurm a second per task.
+        """
+        lines = "".join(f"{key}={hook.path}\n" for key, hook in hooks.items())
+        (self._home / "slurm.conf").write_text(self._conf + lines)
+        self._ask("scontrol", "reconfigure")
+        settle()
+        with ExitStack() as stack:
+            for hook in vars(self._hooks).values():
+                stack.enter_context(hook.expected(tasks if hook in hooks.values() else 0))
+            stack.callback(self._empty_the_queue)
             yield
-        finally:
-            self._ask("scancel", "--quiet", "--partition=all")
-            self._wait(lambda: not self._ask("squeue", "-h"), "Slurm's queue to empty")
+
+    def _empty_the_queue(self) -> None:
+        """Slurm releases a job after srun has gone, and would queue the next one meanwhile."""
+        self._ask("scancel", "--quiet", "--partition=all")
+        self._wait(lambda: not self._ask("squeue", "-h"), "Slurm's queue to empty")
 
     @contextmanager
     def _allocation(self):
-        """Yields the command for a step in it, whose task hooks must each run once."""
-        with self._hooks.task_prolog.expected(), self._hooks.task_epilog.expected(), self._emptied():
+        """Yields the command for a step in it, with both task hooks."""
+        with self._configured(TaskProlog=self._hooks.task_prolog, TaskEpilog=self._hooks.task_epilog):
             answer = self._ask("salloc", "--no-shell")
             if not (granted := re.search(r"Granted job allocation (\d+)", answer)):
                 raise Failure(answer)
-            yield ["srun", "--jobid", granted[1], *self._task_hooks]
+            settle()
+            yield ["srun", "--jobid", granted[1]]
 
     # The measures
 
@@ -126,14 +143,12 @@ class Slurm:
             return {"step": timed([*srun, "true"], self._env)}
 
     def run(self):
-        with self._emptied():
+        with self._configured():
             return {"run": timed(["srun", "true"], self._env)}
 
     def wide(self):
-        epilog = self._hooks.slow_task_epilog
-        srun = ["srun", "--overcommit", "-n", str(self._tasks), "--task-epilog", epilog.path]
-        with self._emptied(), epilog.expected(self._tasks):
-            return {"wide": timed([*srun, "true"], self._env)}
+        with self._configured(self._tasks, TaskEpilog=self._hooks.slow_task_epilog):
+            return {"wide": timed(["srun", "--overcommit", "-n", str(self._tasks), "true"], self._env)}
 
     def idle(self):
         with self._allocation() as srun:
