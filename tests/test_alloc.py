@@ -118,6 +118,16 @@ def test_steps_that_outlast_the_command_are_ended_before_the_epilog(each_site):
     assert each_site.survivors() == []
 
 
+def test_the_end_of_a_step_spares_another_steps_orphan_that_has_reset_its_limits(each_site):
+    keeper = step(each_site, "seen short; ulimit -S -x hard; (linger orphan &); mark orphaned; await gate")
+    short = step(each_site, "mark short; seen orphan; seen orphaned")
+    job = each_site.start_job(f"{keeper} & {short}; note ended; wait", command="alloc")
+    each_site.wait_for_note("ended")
+    spared = each_site.process("orphan").alive
+    each_site.open_gate("gate")
+    assert (job.wait().status, spared, each_site.survivors()) == (0, True, [])
+
+
 def test_a_prolog_that_outlasts_the_command_is_stopped_before_the_epilog(site):
     site.hooks(
         Prolog="trap 'sleep 0.2; note stopped; exit' TERM; mark hook; sleep 200 & wait", Epilog="note Epilog"

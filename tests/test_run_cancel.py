@@ -79,11 +79,12 @@ def test_a_task_that_forks_as_it_is_killed_leaves_nothing(each_site):
 def test_the_first_cause_wins_and_repeated_cancels_run_each_epilog_once(site):
     note_all(site)
     site.hooks(Epilog="note Epilog; await gate")
-    job = site.start_job("trap 'note asked' TERM; mark task; while :; do sleep 0.05; done")
+    job = site.start_job("trap 'note asked' TERM; mark task; await leave")
     site.process("task")
     job.signal(signal.SIGINT)
     site.wait_for_note("asked")
     job.signal(signal.SIGTERM)
+    site.open_gate("leave")
     site.wait_for_note("Epilog")
     job.signal(signal.SIGHUP)
     site.open_gate("gate")

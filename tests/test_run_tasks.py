@@ -1,5 +1,6 @@
 """A task's command, streams and exit status, and the end of all that it started."""
 
+import fcntl
 import os
 
 import pytest
@@ -110,6 +111,18 @@ def test_a_job_goes_on_when_nobody_reads_its_messages(site):
     done = site.run("exec yes", "-v", stdout=write_end, stderr=write_end)
     os.close(write_end)
     assert (done.status, site.notes) == (141, ["epilog"])
+
+
+def test_a_stalled_reader_of_messages_holds_up_no_epilog_and_loses_no_message(site):
+    site.hooks(TaskEpilog="exit 3", Epilog="note epilog")
+    read_end, write_end = os.pipe()
+    os.write(write_end, bytes(fcntl.fcntl(write_end, fcntl.F_GETPIPE_SZ)))
+    job = site.start_job(stderr=write_end)
+    os.close(write_end)
+    with open(read_end, "rb") as pipe:
+        site.wait_for_note("epilog")
+        assert b"exited 3" in pipe.read()
+    assert job.wait().status == 0
 
 
 def test_a_job_runs_with_its_standard_streams_closed(site):
