@@ -172,7 +172,6 @@ def test_a_refused_report_is_repeated_unchanged(node, job):
 def test_reports_made_while_craned_is_away_arrive_in_order(node, job):
     node.craned.stop()
     step = job.start_step(job.batch("exit 3"), wait=False)
-    until(lambda: step.status() == "Starting", "Starting")
     step.execute()
     until(lambda: step.status() == "Completing", "Completing")
     node.craned.start()

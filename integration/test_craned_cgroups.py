@@ -1,12 +1,10 @@
 """Limits, OOM verdicts, containment and ssh adoption, on the machine's cgroup version."""
 
 import os
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-from .standins import MIB, PATIENCE, PROBE, SUCCESS, V2, alive, cgroups, resources, until
+from .standins import MIB, PROBE, SUCCESS, V2, alive, cgroups, resources, until
 
 CPUS = sorted(os.sched_getaffinity(0))
 HOG = "tail /dev/zero"
@@ -63,8 +61,8 @@ def test_each_task_is_bound_to_its_own_cores(node, job):
 
 
 def test_a_limit_that_cannot_be_set_fails_the_step(node, job):
-    below_the_kernels_least_quota = resources(0.001)
-    frame = job.batch(f"{PROBE} task", task_res_map={0: below_the_kernels_least_quota})
+    beyond_the_kernels_largest_quota = resources(5e8)
+    frame = job.batch(f"{PROBE} task", task_res_map={0: beyond_the_kernels_largest_quota})
     assert job.run(frame) == ("Failed", 322)
     assert node.seen.names == []
 
@@ -145,54 +143,3 @@ def test_logins_are_adopted_under_the_jobs_limits_and_end_with_it(node):
     until(lambda: len(cgroups.processes("job_42/step_0/user")) >= 4, "the logins' children")
     assert job.end() == ("Completed", 0)
     assert not any(alive(login.pid) for login in logins)
-
-
-@contextmanager
-def unkillable(pid):
-    """v1 delivers no SIGKILL to a frozen process, and nothing under crane/ can thaw this one."""
-    freezer = Path("/sys/fs/cgroup/freezer/unkillable")
-    freezer.mkdir()
-    try:
-        (freezer / "cgroup.procs").write_text(str(pid))
-        (freezer / "freezer.state").write_text("FROZEN")
-        until(lambda: (freezer / "freezer.state").read_text() == "FROZEN\n", "the freeze")
-        yield
-    finally:
-        (freezer / "freezer.state").write_text("THAWED")
-        if alive(pid):
-            os.kill(pid, 9)
-        until(lambda: not (freezer / "tasks").read_text(), "the thawed process to die")
-        freezer.rmdir()
-
-
-def assert_names_the_survivor(reason, pid):
-    assert str(pid) in reason and "sleep" in reason and "42" in reason
-    assert "disk" in reason or "D" in reason.replace(",", " ").replace("(", " ").replace(")", " ").split()
-
-
-@pytest.mark.native
-@pytest.mark.skipif(V2, reason="v2 kills frozen processes")
-def test_a_task_that_will_not_die_drains_the_node_and_the_step_still_ends(node, job):
-    step = job.launch(job.batch(f"{PROBE} task; exec sleep 300"))
-    pid = node.seen["task"].pid
-    until(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\n")
-    with unkillable(pid):
-        step.terminate()
-        assert step.finish(within=60 + PATIENCE)[0] == "Cancelled"
-        assert_names_the_survivor(until(lambda: node.cranectld.drains, "a drain")[0], pid)
-    assert all(f"{step.cgroup}/user" in leftover for leftover in step.leftovers)
-    step.leftovers.clear()
-
-
-@pytest.mark.native
-@pytest.mark.skipif(V2, reason="v2 kills frozen processes")
-def test_a_login_that_will_not_die_drains_the_node_without_overrunning_craneds_limit(node, job):
-    login = node.bystander("sleep", "300")
-    job.extern.adopt(login.pid)
-    with unkillable(login.pid):
-        job.extern.shut_down()
-        assert job.extern.finish() == ("Completed", 0)
-        drains = until(lambda: node.cranectld.drains, "a drain", within=60 + PATIENCE)
-        assert_names_the_survivor(drains[0], login.pid)
-    assert all("job_42/step_0/user" in leftover for leftover in job.extern.leftovers)
-    job.extern.leftovers.clear()

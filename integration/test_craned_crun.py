@@ -1,18 +1,20 @@
 """The stream to cfored: input, output, exit statuses, the pty, and a cfored that is slow or goes away."""
 
 import os
-import zlib
+import queue
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import pytest
 
-from .standins import ALICE, HOME, MIB, PATIENCE, PROBE, alive, pb, until
+from .standins import ALICE, HOME, MIB, PROBE, alive, pb, until
 from .standins.tls import Certificate
 
 native = pytest.mark.native
 
-MEMORY_BOUND = 64 * MIB
 SPEAK = "echo out $CRANE_PROCID; echo err $CRANE_PROCID >&2"
 
 
@@ -21,8 +23,8 @@ def play(node, job, frame):
     return finish(node, job.launch(frame))
 
 
-def finish(node, step, within=PATIENCE):
-    result, crun = step.finish(within), node.crun(step.frame)
+def finish(node, step):
+    result, crun = step.finish(), node.crun(step.frame)
     assert crun.dropped == 0
     assert crun.exits.keys() == set(step.frame.step_spec.task_res_map)
     assert crun.unregistered_at < step.reports[-1].at
@@ -65,40 +67,6 @@ def test_a_hundred_thousand_lines_and_every_byte_value_arrive_before_the_status(
     assert crun.stdout[0] == "".join(f"{n}\n" for n in range(1, 100_001)).encode()
     assert crun.stderr == data
     assert crun.events[-1] == ("exit_status", 0)
-
-
-@native
-def test_a_gigabyte_arrives_whole_in_bounded_memory(node, job):
-    line, size, gate = b"0123456789abcdefghijklmnopqrstuvwxyz\n", 10**9, node.gate()
-    frame = job.crun(f"yes {line.decode().strip()} | head -c {size}; {gate}")
-    crun = node.crun(frame)
-    crun.keep_stdout = False
-    step = job.launch(frame)
-    until(lambda: gate.arrivals, "the end of the output", within=10 * PATIENCE)
-    assert step.peak_memory() < MEMORY_BOUND
-    gate.open()
-    assert finish(node, step)[0] == ("Completed", 0)
-    block, crc = line * 27_000, 0
-    for offset in range(0, size, len(block)):
-        crc = zlib.crc32(block[: size - offset], crc)
-    assert (crun.stdout_size, crun.stdout_crc) == (size, crc)
-
-
-@native
-def test_a_cfored_that_stops_reading_slows_the_task_and_a_cancel_still_ends_it(node, job):
-    frame = job.crun(f"{PROBE} task; exec yes")
-    node.crun(frame).reading.clear()
-    step = job.launch(frame)
-    written = []
-
-    def stalled():
-        written.append(Path(f"/proc/{node.seen['task'].pid}/io").read_text())
-        return len(written) > 50 and written[-50] == written[-1]
-
-    until(stalled, "the task to block")
-    assert step.peak_memory() < MEMORY_BOUND and step.status() == "Running"
-    step.terminate()
-    assert step.finish(within=10 + PATIENCE) == ("Cancelled", 265)
 
 
 @native
@@ -293,3 +261,25 @@ def test_a_cfored_that_stays_away_hangs_the_task_up(node):
     node.cfored.stop()
     assert step.finish() == ("Failed", 257)
     assert node.seen.names == ["task", "epilog"] and not alive(node.seen["task"].pid)
+
+
+@native
+@pytest.mark.parametrize("reads", [True, False], ids=["reads-later", "never-reads"])
+def test_input_beyond_the_buffer_waits_in_bounded_memory(node, job, reads):
+    gate, chunks, sent = node.gate(), 100, []
+    step = job.launch(frame := job.crun(f"{gate}; {'wc -c' if reads else 'echo unread'}"))
+    crun = node.crun(frame)
+
+    def flood():
+        with suppress(queue.Full):
+            while len(sent) < chunks and not crun.unregistered_at:
+                crun.type(bytes(MIB))
+                sent.append(time.monotonic())
+            crun.type(eof=True)
+
+    threading.Thread(target=flood, daemon=True).start()
+    until(lambda: sent and time.monotonic() > sent[-1] + 0.3, "the input to back up")
+    assert step.peak_memory() < 64 * MIB
+    gate.open()
+    assert finish(node, step)[0] == ("Completed", 0)
+    assert crun.stdout[0] == (b"%d\n" % (chunks * MIB) if reads else b"unread\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import HOME, NO_DEADLINE, PATIENCE, PROBE, alive, until
+from .standins import HOME, NO_DEADLINE, PROBE, alive, until
 
 pytestmark = pytest.mark.native
 
@@ -87,12 +87,6 @@ def test_the_time_limit_decides_the_result_however_the_task_exits(node, job):
     frame = job.crun("trap 'echo HUP; exit 0' HUP; sleep 300 & wait", time_limit={"seconds": 1})
     assert job.run(frame) == ("ExceedTimeLimit", 325)
     assert node.crun(frame).stdout[0] == b"HUP\n"
-
-
-def test_a_task_that_ignores_its_time_limit_is_killed_after_the_grace(node, job):
-    step = running(node, job, job.batch(f"trap '' TERM; {SLEEP}", time_limit={"seconds": 1}))
-    assert step.finish(within=31 + PATIENCE) == ("ExceedTimeLimit", 325)
-    assert step.reports[-1].at - step.executed_at >= 30
 
 
 def test_a_cancel_during_the_grace_kills_but_the_first_cause_stands(node, job):

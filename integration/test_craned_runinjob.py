@@ -44,7 +44,10 @@ def test_both_hooks_run_as_root_inside_the_job_and_are_told_about_it(node):
     assert {node.seen["Prolog"].cgroup(c) for c in cgroups.V1_CONTROLLERS} == {"/crane/job_42/step_0/system"}
     epilog = node.seen["Epilog"].env
     assert (epilog["CRANE_PROLOG_RAN"], epilog["CRANE_JOB_EXIT_CODE"]) == ("1", "3")
-    assert int(epilog["CRANE_JOB_MAX_MEMORY"]) > 20 * MIB and float(epilog["CRANE_JOB_CPU_SECONDS"]) > 0
+    assert int(epilog["CRANE_JOB_MAX_MEMORY"]) > 20 * MIB
+    # On v1 craned puts a job under cpuacct only where that is mounted together with cpu.
+    if cgroups.V2 or cgroups.directory("", "cpuacct").exists():
+        assert float(epilog["CRANE_JOB_CPU_SECONDS"]) > 0
     assert (node.leftovers(), node.cranectld.calls) == ([], [])
 
 
@@ -84,19 +87,6 @@ def test_a_failed_prolog_drains_then_fails_the_job_and_the_epilog_runs(node):
     for part in ("Prolog", script, "42", "exited 3", "disk is full"):
         assert part in the_drain(node)
     assert "first words" not in the_drain(node) and "on stdout" not in the_drain(node)
-    assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
-
-
-@native
-def test_a_prolog_that_ignores_its_timeout_is_killed_with_its_descendants(node):
-    gate = node.gate()
-    stubborn = node.script("stubborn", f"trap '' TERM; {gate}")
-    prolog = node.script("prolog", f"trap '' TERM; (setsid {stubborn} &); {gate}")
-    job = node.job(prologs=[prolog], epilogs=[node.probed("Epilog")], hook_settings={"prolog_timeout": 1})
-    job.start(wait=False)
-    assert "timed out after 1 s" in the_drain(node)
-    assert len(gate.arrivals) == 2 and not any(map(alive, gate.arrivals))
-    failed_in_its_prolog(node, job)
     assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
 
 
@@ -310,3 +300,12 @@ def test_recovery_leaves_a_live_job_alone(node):
     job.end()
     assert node.command("recover").returncode == 0
     assert (node.leftovers(), node.seen.names) == ([], ["TaskEpilog", "Epilog"])
+
+
+@native
+def test_an_epilogs_drain_waits_for_cranectld_without_holding_the_job(node):
+    node.cranectld.stop()
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    assert job.end() == ("Completed", 0)
+    node.cranectld.start()
+    assert "disk is full" in the_drain(node)

@@ -113,3 +113,35 @@ def test_a_signal_straight_after_the_handshake_is_ignored(node):
         os.kill(job.extern.pid, signal.Signals[f"SIG{name}"])
     job.extern.wait_for("Running")
     assert job.end() == ("Completed", 0)
+
+
+def test_text_that_is_not_utf_8_reaches_the_task_as_it_was_sent(job):
+    frame = job.batch('echo "$VALUE" @@@@', env={"VALUE": "@@@@"}, name="@@@@", stdout="%x")
+    gbk = "你好".encode("gbk")
+    step = job.start_step(frame, data=delimited(frame.SerializeToString().replace(b"@@@@", gbk)))
+    step.execute()
+    assert step.finish() == ("Completed", 0)
+    assert Path(HOME, os.fsdecode(gbk)).read_bytes() == gbk + b" " + gbk + b"\n"
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{"env": {"A=B": "", "": "x", "NUL": "a\0b"}}, {"cwd": "a\0b"}, {"task_prolog": "/a\0b"}, {"gid": []}],
+    ids=["env", "cwd", "hook", "no-group"],
+)
+def test_values_that_the_kernel_cannot_take_still_give_a_result_and_never_roots_group(node, job, spec):
+    step = job.launch(job.batch(f"{PROBE} task; exit", **spec))
+    assert step.finish()[1] in (0, 323, 324, 329)
+    assert "internal error" not in step.reports[-1].reason
+    assert all(0 not in task.numbers("Gid") | task.numbers("Groups") for task in node.seen.all("task"))
+
+
+def test_the_check_for_leftovers_sees_a_process_and_a_file(node):
+    untidy = f'setsid sleep 300 & touch /tmp/crane/extra; exec {CSUPERVISOR} "$@"'
+    Path("/tmp/crane").mkdir()
+    node.craned.program = node.script("untidy", untidy)
+    node.job().start().end()
+    process, file = node.leftovers(within=0)
+    assert "sleep 300" in process and file == "file /tmp/crane/extra"
+    os.kill(int(process.split()[1].rstrip(":")), signal.SIGKILL)
+    os.unlink("/tmp/crane/extra")

@@ -35,6 +35,7 @@ class Node:
         self.seen = Probes()
         self.jobs = []
         self._gates = []
+        self._gate_ids = itertools.count()
         self._job_ids = itertools.count(42)
         self._bystanders = []
 
@@ -94,7 +95,7 @@ class Node:
         return self.script(f"{name}.sh", f"{PROBE} {name}\n{body}\nexit")
 
     def gate(self):
-        self._gates.append(gate := Gate(len(self._gates)))
+        self._gates.append(gate := Gate(next(self._gate_ids)))
         return gate
 
     def bystander(self, *argv, **popen):
