@@ -35,7 +35,7 @@ class CranedTrial(Trial):
     def _frame(self, step):
         spec = {
             "env": {"PATH": "/usr/bin:/bin", "SOAK_STEP": str(step.number)},
-            "stdout": str(self.output(step)),
+            "stdout": self.output(step),
         }
         for hook in ("task-prolog", "task-epilog"):
             spec |= {hook.replace("-", "_"): path for path in self.listed(hook)}

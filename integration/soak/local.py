@@ -45,7 +45,7 @@ class LocalTrial(Trial):
         words += ["--mem", f"{STEP_MEMORY >> 20}M"] * (step.kind == "overrun-memory")
         words += ["-t", "0:0:1"] * (step.kind == "overstay")
         task = self.node.script(f"task-{step.number}", scripts.tasks(step, FIFO))
-        return [*words, "-o", str(self.output(step)), "--", task]
+        return [*words, "-o", self.output(step), "--", task]
 
     def play(self):
         plan = self.plan

@@ -13,8 +13,8 @@ PROLOGS = (CRUN_PROLOG, *JOB_PROLOGS, *TASK_PROLOGS)
 EPILOGS = (*TASK_EPILOGS, CRUN_EPILOG, *JOB_EPILOGS)
 USER_HOOKS = ("task-prolog", "task-epilog")
 
-# Weights. A job has about ten scripts, so most must be good for its tasks to run at all.
-HOOK_KINDS = {"ok": 760, "slow": 60, "flood": 30, "daemon": 60}
+# Weights. A job has about six scripts, so most must be good for its tasks to run at all.
+HOOK_KINDS = {"ok": 520, "slow": 60, "flood": 30, "daemon": 60}
 FAILING_KINDS = {"fail": 30, "signal": 8}
 TIMED_KINDS = {"hang": 9, "hang-then-succeed": 6, "endless-flood": 5, "ignore-term": 1}
 TASK_KINDS = {"exit": 35, "signal": 5, "linger": 15, "fork": 15, "orphan": 20, "respawn": 10}
@@ -118,7 +118,7 @@ def draw(seed):
     scripts = [
         _script(random, hook, index)
         for hook in hooks
-        for index in range(random.choice([0, 1] if hook in USER_HOOKS else [0, 1, 1, 1, 2]))
+        for index in range(random.choice([0, 0, 1] if hook in USER_HOOKS else [0, 0, 0, 1, 1, 1, 2]))
     ]
     count = {RUN: 1, ALLOC: random.choice([1, 2, 2, 3]), CRANED: random.choice([1, 1, 1, 2])}[door]
     plan = Plan(

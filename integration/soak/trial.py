@@ -39,7 +39,7 @@ class Trial:
         CANARY.chmod(0o600)
         for step in plan.steps:
             if step.kind == "forbidden-output":
-                self.plant(self.output(step))
+                self.plant(Path(self.output(step).replace("%t", "0")))
 
     @property
     def crashed(self):
@@ -49,7 +49,8 @@ class Trial:
         return [self.paths[script.name] for script in self.plan.of(hook)]
 
     def output(self, step):
-        return Path(HOME, f"out-{step.number}")
+        """Without %t, crun would open the file and the supervisor would not."""
+        return f"{HOME}/out-{step.number}.%t"
 
     def plant(self, path):
         """A link of the user's to a file of root's."""

@@ -34,7 +34,7 @@ def _counts(trial):
         elif line.event == "begin" and (script := scripts.get(line.name)):
             counts[f"Hooks/{script.kind if script.only_task in (None, line.task) else 'ok'}"] += 1
     counts["Allowed/epilogs repeated across a crash"] = repeated_epilogs(trial)
-    counts["Allowed/drains"] = bool(trial.drains)
+    counts["Allowed/drains"] = int(bool(trial.drains))
     return dict(+counts)
 
 

@@ -1,0 +1,120 @@
+"""A short soak, and proof that it notices each promise being broken."""
+
+import itertools
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .soak.plan import CRANED, PROLOGS, RUN, TASK_EPILOGS, TIMED_KINDS, draw
+
+ROOT = Path(__file__).parents[1]
+
+
+def soak(*arguments):
+    argv = [sys.executable, "-m", "integration.soak", *map(str, arguments)]
+    return subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=600)
+
+
+def test_a_short_soak_breaks_no_promise():
+    done = soak("--seed", 0, "--jobs", 60, "--seconds", 25)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"^[1-9]\d* jobs in \d+ s; 0 broke a promise$", done.stdout, re.MULTILINE)
+
+
+def first_seed(door, fault, suits):
+    """Of a quick job that suits."""
+    for plan in map(draw, itertools.count()):
+        kinds = {script.kind for script in plan.scripts} | {step.kind for step in plan.steps}
+        quick = kinds.isdisjoint({*TIMED_KINDS, "overstay"})
+        if quick and (plan.door, plan.fault and plan.fault.kind) == (door, fault) and suits(plan):
+            return plan.seed
+
+
+def sabotaged(directory, module, code):
+    """A copy of the product, with `code` added to the end of one module. Returns its executable."""
+    for package in ("csupervisor", "cgroup"):
+        shutil.copytree(ROOT / package, directory / package)
+    with (directory / "csupervisor" / module).open("a") as file:
+        file.write(f"\n{code}\n")
+    program = directory / "sabotaged"
+    program.write_text(f"#!{sys.executable}\nfrom csupervisor.cli import main\nmain()\n")
+    program.chmod(0o755)
+    return program
+
+
+def reaches(*kinds):
+    return lambda plan: plan.steps[0].kind in kinds and not plan.any_fails(*PROLOGS, task=0)
+
+
+def only_a_task_prolog_fails(plan):
+    failing = {script.hook for script in plan.scripts if script.fails(0)}
+    return failing == {"TaskProlog"} and plan.steps[0].kind == "exit"
+
+
+def check_caught(directory, seed, promise, module, code, words):
+    assert (honest := soak("--seed", seed, "--jobs", 1)).returncode == 0, honest.stdout + honest.stderr
+    done = soak("--seed", seed, "--jobs", 1, "--supervisor", sabotaged(directory, module, code))
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert re.search(rf"^VIOLATION of promise {promise}, seed {seed}: .*{words}", done.stdout, re.MULTILINE)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("door", [RUN, CRANED])
+@pytest.mark.parametrize(
+    ("promise", "suits", "module", "code", "words"),
+    [
+        pytest.param(
+            1,
+            only_a_task_prolog_fails,
+            "engine/hooks.py",
+            "Failure.__bool__ = lambda _: False",
+            "had not succeeded",
+            id="a failed prolog is ignored",
+        ),
+        pytest.param(
+            2,
+            lambda plan: reaches("exit")(plan) and plan.of(*TASK_EPILOGS),
+            "engine/task.py",
+            "Task._epilogs = lambda _: asyncio.sleep(0)",
+            "was owed and never ran",
+            id="task epilogs are skipped",
+        ),
+        pytest.param(
+            3,
+            reaches("signal"),
+            "rules/outcome.py",
+            "natural = lambda *_, **__: SUCCESS",
+            "true would be",
+            id="every task succeeds",
+        ),
+        pytest.param(
+            4,
+            reaches("orphan"),
+            "procs/containment.py",
+            "CgroupContainer.destroy = lambda _: asyncio.sleep(0, '')",
+            r"process \d+",
+            id="nothing is cleared up",
+        ),
+        pytest.param(
+            5,
+            reaches("exit"),
+            "procs/launch.py",
+            "_drop = _drop_privileges\n_drop_privileges = lambda l, *a: _drop(l._replace(user=None), *a)",
+            r"task ran with uids \[0\]",
+            id="tasks stay root",
+        ),
+    ],
+)
+def test_the_soak_catches_a_broken_promise(tmp_path, door, promise, suits, module, code, words):
+    check_caught(tmp_path, first_seed(door, None, suits), promise, module, code, words)
+
+
+@pytest.mark.native
+def test_the_soak_catches_a_recovery_that_forgets_the_epilog(tmp_path):
+    seed = first_seed(RUN, "kill-run", lambda plan: reaches("wait")(plan) and plan.of("Epilog"))
+    forget = "pay = lambda *_: asyncio.sleep(0)"
+    check_caught(tmp_path, seed, 2, "engine/recovery.py", forget, "Epilog.0 was owed and never ran")
