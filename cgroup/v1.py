@@ -33,10 +33,12 @@ class CgroupV1(Cgroup):
         if limits.cpus:
             self._set("cpu", "CpuController", cfs_period_us=CPU_PERIOD_US, cfs_quota_us=limits.cpu_quota_us)
         if limits.memory:
+            swap_file = f"{self.paths.get('memory')}/memory.memsw.limit_in_bytes"
+            if limits.memory_and_swap and "memory" in self.paths:
+                files.write_if_present(swap_file, -1)  # it may never be below the other limit
             self._set("memory", "MemoryController", limit_in_bytes=limits.memory)
             if limits.memory_and_swap:
-                total = max(limits.memory, limits.memory_and_swap)
-                files.write_if_present(f"{self.paths['memory']}/memory.memsw.limit_in_bytes", total)
+                files.write_if_present(swap_file, max(limits.memory, limits.memory_and_swap))
 
     def _set(self, controller: str, kind: str, **values: Any) -> None:
         from cgroupspy import controllers  # only a cgroup with limits pays for the import

@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import Any
 
 import cgroup
-from cgroup import Usage
+from cgroup import CgroupError, Usage
 
 from ..engine.context import Context
 from ..errors import Problem
@@ -22,7 +22,7 @@ from ..rules.outcome import Code, Result, Status, failure
 from ..store.directory import Directory, state_path
 from ..store.ledger import HEAD, Head, Ledger, leftover
 from ..store.records import Recorder
-from . import files, rpc
+from . import devices, files, rpc
 from .ctld import Ctld
 from .frame import decode
 from .handshake import Start
@@ -61,6 +61,11 @@ class Supervisor(ABC):
         cpuset = cgroup.locate(frame.cpuset_cgroup, ["cpuset"]) if frame.cpuset_cgroup else None
         self.container = CgroupContainer(group, cpuset if cgroup.version() == 1 else None) if group else None
         self.no_cgroup = failure(Code.CGROUP, f"craned's cgroup {frame.step_cgroup} does not exist")
+        try:
+            if group:
+                devices.confine(group)
+        except CgroupError as error:  # then nothing may run in it
+            self.container, self.no_cgroup = None, failure(Code.CGROUP, str(error))
         self.job = frame.spec.job._replace(cgroup=group.parent.directory if group else None)
 
         self.state: Directory | None = None
@@ -126,6 +131,7 @@ class Supervisor(ABC):
             await self.reporter.send(Status.Completing, result)
         if self.start.listener:
             files.remove(self.start.socket_path)
+        self.recorder.prune()
 
     @abstractmethod
     async def work(self) -> Result | None:

@@ -14,6 +14,7 @@ from cgroup import CgroupError, Usage
 
 from ..errors import Problem
 from ..procs import linux, marks
+from ..procs.base import leave_base
 from ..procs.containment import CgroupContainer, Container, kill_all
 from ..procs.reaper import Reaper
 from ..rules.directives import changed
@@ -68,6 +69,7 @@ class _Estate:
         self._same_boot = head.boot == linux.boot_id()
         self._tree = Container(reaper)
         self._whole = True
+        self._hooks = self._running_hooks()
         self._group = None
         if head.cgroup and self._same_boot:
             # A kill in the midst of removal leaves it in only some hierarchies.
@@ -88,6 +90,8 @@ class _Estate:
 
     async def settle(self) -> None:
         context, ledger, head = self._context, self._ledger, self._head
+        if self._holds_us():
+            raise Problem("this process is a survivor of it; run `csupervisor recover` from outside")
         context.observer.notice(f"recovering job {head.job.id}: {LOST.reason}")
         await self._end_processes()
         ledger.try_put(HEAD, head._replace(families=(*head.families, marks.FAMILY)), durable=True)
@@ -105,34 +109,39 @@ class _Estate:
         elif head.cgroup and self._same_boot and not head.inodes:
             with suppress(CgroupError):  # killed as it made it; a live job's would have children
                 cgroup.reopen(head.cgroup).remove(recursive=False)
-        if head.cgroup and not head.under_craned:
-            with suppress(CgroupError):  # `crane` goes with the last job in it
-                cgroup.reopen(head.cgroup).parent.remove(recursive=False)
+        if head.cgroup and self._same_boot and not head.under_craned:
+            leave_base(cgroup.reopen(head.cgroup).parent.parent, vacated=head.vacated)
         for file in head.files:
             if books.leftover(file.path) == (file,):
                 with suppress(OSError):
                     os.unlink(file.path)
         self._recorder.finish(LOST, usage)
+        self._recorder.prune()
         if not self._whole:
             raise Problem("some of its files could not be read")
         ledger.close()
 
-    async def _end_processes(self) -> None:
-        if not self._same_boot:
-            return
+    def _running_hooks(self) -> tuple[int, ...]:
         try:
-            hooks = (self._ledger.get(RUNNING, Running) or Running(())).marks
+            return (self._ledger.get(RUNNING, Running) or Running(())).marks
         except Problem as problem:
             self._context.observer.notice(str(problem))
-            hooks, self._whole = (), False
-        families = self._head.families
+            self._whole = False
+            return ()
 
-        def theirs(mark: int) -> bool:
-            return mark in hooks or any(marks.is_in_job(mark, family) for family in families)
+    def _is_theirs(self, mark: int) -> bool:
+        in_job = any(marks.is_in_job(mark, family) for family in self._head.families)
+        return self._same_boot and (in_job or mark in self._hooks)
 
+    def _holds_us(self) -> bool:
+        return self._is_theirs(marks.worn_by(os.getpid())) or bool(
+            self._group and os.getpid() in self._group.pids()
+        )
+
+    async def _end_processes(self) -> None:
         if self._group:
             await kill_all(self._group.pids, self._group.kill)  # survivors are named when it is destroyed
-        if survivors := await kill_all(lambda: marks.find(theirs)):
+        if survivors := await kill_all(lambda: marks.find(self._is_theirs)):
             self._context.left_behind(marks.describe(survivors))
 
     def _container(self, paths: dict[str, str] | None, child: str = "") -> Container:

@@ -65,7 +65,13 @@ async def admit(
             recorder = records.Recorder.begin(jobs, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
             head = Head(
-                job, boot_id(), (ledger.family,), False, group.paths if group else {}, (), recorder.file
+                job=job,
+                boot=boot_id(),
+                families=(ledger.family,),
+                under_craned=False,
+                cgroup=group.paths if group else {},
+                record=recorder.file,
+                vacated=bool(placement and placement.vacated),
             )
             if not (placement and group) or _claim(placement, group, ledger, head):
                 break

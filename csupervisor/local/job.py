@@ -16,6 +16,7 @@ from ..rules.environment import epilog_facts, node_hook_env
 from ..rules.events import Observer, Observers
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Ending, Result, Status, failure
+from ..rules.text import printable
 from ..store.directory import Directory
 from ..store.ledger import Debt
 from ..store.node import Node
@@ -29,7 +30,7 @@ class Drains(Observer):
 
     def drain(self, reason: str) -> None:
         try:
-            self._node.drain(reason)
+            self._node.drain(printable(reason))
         except Problem as problem:
             self._console.notice(f"the drain could not be stored: {problem}")
 
@@ -147,4 +148,5 @@ class LocalJob:
             result = self.failure
         self._recorder.finish(result, usage)
         context.ledger.close()
+        self._recorder.prune()
         return result

@@ -10,6 +10,7 @@ from cgroup.v2 import CgroupV2
 
 from ..errors import Problem
 from ..procs import marks
+from ..procs.base import JOBS, leave_base, vacate
 from ..procs.capture import Capture
 from ..procs.containment import attempts
 from ..procs.launch import Launch
@@ -23,8 +24,8 @@ SYSTEMD_SECONDS = 10
 
 class Placement:
     def __init__(self, base: Cgroup, vacated: bool = False) -> None:
-        self._base, self._vacated = base, vacated
-        self._crane = base.child("crane")
+        self._base, self.vacated = base, vacated
+        self._crane = base.child(JOBS)
 
     def job(self, job_id: int) -> Cgroup:
         return self._crane.child(f"job_{job_id}")
@@ -44,14 +45,7 @@ class Placement:
                 return
 
     def release(self) -> None:
-        for directory in self._crane.directories:
-            with suppress(OSError):
-                os.rmdir(directory)
-        if self._vacated and isinstance(self._base, CgroupV2):
-            with suppress(CgroupError):
-                self._base.undelegate()
-                self._base.adopt(os.getpid())
-                self._base.child("supervisor").remove()
+        leave_base(self._base, vacated=self.vacated)
 
 
 async def find(reaper: Reaper, option: str) -> Placement | None:
@@ -87,18 +81,7 @@ def _writable(group: Cgroup | None) -> Cgroup | None:
 
 
 def _vacate(own: Cgroup) -> Placement | None:
-    """v2 gives controllers only to the children of a cgroup with no processes. If we are alone, step aside."""
-    if not _writable(own) or own.pids() != {os.getpid()}:
-        return None
-    placement = Placement(own, vacated=True)
-    try:
-        own.child("supervisor").create(exist_ok=True)
-        own.child("supervisor").adopt(os.getpid())
-        own.delegate()
-    except CgroupError:
-        placement.release()
-        return None
-    return placement
+    return Placement(own, vacated=True) if _writable(own) and vacate(own) else None
 
 
 async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:

@@ -85,6 +85,7 @@ async def play_step(
             except CgroupError as error:
                 spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
             result = stop.judge(await Step(context, spec, streams, container, stop).run())
+            context.left_behind(await container.destroy())
             if result.status is Status.ExceedTimeLimit:
                 console.notice(f"step {job.spec.id}.{spec.id}: {stop.ending.result().reason}")
     finally:

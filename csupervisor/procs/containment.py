@@ -27,6 +27,9 @@ async def attempts(seconds: float) -> AsyncIterator[None]:
         yield
 
 
+_unkillable: set[int] = set()  # waited for once; the step and the job around them do not wait again
+
+
 async def kill_all(pids: Callable[[], set[int]], kill: Callable[[], None] | None = None) -> set[int]:
     """SIGKILL until there are no more, for a bounded time. Returns the survivors."""
     async for _ in attempts(KILL_WAIT_SECONDS):
@@ -36,7 +39,10 @@ async def kill_all(pids: Callable[[], set[int]], kill: Callable[[], None] | None
             kill()
         else:
             send(left, signal.SIGKILL)
-    return pids()
+        if left <= _unkillable:
+            break
+    _unkillable.update(left := pids())
+    return left
 
 
 class Container:
@@ -156,14 +162,14 @@ class CgroupContainer(Container):
 
     async def destroy(self) -> str:
         try:
-            if os.getpid() in (left := self.pids()):
+            if os.getpid() in (found := self.pids()):
                 raise CgroupError(f"cannot empty {self.group.directory}: this process is in it")
             async for _ in attempts(KILL_WAIT_SECONDS):
-                if left:
-                    self.group.kill()
+                if found and (survivors := await kill_all(self.pids, self.kill)):
+                    return marks.describe(survivors)
                 if self._removed():
                     return ""
-                left = self.pids()
-            return marks.describe(left) or f"{self.group.directory}, which stays busy"
+                found = self.pids()
+            return f"{self.group.directory}, which stays busy"
         except CgroupError as error:
             return str(error)

@@ -36,7 +36,7 @@ def wear(mark: int) -> None:
         resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
 
 
-def _mark_of(pid: int) -> int:
+def worn_by(pid: int) -> int:
     # Unlike prlimit(2), this needs no privilege over the process.
     with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as file:
         return int(file.read().partition(b"Max file locks")[2].split()[0])
@@ -58,7 +58,7 @@ def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
                 # A process whose first thread has exited looks dead while its others run.
                 if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     children.setdefault(process.ppid(), []).append(pid)
-                    worn[pid] = _mark_of(pid)
+                    worn[pid] = worn_by(pid)
     return worn, children
 
 

@@ -60,6 +60,12 @@ class Directory:
     def names(self) -> list[str]:
         return sorted(os.listdir(self.fd))
 
+    def modified(self, name: str) -> int:
+        try:
+            return os.lstat(name, dir_fd=self.fd).st_mtime_ns
+        except OSError:
+            return 0
+
     def open_lock(self, name: str) -> int:
         try:
             return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)

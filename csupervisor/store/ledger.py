@@ -41,6 +41,7 @@ class Head(NamedTuple):
     inodes: tuple[int, ...] = ()  # of the cgroup; empty until it has been made
     record: str = ""
     files: tuple[Leftover, ...] = ()
+    vacated: bool = False  # see procs.base
 
 
 class Running(NamedTuple):

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ..errors import Problem
 from .directory import Directory
 
 MAX_REASONS = 10
 FILE = "node.json"
+MARK = "drained."  # and the start of a reason: an empty file, which fits on a full disk
 
 
 class Reason(NamedTuple):
@@ -40,15 +42,25 @@ class Node:
 
     def reasons(self) -> list[str]:
         """Empty unless drained."""
-        return [reason.text for reason in self._load()]
+        marked = [name.removeprefix(MARK).replace("|", "/") for name in self._marks()]
+        return [reason.text for reason in self._load()] + marked
+
+    def _marks(self) -> list[str]:
+        return [name for name in self._state.names() if name.startswith(MARK)]
 
     def drain(self, text: str, *, by_administrator: bool = False) -> None:
         with self.locked():
             reasons = dict.fromkeys([*self._load(), Reason(text, by_administrator)])
             ordered = sorted(reasons, key=lambda reason: not reason.by_administrator)
-            self._state.write(FILE, NodeState(tuple(ordered[:MAX_REASONS])), durable=True)
+            try:
+                self._state.write(FILE, NodeState(tuple(ordered[:MAX_REASONS])), durable=True)
+            except Problem:
+                name = text.replace("/", "|").encode()[:240].decode(errors="ignore")
+                os.close(self._state.open_lock(MARK + name))
 
     def resume(self) -> None:
         with self.locked():
             if self._load():
                 self._state.write(FILE, NodeState(()), durable=True)
+            for name in self._marks():
+                self._state.remove(name)

@@ -96,7 +96,11 @@ def steps_of(jobs: Directory, job_id: int) -> dict[str, Record]:
 
 
 def prune(jobs: Directory) -> None:
-    for file in jobs.names()[:-MAX_RECORDS]:
+    """By last change and not by start, so that a long job does not drop out as it ends."""
+    files = jobs.names()
+    if len(files) <= MAX_RECORDS:
+        return
+    for file in sorted(files, key=jobs.modified)[:-MAX_RECORDS]:
         with suppress(Problem):  # a damaged one is kept
             record = jobs.read(file, Record) if file.endswith(".json") else None
             if not (record and record.live):
@@ -170,5 +174,7 @@ class Recorder(Observer):
             max_memory=usage.peak_memory,
         )
         self.save()
+
+    def prune(self) -> None:
         if self._jobs:
             prune(self._jobs)

@@ -1,0 +1,31 @@
+"""Holding a step's tasks and logins to their job's devices on v2, as they are by inheritance on v1.
+
+craned keeps its rules in a pinned BPF map, by cgroup id. We only read it.
+"""
+
+import os
+import struct
+
+from cgroup import Cgroup, CgroupError, version
+
+MAP = "/sys/fs/bpf/craned_dev_map"
+KEY, VALUE = struct.Struct("=QII"), struct.Struct("=IIihh")
+DENY = 1
+
+
+def confine(step: Cgroup) -> None:
+    """Apply the job's rules to the step's whole subtree, or raise CgroupError."""
+    if version() != 2 or not os.path.exists(MAP):
+        return
+    from cgroup import bpf
+
+    job, denied = step.parent.inodes(), []
+    for key, value in bpf.read_map(MAP).items():
+        if (len(key), len(value)) != (KEY.size, VALUE.size):
+            raise CgroupError(f"{MAP} has an unknown layout; craned may be newer than csupervisor")
+        cgroup_id, major, minor = KEY.unpack(key)
+        *_, permission, access, kind = VALUE.unpack(value)
+        if cgroup_id in job and permission == DENY:
+            denied.append(bpf.Device(kind, major, minor, access))
+    if denied:
+        bpf.deny(step.directory, denied)
