@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,8 @@ from integration.standins import PATIENCE, V2, until
 from .hooks import Failure, Hook, Hooks
 from .processes import ENVIRONMENT, idle_figures, others, settle, timed
 
-PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "salloc", "scancel", "scontrol", "sinfo", "squeue")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "salloc", "scancel", "sinfo", "squeue")
+SLICE = Path("/sys/fs/cgroup/system.slice")
 # Defaults throughout, but for the paths and for containment in cgroups, which csupervisor pays for too.
 SLURM_CONF = """\
 ClusterName=bench
@@ -24,6 +26,7 @@ StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd.pid
+DebugFlags=NO_CONF_HASH
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/cgroup
@@ -52,6 +55,7 @@ class Slurm:
         self._home = directory / "slurm"
         self._env = ENVIRONMENT | {"SLURM_CONF": str(self._home / "slurm.conf")}
         self._conf = ""
+        self._daemons = {}
 
     # The cluster
 
@@ -72,6 +76,9 @@ class Slurm:
             self._ask("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
             stack.callback(self._ask, "ip", "address", "del", "127.0.0.2/8", "dev", "lo")
             stack.callback(_remove_cgroups)
+            if V2:  # slurmd takes systemd's layout for granted
+                SLICE.mkdir()
+                (SLICE / "cgroup.subtree_control").write_text("+cpu +cpuset +memory")
             stack.enter_context(self._daemon("munged", "-F", f"--socket={home}/munge.socket", *files))
             self._wait((home / "munge.socket").exists, "munged")
             stack.enter_context(self._daemon("slurmctld", "-D"))
@@ -84,8 +91,9 @@ class Slurm:
 
     @contextmanager
     def _daemon(self, *argv):
-        with (self._home / "log").open("ab") as log:
+        with (self._home / f"{argv[0]}.log").open("ab") as log:
             process = subprocess.Popen(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        self._daemons[argv[0]] = process
         try:
             yield
         finally:
@@ -99,11 +107,20 @@ class Slurm:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return subprocess.run(argv, env=self._env, text=True, timeout=PATIENCE, **streams).stdout.strip()
 
-    def _wait(self, condition, what: str):
+    def _wait(self, condition, what: str) -> None:
+        def holds():
+            for name, process in self._daemons.items():
+                if process.poll() is not None:
+                    raise Failure(f"{name} exited with {process.returncode}\n{self._last_words(name)}")
+            return condition()
+
         try:
-            return until(condition, what)
+            until(holds, what)
         except (TimeoutError, subprocess.TimeoutExpired) as error:
-            raise Failure(f"{error}: {(self._home / 'log').read_text()[-1000:]}") from error
+            raise Failure("\n".join([str(error), *map(self._last_words, self._daemons)])) from error
+
+    def _last_words(self, daemon: str) -> str:
+        return "\n".join((self._home / f"{daemon}.log").read_text().splitlines()[-5:])
 
     @contextmanager
     def _configured(self, tasks: int = 1, **hooks: Hook):
@@ -113,7 +130,8 @@ class Slurm:
         """
         lines = "".join(f"{key}={hook.path}\n" for key, hook in hooks.items())
         (self._home / "slurm.conf").write_text(self._conf + lines)
-        self._ask("scontrol", "reconfigure")
+        # `scontrol reconfigure` would return before slurmd has heard of it.
+        self._daemons["slurmd"].send_signal(signal.SIGHUP)
         settle()
         with ExitStack() as stack:
             for hook in vars(self._hooks).values():
@@ -169,7 +187,7 @@ def _named(name: str, pids: set[int]) -> set[int]:
 
 
 def _remove_cgroups() -> None:
-    for top in Path("/sys/fs/cgroup").glob("system.slice/*slurmstepd.scope" if V2 else "*/slurm*"):
+    for top in Path("/sys/fs/cgroup").glob(SLICE.name if V2 else "*/slurm*"):
         for path, _, _ in os.walk(top, topdown=False):
             with suppress(OSError):
                 os.rmdir(path)
