@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -38,4 +39,4 @@ def test_a_task_cannot_open_a_device_that_its_job_was_denied(node, job, deny):
     deny(job_id + 1, FULL)  # another cgroup's rule
     script = "for d in zero full null; do head -c1 /dev/$d >/dev/null 2>&1; echo $d $?; done"
     assert job.run(job.batch(script)) == ("Completed", 0)
-    assert (HOME / "Crane-42.out").read_text() == "zero 1\nfull 0\nnull 0\n"
+    assert Path(HOME, "Crane-42.out").read_text() == "zero 1\nfull 0\nnull 0\n"

@@ -13,6 +13,7 @@ LEVELS = {
     "rules": 1,
     "procs": 2,
     "siteconfig": 2,
+    "sockets": 2,
     "store": 3,
     "engine": 4,
     "craned": 5,

@@ -78,7 +78,7 @@ def test_a_wider_one_is_refused_with_the_limit(width):
     ],
 )
 def test_a_stream_option_is_a_word_a_task_or_a_file(option, task, expected):
-    assert route(option, task) is expected
+    assert route(option, task, 16) is expected
 
 
 def test_the_node_opens_only_files_that_differ_by_node_task_or_array_index():

@@ -11,12 +11,14 @@ from ..procs import linux
 if TYPE_CHECKING:
     from .handshake import Start
 
+OWN_MEMORY = 50 << 20
 OPEN_FILES = 640000  # what CraneSched gives its tasks
 
 
 def boot(start: "Start") -> int:
     linux.set_title(f"csupervisor: [{start.job_id}.{start.step_id}]")
     start.notes += linux.shield_from_oom_killer()
+    _make_room(start)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), max(hard, OPEN_FILES)))
@@ -35,6 +37,15 @@ def boot(start: "Start") -> int:
         for line in traceback.format_exc().splitlines():
             log.write("critical", line)
         return 1
+
+
+def _make_room(start: "Start") -> None:
+    """craned gives our own cgroup the step's memory limit, however small. The tasks' limits are elsewhere."""
+    v1, v2 = (f"/sys/fs/cgroup/{at}{start.step_cgroup}/system/memory." for at in ("memory/", ""))
+    for path in (f"{v1}memsw.limit_in_bytes", f"{v1}limit_in_bytes", f"{v2}max", f"{v2}high"):
+        with suppress(OSError, ValueError), open(path, "r+b", buffering=0) as file:
+            if int(file.read()) < OWN_MEMORY:
+                file.write(b"%d" % OWN_MEMORY)
 
 
 def _supervise(start: "Start") -> int:

@@ -78,9 +78,10 @@ class Ctld(Observer):
         await self.settled()  # or the scheduler could send the next job here first
         change = status_change(job_id, 0, Status.Failed, result)
         change.craned_id = self._node.craned_id
-        return await self._call("StepStatusChange", change)
+        # A long deadline: a slow cranectld would take a repeat for the end of the job's clean-up.
+        return await self._call("StepStatusChange", change, max(CALL_SECONDS, retry_seconds()))
 
-    async def _call(self, method: str, request: Any) -> bool:
+    async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
         from . import rpc
         from .dial import dial
 
@@ -89,7 +90,7 @@ class Ctld(Observer):
             try:
                 channel = await dial(self._reaper, *address(), self._node.tls)
                 try:
-                    accepted = await rpc.call(channel, f"{SERVICE}/{method}", request, CALL_SECONDS)
+                    accepted = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
                 finally:
                     channel.close()
             except Exception as error:  # a bad config too: it may be mended while we try

@@ -5,6 +5,7 @@ craned kills us about 2 s after `ShutdownSupervisor`, so all that can take longe
 
 import asyncio
 import os
+from contextlib import suppress
 from typing import Any
 
 from cgroup import CgroupError
@@ -20,7 +21,7 @@ from ..rules.hooks import Hook
 from ..rules.outcome import SUCCESS, Code, Result, Status, failure
 from ..store.ledger import Debt, census
 from . import files
-from .gate import Gate, path_of
+from .gate import Gate
 from .handover import Farewell, Orders, Watcher, wait_for_epilogs
 from .handshake import Start
 from .supervisor import ErrCode, Reply, Supervisor
@@ -72,17 +73,19 @@ class ExternSupervisor(Supervisor):
             node=self.frame.node,
             epilog=self._epilog(),
             step_cgroup=group.paths if group else {},
-            step_inodes=tuple(group.inodes() if group else ()),
+            job_inodes=tuple(group.parent.inodes() if group else ()),
+            script_dir=os.path.dirname(self.frame.script_path),
             cpuset_cgroup=self.frame.cpuset_cgroup,
         )
         return Watcher(self.context.reaper, orders, self.start.home)
 
     async def _start_job(self) -> None:
         prologs = self.frame.hooks.scripts(Hook.PROLOG)
-        files.remove(path_of(self.job.id))  # of an earlier job with this id
+        files.remove(files.gate_path(self.job.id))  # of an earlier job with this id
         gate = Gate(self.job.id) if prologs else None
         self.own(*([gate.path] if gate else []))
-        if self.frame.hooks.scripts(Hook.EPILOG):
+        live, dead = self._census()
+        if self.frame.hooks.scripts(Hook.EPILOG) or dead - (live or set()):
             self._watcher = self._new_watcher()
             await first(self._watcher.ready, self._shutdown)
         if self.state:
@@ -126,13 +129,12 @@ class ExternSupervisor(Supervisor):
         )
         return failure(Code.PROLOG, failed.activity.reason(self.job.id)) if failed else None
 
-    def _steps_were_killed(self) -> bool:
-        """Whether a dead supervisor of this job, or of one that is over, has left debts."""
-        try:
-            live, dead = census(self.state) if self.state else (set(), set())
-        except (Problem, OSError):
-            return False
-        return bool(dead - (live - {self.job.id}))
+    def _census(self) -> tuple[set[int] | None, set[int]]:
+        """The jobs with other live supervisors, if that is known, and those that a dead one has left debts in."""
+        with suppress(Problem, OSError):
+            if self.state:
+                return census(self.state)
+        return None, set()
 
     async def _end_job(self, began: float) -> None:
         def left(limit: float) -> float:
@@ -148,7 +150,9 @@ class ExternSupervisor(Supervisor):
             ending.cancel()
 
         epilog = self._epilog()
-        if epilog.scripts or logins_stuck or self.ctld.undelivered or self._steps_were_killed():
+        live, dead = self._census()
+        files.remove_leftovers(self.job.id, os.path.dirname(self.frame.script_path), live)
+        if self._watcher or logins_stuck or self.ctld.undelivered or self.job.id in dead:
             if not (self._watcher and self._watcher.alive):
                 self._watcher = self._new_watcher()
             exit_status = self._failure.exit_status if self._failure else None
@@ -157,7 +161,7 @@ class ExternSupervisor(Supervisor):
             )
             self._watcher.tell(farewell)
             await first(self._watcher.clear, timeout=left(WATCHER_CLEAR_BY))
-            if self._watcher.never_started:
+            if self._watcher.never_started and epilog.scripts:
                 self.log.write(
                     "error", "the watcher could not be started, so craned may cut the Epilog short"
                 )

@@ -3,11 +3,22 @@
 import os
 import stat
 
-SOCKET_DIRECTORY = "/tmp/crane"
+from .. import sockets
 
 
-def socket_path(job_id: int, step_id: int) -> str:
-    return f"{SOCKET_DIRECTORY}/step_{job_id}.{step_id}.sock"
+def gate_path(job_id: int) -> str:
+    """See `gate`."""
+    return f"{sockets.DIRECTORY}/job_{job_id}.prolog"
+
+
+def script_path(directory: str, job_id: int, step_id: int) -> str:
+    return os.path.join(directory, f"Crane-{job_id}.{step_id}.sh")
+
+
+def remove_leftovers(job_id: int, script_dir: str, live_jobs: set[int] | None) -> None:
+    """The sockets and scripts of dead supervisors: this job's, and any job's that is not live."""
+    for ids in sockets.remove_dead(live_jobs, job_id):
+        remove(script_path(script_dir, *ids))
 
 
 def remove(path: str) -> None:
@@ -17,12 +28,32 @@ def remove(path: str) -> None:
         pass
 
 
+def make_way(path: str) -> None:
+    """Make a directory and its parents, such that no user can swap one of them for their own.
+
+    One that all may write to gets the sticky bit, which takes nothing else from them.
+    """
+    place, open_to_all = "/", False
+    for name in os.path.abspath(path).split("/"):
+        place = os.path.join(place, name)
+        if not os.path.lexists(place):
+            os.makedirs(place, 0o755, exist_ok=True)
+        if open_to_all and os.lstat(place).st_uid not in (0, os.geteuid()):
+            raise PermissionError(
+                f"{place} belongs to a user, in a directory where anyone could have made it"
+            )
+        mode = os.stat(place).st_mode
+        if (open_to_all := bool(mode & stat.S_IWOTH)) and not mode & stat.S_ISVTX:
+            os.chmod(place, stat.S_IMODE(mode) | stat.S_ISVTX)
+
+
 def own_directory(path: str) -> None:
     """Make it, or take it over, so that nobody else can replace what we put in it.
 
     A daemonised craned has umask 0, so an earlier supervisor may have left it open to all.
     """
     us = os.geteuid()
+    make_way(os.path.dirname(path))
     try:
         found = os.lstat(path)
     except FileNotFoundError:
@@ -40,7 +71,7 @@ def own_directory(path: str) -> None:
         if found.st_uid != us:
             os.fchown(fd, us, os.getegid())
         # Sticky and ours, like /tmp itself, is safe for what we create; craned lists the sockets, though.
-        if found.st_mode & 0o022 and (path == SOCKET_DIRECTORY or not found.st_mode & stat.S_ISVTX):
+        if found.st_mode & 0o022 and (path == sockets.DIRECTORY or not found.st_mode & stat.S_ISVTX):
             os.fchmod(fd, stat.S_IMODE(found.st_mode) & ~0o1022)
         if not os.path.samestat(found, os.stat(path)):
             raise OSError(f"{path} was replaced while it was being secured")

@@ -18,6 +18,7 @@ from ..rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ..rules.outcome import Code, Result, failure
 from ..rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
 from ..rules.text import printable
+from . import files
 from .handshake import Start
 from .messages import kind
 from .settings import LogSettings, NodeSettings, Tls
@@ -50,6 +51,8 @@ class Io(NamedTuple):
     append: bool
     cfored: str
     pty: bool
+    nodes: int  # that have a stream to the same crun
+    total_tasks: int
     x11: X11 | None
 
 
@@ -62,7 +65,6 @@ class Frame(NamedTuple):
     script: bytes
     script_path: str
     start_time: float
-    step_cgroup: str  # within the hierarchy
     cpuset_cgroup: str
 
 
@@ -81,7 +83,7 @@ def decode(start: Start) -> Frame:
         what = Kind.CRUN if meta.interactive_type == CRUN else Kind.CALLOC
     else:
         what = Kind.BATCH
-    script_path = os.path.join(fsdecode(init.crane_script_dir), f"Crane-{job_id}.{step_id}.sh")
+    script_path = files.script_path(fsdecode(init.crane_script_dir), job_id, step_id)
     hooks = _hooks(init)
     spec = _spec(init, what, hooks, script_path)
     x11 = meta.x11_meta
@@ -92,6 +94,8 @@ def decode(start: Start) -> Frame:
         append=step.io_meta.append,
         cfored=fsdecode(meta.cfored_name),
         pty=meta.pty,
+        nodes=1 if meta.pty else max(1, len(step.nodelist)),
+        total_tasks=max(len(step.task_node_list), max(spec.tasks, default=0) + 1),
         x11=X11(fsdecode(x11.target), x11.port, fsdecode(x11.cookie), x11.enable_forwarding)
         if meta.x11
         else None,
@@ -105,7 +109,6 @@ def decode(start: Start) -> Frame:
         script=step.sh_script,
         script_path=script_path,
         start_time=step.start_time.seconds + step.start_time.nanos / 1e9,
-        step_cgroup=f"crane/{fsdecode(init.job_cg_str) or f'job_{job_id}'}/step_{step_id}",
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 

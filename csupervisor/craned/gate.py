@@ -10,18 +10,18 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from cgroup import Cgroup, CgroupError
+
 from ..procs.offload import lock
 from ..procs.reaper import Reaper
 from . import files
 
-
-def path_of(job_id: int) -> str:
-    return f"{files.SOCKET_DIRECTORY}/job_{job_id}.prolog"
+ENDED = "ended"
 
 
 class Gate:
     def __init__(self, job_id: int) -> None:
-        self.path = path_of(job_id)
+        self.path = files.gate_path(job_id)
         self._fd: int | None = None
         with suppress(OSError):
             self._fd = files.create(self.path, 0o600)
@@ -43,7 +43,7 @@ class Gate:
 async def is_barred(reaper: Reaper, job_id: int, cancel: asyncio.Future[Any]) -> bool:
     """Waits for a Prolog that is still running."""
     try:
-        fd = os.open(path_of(job_id), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        fd = os.open(files.gate_path(job_id), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError:
         return False
     try:
@@ -51,3 +51,13 @@ async def is_barred(reaper: Reaper, job_id: int, cancel: asyncio.Future[Any]) ->
         return ours and await lock(reaper, fd, fcntl.LOCK_SH, cancel) and os.fstat(fd).st_nlink > 0
     finally:
         os.close(fd)
+
+
+def mark_ended(job: Cgroup) -> None:
+    """Keep steps out once the Epilog has begun. The mark is an empty cgroup, so it goes with the job's."""
+    with suppress(CgroupError):
+        job.child(ENDED).create(exist_ok=True)
+
+
+def has_ended(job: Cgroup) -> bool:
+    return bool(job.child(ENDED).inodes())

@@ -2,7 +2,7 @@
 
 They share a socket. The supervisor sends lines of JSON: its Orders, `null` when the Prolog starts, and a
 Farewell at shutdown; end of file without one means that it was killed. The watcher answers with one byte when
-it has its orders, and another when nothing that must survive is left in the job's cgroup.
+it has settled for earlier jobs, and another when nothing that must survive is left in the job's cgroup.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ class Orders(NamedTuple):
     node: NodeSettings
     epilog: Debt
     step_cgroup: dict[str, str]
-    step_inodes: tuple[int, ...]
+    job_inodes: tuple[int, ...]
+    script_dir: str
     cpuset_cgroup: str
 
 

@@ -8,6 +8,7 @@ import _signal
 import _socket
 import os
 
+from .. import sockets
 from . import files
 from .scanner import MAX_VARINT_BYTES, bytes_in, fields, number_in, varint
 
@@ -29,9 +30,11 @@ class Start:
         self.frame, self.step = frame, bytes_in(top, 21)
         self.job_id, self.step_id = number_in(top, 1), number_in(top, 2)
         self.craned_socket = os.fsdecode(bytes_in(top, 5))
+        job_cgroup = os.fsdecode(bytes_in(top, 9)) or f"job_{self.job_id}"
+        self.step_cgroup = f"crane/{job_cgroup}/step_{self.step_id}"  # within the hierarchy
         log_dir = os.fsdecode(bytes_in(top, 23))
         self.log_path = log_dir and os.path.join(log_dir, f"{self.job_id}.{self.step_id}.log")
-        self.socket_path = files.socket_path(self.job_id, self.step_id)
+        self.socket_path = sockets.path_of(self.job_id, self.step_id)
         self.listener: _socket.socket | None = None
         self.home = ""  # /proc/self/cgroup before craned moves us
         self.notes: list[str] = []  # for the log, once there is one
@@ -134,6 +137,8 @@ def _hand_over(program: str, start: Start, header: bytes, source: int, answer: i
         has_pod = 11 in step and number_in(step, 5) == DAEMON
         if not (has_pod or 12 in step or bytes_in(fields(bytes_in(step, 10)), 9)):
             return
+        if start.step_id and os.path.lexists(files.gate_path(start.job_id)):
+            return  # its Prolog has not succeeded, which upstream would not know
         from ..procs.linux import original_environment
 
         copy = os.memfd_create("init")
@@ -156,7 +161,7 @@ def _hand_over(program: str, start: Start, header: bytes, source: int, answer: i
 def _listen(start: Start) -> None:
     """A failure is told later, as a status: `ok=false` would leave the job stuck."""
     try:
-        files.own_directory(files.SOCKET_DIRECTORY)
+        files.own_directory(sockets.DIRECTORY)
         files.clear(start.socket_path)
         listener = _socket.socket(_socket.AF_UNIX)
         os.umask(0o177)

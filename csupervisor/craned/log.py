@@ -32,7 +32,7 @@ class Log(Observer):
         self._fd: int | None = None
         if settings.path:
             with suppress(OSError, ValueError):
-                os.makedirs(os.path.dirname(settings.path), 0o755, exist_ok=True)
+                files.make_way(os.path.dirname(settings.path))
                 self._fd = _open(settings.path)
 
     def write(self, level: str, text: str) -> None:

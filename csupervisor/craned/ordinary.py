@@ -9,7 +9,7 @@ import resource
 import signal
 from contextlib import AsyncExitStack
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..engine.step import Step
 from ..engine.stop import Stop
@@ -24,9 +24,13 @@ from ..rules.patterns import expand
 from ..rules.spec import StepSpec
 from . import files
 from .frame import Io, Kind
-from .gate import is_barred
+from .gate import has_ended, is_barred
 from .handshake import Start
+from .settings import CFORED_LOST
 from .supervisor import ErrCode, Reply, Supervisor
+
+if TYPE_CHECKING:
+    from .interactive.link import Link
 
 
 class Source(IntEnum):
@@ -43,6 +47,7 @@ class StepSupervisor(Supervisor):
         self._stop = Stop()
         self._executed = asyncio.get_running_loop().create_future()
         self._step: Step | None = None
+        self._link: Link | None = None
         self._first_source: int | None = None
 
     async def work(self) -> Result | None:
@@ -61,11 +66,17 @@ class StepSupervisor(Supervisor):
             self._refuse(failure(Code.PROLOG, "the job's Prolog failed on this node"))
         if not self.container:
             self._refuse(self.no_cgroup)
+        elif has_ended(self.container.group.parent):
+            self._refuse(
+                failure(Code.PROLOG, "the job has ended on this node: its extern supervisor was killed")
+            )
         async with AsyncExitStack() as stack:
             streams = await self._streams(stack)
             container = self.container or Container(self.context.reaper)
             self._step = Step(self.context, self._spec, streams, container, self._stop)
             result = await self._step.run()
+        if self._link and self._link.given_up and result.status is Status.Completed:
+            result = result._replace(status=Status.Failed, reason=CFORED_LOST)
         self.usage = self._step.usage
         if (
             self.usage.cpu_seconds is None
@@ -74,6 +85,10 @@ class StepSupervisor(Supervisor):
             self.usage = self.usage._replace(cpu_seconds=reaped.ru_utime + reaped.ru_stime)
         await self.ctld.settled()  # a drain comes before the release
         return result
+
+    async def after_report(self) -> None:
+        if self._link:
+            await self._link.leave_late()
 
     def _refuse(self, refusal: Result) -> None:
         self._spec = self._spec._replace(refusal=self._spec.refusal or refusal)
@@ -110,7 +125,7 @@ class StepSupervisor(Supervisor):
 
         from .interactive import attach
 
-        streams, env, refusal = await attach(
+        self._link, streams, env, refusal = await attach(
             stack, self.context, self._spec, frame.io, frame.node, self._stop
         )
         self._spec = self._spec._replace(env={**self._spec.env, **env})
@@ -143,7 +158,7 @@ class StepSupervisor(Supervisor):
             status = Status.Completed if self.frame.kind is Kind.CALLOC else None
             self._stop.end(Ending(status, gentle, GRACE_SECONDS, "ended by its job or front end"))
         elif source == Source.FRONTEND_DISCONNECT:
-            self._stop.end(Ending(Status.Failed, gentle, GRACE_SECONDS, "Cfored connection failure"))
+            self._stop.end(Ending(Status.Failed, gentle, GRACE_SECONDS, CFORED_LOST))
         else:
             reason = "preempted" if source == Source.PREEMPT else "cancelled"
             self._stop.end(Ending(Status.Cancelled, signal.SIGKILL, 0, reason))

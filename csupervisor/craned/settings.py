@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 DEFAULT_RETRY_SECONDS = 120.0
+CFORED_LOST = "Cfored connection failure"  # the reason that CraneSched gives
 
 
 class LogSettings(NamedTuple):

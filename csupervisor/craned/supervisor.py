@@ -57,10 +57,10 @@ class Supervisor(ABC):
         self.usage = Usage()
         self.reporter = Reporter(start.craned_socket, start.job_id, start.step_id, self.log)
 
-        group = cgroup.locate(frame.step_cgroup, STEP_CONTROLLERS)
+        group = cgroup.locate(start.step_cgroup, STEP_CONTROLLERS)
         cpuset = cgroup.locate(frame.cpuset_cgroup, ["cpuset"]) if frame.cpuset_cgroup else None
         self.container = CgroupContainer(group, cpuset if cgroup.version() == 1 else None) if group else None
-        self.no_cgroup = failure(Code.CGROUP, f"craned's cgroup {frame.step_cgroup} does not exist")
+        self.no_cgroup = failure(Code.CGROUP, f"craned's cgroup {start.step_cgroup} does not exist")
         try:
             if group:
                 devices.confine(group)
@@ -129,6 +129,7 @@ class Supervisor(ABC):
                 "info", f"ended {result.status.name}, code {int(result.code)} {result.reason}".rstrip()
             )
             await self.reporter.send(Status.Completing, result)
+            await self.after_report()
         if self.start.listener:
             files.remove(self.start.socket_path)
         self.recorder.prune()
@@ -136,6 +137,9 @@ class Supervisor(ABC):
     @abstractmethod
     async def work(self) -> Result | None:
         """The step, from its first report to its result. None ends it with no report."""
+
+    async def after_report(self) -> None:  # noqa: B027 (most have nothing to do)
+        """Has well under craned's 2 s."""
 
     def _methods(self) -> dict[str, rpc.Method]:
         methods: dict[str, rpc.Method] = {

@@ -1,72 +1,43 @@
 """The process that sees a job's end through, however its extern supervisor ends.
 
-It lives outside `crane/`, where craned does not look. It starts the Epilog inside the job, carries it out if
-it is still running when craned's patience nears its end, and drains the node if it fails.
+It lives outside `crane/`, where craned does not look. It runs the Epilog and drains the node if that fails,
+and it settles for supervisors that were killed.
 """
 
 import asyncio
-import fcntl
 import json
 import os
-import signal
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import cgroup
 from cgroup import Cgroup, CgroupError, Usage
 
 from ..engine.context import Context
-from ..engine.debts import setting_for
-from ..engine.hooks import Runner
 from ..engine.recovery import is_live, recover
 from ..errors import Problem
-from ..procs import linux, marks
-from ..procs.containment import CgroupContainer, attempts
+from ..procs import linux
+from ..procs.containment import CgroupContainer
 from ..procs.loop import run
 from ..procs.offload import first, readable
 from ..procs.reaper import Reaper
-from ..rules.environment import epilog_facts
-from ..rules.events import Activity, Observer, Observers
-from ..rules.outcome import SUCCESS, Signalled, Stage
+from ..rules.events import Observers
 from ..store import records, schema
 from ..store.directory import Directory, state_path
-from ..store.ledger import Ledger
+from ..store.ledger import Head, Ledger
+from . import gate
 from .ctld import Ctld
-from .handover import CLEAR, EPILOG_LOCKS, READY, Farewell, Orders
+from .epilog import JOIN_SECONDS, Epilog
+from .files import remove_leftovers
+from .handover import CLEAR, READY, Farewell, Orders
 from .handshake import ignore_signals
 from .log import Log
 
-JOIN_SECONDS = 0.1  # for a script that was just forked to have entered the job, so that it can be carried out
-CARRY_SECONDS = 5
-
-
-class _Progress(Observer):
-    """Follows the Epilog's scripts. A drain is held until it is known that the failure was the script's own."""
-
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self.running: Activity | None = None
-        self.evicted = False  # the last script may have been lost to craned's emptying of the job
-        self.drains: list[str] = []
-
-    def began(self, activity: Activity) -> None:
-        self.running = activity
-        self._log.began(activity)
-
-    def ended(self, activity: Activity) -> None:
-        self.running = None
-        self.evicted = activity.verdict.startswith(
-            (str(Signalled(signal.SIGKILL)), f"not started: cannot {Stage.CGROUP}")
-        )
-        self._log.ended(activity)
-
-    def notice(self, text: str) -> None:
-        self._log.notice(text)
-
-    def drain(self, reason: str) -> None:
-        self.drains.append(reason)
+OTHER_STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
+SUPERVISOR_EXIT_SECONDS = 5
+# Where systemd tracks a unit's processes: on v2; on a hybrid host; on v1.
+SYSTEMD_HIERARCHIES = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd")
 
 
 class Watch:
@@ -75,163 +46,148 @@ class Watch:
         self._log, self._reaper = Log(orders.node.log), Reaper()
         self._ctld = Ctld(self._reaper, orders.node, self._log)
         self._observer = Observers(self._log, self._ctld)
-        self._setting = setting_for(orders.epilog, None)
-        self._progress = _Progress(self._log)
         self._state: Directory | None = None
         with suppress(Problem):  # the supervisor has logged it
             self._state = Directory(state_path(None, os.environ))
+        self._epilog = Epilog(self._reaper, self._state, orders, self._log, self._observer)
 
     def _step(self) -> Cgroup | None:
-        """The extern step's cgroup, unless it is gone or a requeued job has made another."""
+        """The extern step's cgroup, unless its job's is gone or a requeued job has made another."""
         orders = self._orders
-        group = cgroup.reopen(orders.step_cgroup) if orders.step_cgroup else None
-        return group if group and tuple(group.inodes()) == orders.step_inodes else None
+        step = cgroup.reopen(orders.step_cgroup) if orders.step_cgroup else None
+        return step if step and tuple(step.parent.inodes()) == orders.job_inodes else None
 
     async def watch(self) -> None:
+        self._epilog.owe(prolog_ran=False)
+        await self._settle(own=False)  # what earlier jobs are owed comes before this one's Prolog
         self._writer.write(READY)
-        farewell, prolog_ran = None, False
-        with suppress(OSError, ValueError):
-            while not farewell and (line := await self._reader.readline()):
-                if (message := json.loads(line)) is None:
-                    prolog_ran = True
-                else:
-                    farewell = schema.load(Farewell, message)
-        if farewell:
+        if farewell := await self._listen():
             await self._after_shutdown(farewell)
         else:
-            self._log.write("error", "the extern supervisor was killed; the watcher ends the job here")
-            await self._wait_for_other_steps()
-            with self._holding_up_the_next_job():
-                await self._end_job(prolog_ran, None)
-        await self._sweep()
+            await self._after_kill()
+        if step := self._step():  # what the supervisor had no time for
+            context = Context(self._reaper, self._observer, Ledger(None, self._orders.job.id, 0, self._log))
+            context.left_behind(await CgroupContainer(step.child("user")).destroy())
+            if self._reader.at_eof() and self._step() and (system := step.child("system")).pids():
+                context.left_behind(await CgroupContainer(system).destroy())
         await self._ctld.settled()
+        self._epilog.strike()  # only now: a drain that died with us is made good by running it again
+
+    async def _listen(self) -> Farewell | None:
+        with suppress(OSError, ValueError):
+            while line := await self._reader.readline():
+                if (message := json.loads(line)) is not None:
+                    return schema.load(Farewell, message)
+                self._epilog.owe(prolog_ran=True)
+        return None
 
     async def _after_shutdown(self, farewell: Farewell) -> None:
         for reason in farewell.drains:
             self._ctld.drain(reason)
+        self._epilog.prolog_ran = farewell.prolog_ran
         supervisor_gone = asyncio.create_task(self._until_end_of_file())
-        if (step := self._step()) and time.monotonic() < farewell.carry_at - JOIN_SECONDS:
+        last_start = farewell.carry_at - JOIN_SECONDS
+        if (step := self._step()) and time.monotonic() < last_start:
             name = self._orders.cpuset_cgroup
             cpuset = cgroup.locate(name, ["cpuset"]) if name and cgroup.version() == 1 else None
-            self._setting.container = CgroupContainer(step.child("system"), cpuset)
-        with self._holding_up_the_next_job():
-            ending = asyncio.create_task(self._end_job(farewell.prolog_ran, farewell.exit_status))
-            await first(ending, supervisor_gone, timeout=farewell.carry_at - JOIN_SECONDS - time.monotonic())
-            await self._carry_out(ending)
+            self._epilog.start_inside(CgroupContainer(step.child("system"), cpuset))
+        with self._epilog.holding_up_the_next_job():
+            ending = asyncio.create_task(self._end_job(farewell.exit_status))
+            await first(ending, supervisor_gone, timeout=last_start - time.monotonic())
+            await self._epilog.carry_out()
             self._writer.write(CLEAR)
             await ending
-        await first(supervisor_gone, timeout=CARRY_SECONDS)
+        await first(supervisor_gone, timeout=SUPERVISOR_EXIT_SECONDS)
+        await self._settle_own_job()  # it may have been killed meanwhile
+
+    async def _after_kill(self) -> None:
+        """craned may not have noticed, so the job can go on for as long as its other steps do."""
+        self._log.write("error", "the extern supervisor was killed; the watcher ends the job here")
+        while await self._wait_for_other_steps(None):
+            pass
+        if step := self._step():
+            gate.mark_ended(step.parent)
+        with self._epilog.holding_up_the_next_job():
+            await self._end_job(None)
 
     async def _until_end_of_file(self) -> None:
         with suppress(OSError):
             await self._reader.read()
 
-    async def _carry_out(self, ending: asyncio.Task[None]) -> None:
-        inside, self._setting.container = self._setting.container, None
-        home, activity = cgroup.current(), self._progress.running
-        if not (inside and home and activity):
-            return
-        self._log.write("info", f"{activity.title} is still running; carrying it out of the job")
-        for _ in range(2):
-            async for _ in attempts(CARRY_SECONDS):
-                if not (family := marks.find(activity.mark.__eq__, activity.pids) & inside.pids()):
-                    break
-                for pid in family:
-                    with suppress(CgroupError):  # it has exited
-                        home.adopt(pid)
-            await first(ending, timeout=max(0.0, activity.started + JOIN_SECONDS - time.time()))
+    async def _wait_for_other_steps(self, timeout: float | None) -> bool:
+        """Until the supervisors that the job has now are gone. False if it has none."""
+        pids: set[int] = set()
+        with suppress(OSError, CgroupError):
+            if step := self._step():
+                names = [name for name in os.listdir(step.parent.directory) if name.startswith("step_")]
+                for name in set(names) - {"step_0"}:
+                    pids |= step.parent.child(name).child("system").pids()
+        if pids:
+            await asyncio.wait([asyncio.create_task(_until_exit(pid)) for pid in pids], timeout=timeout)
+        return bool(pids)
 
-    async def _wait_for_other_steps(self) -> None:
-        """The job can outlive its extern supervisor, and its Epilog must not run under it."""
-        while step := self._step():
-            job = step.parent
-            with suppress(OSError):
-                names = [
-                    name
-                    for name in os.listdir(job.directory)
-                    if name.startswith("step_") and name != "step_0"
-                ]
-                if pids := [pid for name in names for pid in job.child(name).child("system").pids()]:
-                    await _until_exit(pids[0])
-                    continue
-            return
-
-    @contextmanager
-    def _holding_up_the_next_job(self) -> Iterator[None]:
-        name, locks, fd = f"{self._orders.job.id}-{os.getpid()}", None, None
-        try:
-            if self._state and self._orders.epilog.scripts:
-                locks = self._state.child(EPILOG_LOCKS)
-                # A waiter that opened it before we locked it has removed it.
-                while fd is None or not os.fstat(fd).st_nlink:
-                    fd = locks.open_lock(name)
-                    fcntl.flock(fd, fcntl.LOCK_EX)
-        except (Problem, OSError) as problem:
-            self._log.notice(f"the next job will not wait for this Epilog: {problem}")
-        try:
-            yield
-        finally:
-            if locks and fd is not None:
-                locks.remove(name)
-                os.close(fd)
-
-    async def _end_job(self, prolog_ran: bool, exit_status: int | None) -> None:
-        job, epilog, state = self._orders.job, self._orders.epilog, self._state
-        usage, jobs = Usage(), None
-        with suppress(CgroupError):
-            usage = step.parent.usage() if (step := self._step()) else usage
+    async def _end_job(self, exit_status: int | None) -> None:
+        job_id, usage = self._orders.job.id, self._usage()
+        # cranectld ends the extern step when the primary one is over, without waiting for the rest.
+        if await self._wait_for_other_steps(OTHER_STEPS_SECONDS) and self._step():
+            usage = self._usage()
+        await self._settle_own_job()
         with suppress(Problem, OSError):
-            if state:
-                await recover(
-                    self._reaper, state, self._observer, lambda h: h.under_craned and h.job.id == job.id
-                )
-                jobs = state.child("jobs")
-                steps = records.steps_of(jobs, job.id)
-                if exit_status is None and records.PRIMARY in steps:
-                    exit_status = steps[records.PRIMARY].exit_code
-                times = [step.cpu_seconds for step in steps.values() if step.cpu_seconds is not None]
-                if usage.cpu_seconds is None and times:
-                    usage = usage._replace(cpu_seconds=sum(times))
-        if not epilog.scripts:
-            return
-        env = {**epilog.env, **epilog_facts(prolog_ran, exit_status, usage)}
-        recorder = records.Recorder.begin(jobs, job, records.WATCHER, self._log)
-        ledger, progress = Ledger(None, job.id, 0, self._log), self._progress
-        runner = Runner(Context(self._reaper, Observers(recorder, progress), ledger))
-        for script in epilog.scripts:
-            inside = self._setting.container
-            await runner.run([script], self._setting, lambda _: env)
-            if inside and progress.evicted and (self._reader.at_eof() or not self._step()):
-                self._log.notice(f"craned emptied the job under {script.path}; running it again outside")
-                self._setting.container = None
-                progress.drains.clear()
-                await runner.run([script], self._setting, lambda _: env)
-            while progress.drains:
-                self._observer.drain(progress.drains.pop(0))
-        recorder.finish(SUCCESS, usage)
+            steps = records.steps_of(self._state.child("jobs"), job_id) if self._state else {}
+            if exit_status is None and records.PRIMARY in steps:
+                exit_status = steps[records.PRIMARY].exit_code
+            times = [step.cpu_seconds for step in steps.values() if step.cpu_seconds is not None]
+            if usage.cpu_seconds is None and times:
+                usage = usage._replace(cpu_seconds=sum(times))
+        await self._epilog.run(exit_status, usage, lambda: self._reader.at_eof() or not self._step())
 
-    async def _sweep(self) -> None:
-        """What the supervisor had no time for, and the debts of other jobs that nobody has settled."""
-        if step := self._step():
-            context = Context(self._reaper, self._observer, Ledger(None, self._orders.job.id, 0, self._log))
-            context.left_behind(await CgroupContainer(step.child("user")).destroy())
-            if self._reader.at_eof() and self._step() and (system := step.child("system")).pids():
-                context.left_behind(await CgroupContainer(system).destroy())
-        if state := self._state:
-            with suppress(Problem, OSError):
-                await recover(
-                    self._reaper, state, self._observer, lambda h: h.under_craned and not is_live(state, h)
-                )
+    def _usage(self) -> Usage:
+        with suppress(CgroupError):
+            if step := self._step():
+                return step.parent.usage()
+        return Usage()
+
+    async def _settle_own_job(self) -> None:
+        remove_leftovers(self._orders.job.id, self._orders.script_dir, None)
+        await self._settle(own=True)
+
+    async def _settle(self, *, own: bool) -> None:
+        """For the killed supervisors of our job, or of jobs that are over."""
+        if not (state := self._state):
+            return
+
+        def wanted(head: Head) -> bool:
+            ours = head.job.id == self._orders.job.id
+            return head.under_craned and (ours if own else not is_live(state, head))
+
+        with suppress(Problem, OSError):
+            await recover(self._reaper, state, self._observer, wanted)
 
 
 async def _until_exit(pid: int) -> None:
-    try:
-        fd = os.pidfd_open(pid)
-    except OSError:  # it has, or the kernel is older than 5.3
-        await asyncio.sleep(1)
-        return
-    await readable(fd)
-    os.close(fd)
+    identity = linux.process_identity(pid)
+    while identity and linux.process_identity(pid) == identity:
+        try:
+            fd = os.pidfd_open(pid)
+        except OSError:  # it has just exited, or the kernel is older than 5.3
+            await asyncio.sleep(0.2)
+        else:
+            await readable(fd)
+            os.close(fd)
+            return
+
+
+def _leave_craneds_unit() -> None:
+    """Or stopping craned would wait for us, and then kill us and a running Epilog."""
+    with open("/proc/self/cgroup", "rb") as file:
+        if b".service" not in file.read():
+            return
+    for hierarchy in SYSTEMD_HIERARCHIES:
+        if os.path.exists(f"{hierarchy}/cgroup.procs"):
+            with suppress(CgroupError):
+                own = cgroup.reopen({"": f"{hierarchy}/csupervisor"})
+                own.create(exist_ok=True)
+                own.adopt(os.getpid())
 
 
 async def main() -> int:
@@ -240,6 +196,7 @@ async def main() -> int:
     orders = schema.load(Orders, json.loads(await reader.readline()))
     linux.set_title(f"csupervisor: [{orders.job.id}.0] watcher")
     linux.shield_from_oom_killer()
+    _leave_craneds_unit()
     await Watch(orders, reader, writer).watch()
     return 0
 

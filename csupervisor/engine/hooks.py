@@ -142,10 +142,14 @@ class Runner:
         ooms = setting.container.oom_kills() if setting.container else 0
         launch = setting.launch(activity.mark)._replace(argv=[script.path], env=env)
         outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
-        # A task can remove its directory, and its prologs can overfill its environment. Epilogs are owed still.
+        # An epilog is owed even if its directory or cgroup is gone, or its prologs have overfilled its environment.
+        placed = launch.join
         while not TRAITS[script.hook].is_prolog and (plainer := _plainer(launch, outcome)) != launch:
             launch = plainer
             outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
+
+        if placed and not launch.join:  # so no cgroup will take what it has left
+            await self._stop(capture.child, launch.mark)
 
         verdict = str(outcome)
         if outcome != OK and setting.container and setting.container.oom_kills() > ooms:
@@ -199,6 +203,12 @@ def _plainer(launch: Launch, outcome: Outcome) -> Launch:
     """The launch without what kept it from starting, where that can be done without."""
     if _lacks_directory(outcome):
         return launch._replace(cwd="/")
+    if (
+        isinstance(outcome, NotStarted)
+        and outcome.stage is Stage.CGROUP
+        and outcome.errno in (errno.ENOENT, errno.ENODEV)
+    ):
+        return launch._replace(join=())
     if isinstance(outcome, NotStarted) and outcome.errno == errno.E2BIG:
         smallest_first = sorted(launch.env.items(), key=lambda item: len(item[0]) + len(item[1]))
         totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)

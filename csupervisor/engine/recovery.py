@@ -96,6 +96,9 @@ class _Estate:
         await self._end_processes()
         ledger.try_put(HEAD, head._replace(families=(*head.families, marks.FAMILY)), durable=True)
         usage = self._group.usage() if self._group else Usage()
+        if self._group and head.under_craned:  # craned is about to empty it, so epilogs run outside
+            context.left_behind(await CgroupContainer(self._group).destroy())
+            self._group = None
         for key in [*ledger.entries("step-"), *ledger.entries("crun-"), Hook.EPILOG, Hook.CTLD_EPILOG]:
             try:
                 if debt := ledger.get(key, Debt):
@@ -141,7 +144,7 @@ class _Estate:
     async def _end_processes(self) -> None:
         if self._group:
             await kill_all(self._group.pids, self._group.kill)  # survivors are named when it is destroyed
-        if survivors := await kill_all(lambda: marks.find(self._is_theirs)):
+        if survivors := await kill_all(lambda: marks.find(self._is_theirs, anywhere=True)):
             self._context.left_behind(marks.describe(survivors))
 
     def _container(self, paths: dict[str, str] | None, child: str = "") -> Container:

@@ -86,8 +86,7 @@ class Step:
                 await asyncio.sleep(0)  # a wide step must not keep requests and signals waiting
             await asyncio.gather(*running)
             self.usage = self._user.usage()
-        finally:
-            self._stop_clock()
+        finally:  # the clock runs on: the door may still be waiting to deliver output
             self._context.left_behind(await self._user.destroy())
             self._context.ledger.drop(self._debt)
         return combine(self._results) if self._results or not refusal else refusal

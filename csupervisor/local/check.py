@@ -75,6 +75,9 @@ def _rules(script: Script, config: Config) -> Iterator[Finding]:
     elif script.hook is Hook.EPILOG and header.on_failure == "fail":
         message = "in a cluster an Epilog cannot fail its job, so `fail` only spares the node"
         yield Finding("warning", script.path, first, message, "write warn or drain")
+    if header.on_failure == "drain" and script.hook not in ROOT_HOOKS:
+        message = f"{script.hook} runs as the job's user, so any user can make it fail and drain the node"
+        yield Finding("warning", script.path, first, message, "write fail, or make the test in the Prolog")
 
 
 def _exposed(config: Config) -> Iterator[Finding]:

@@ -165,7 +165,7 @@ def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:
     def output(option: str, fd: int, task_id: int) -> Stream:
         if option in ("/dev/stdout", "/dev/stderr"):  # opened by the task, they would mean its own
             return caller.streams[1 if option == "/dev/stdout" else 2]
-        route = patterns.route(option, task_id)
+        route = patterns.route(option, task_id, len(spec.tasks))
         if route is None:
             return output_file(patterns.expand(option, spec, task_id), append=False)
         return fd if route is patterns.Route.FORWARD else None

@@ -2,13 +2,14 @@
 
 import os
 
-from .. import siteconfig
+from .. import siteconfig, sockets
 from ..engine.recovery import recover
 from ..errors import Problem
 from ..procs.reaper import Reaper
 from ..rules.events import Observers
 from ..rules.outcome import Code, failure
 from ..store.directory import Directory, state_path
+from ..store.ledger import census
 from . import placement, plan
 from .admission import NO_CGROUPS, admit, refuse_if_drained
 from .config import Config, InRun, interpret
@@ -49,7 +50,10 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
     stop = Cancellation(caller.stop_signal)
     for number in cancel_signals():
         reaper.signals.handle(number, stop.on_signal)
-    await recover(reaper, state, Observers(console, Drains(state, console)))
+    # What is owed under craned is left to its next job, which can drain the cluster's node.
+    await recover(
+        reaper, state, Observers(console, Drains(state, console)), lambda head: not head.under_craned
+    )
     refuse_if_drained(state, request)
     if stop.ending.done():
         return stop.judge(None).exit_status
@@ -82,6 +86,7 @@ async def recover_jobs(state: Directory) -> int:
     for number in cancel_signals():
         reaper.signals.handle(number, lambda _: console.notice("epilogs are never cut short; please wait"))
     settled, stuck = await recover(reaper, state, Observers(console, Drains(state, console)))
+    settled += len(sockets.remove_dead(census(state)[0]))
     if not settled and not stuck:
         console.notice("nothing to recover")
     return 1 if stuck else 0

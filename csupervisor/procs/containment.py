@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import signal
 import time
@@ -31,18 +32,32 @@ _unkillable: set[int] = set()  # waited for once; the step and the job around th
 
 
 async def kill_all(pids: Callable[[], set[int]], kill: Callable[[], None] | None = None) -> set[int]:
-    """SIGKILL until there are no more, for a bounded time. Returns the survivors."""
+    """SIGKILL until there are no more, for a bounded time. Returns those that SIGKILL does not end."""
+    killed_at: dict[int, float] = {}
     async for _ in attempts(KILL_WAIT_SECONDS):
         if not (left := pids()):
             return left
+        killed_at = {pid: killed_at.get(pid, time.monotonic()) for pid in left}
         if kill:
             kill()
         else:
             send(left, signal.SIGKILL)
         if left <= _unkillable:
-            break
-    _unkillable.update(left := pids())
-    return left
+            return left
+    # One that has only just appeared says nothing about the node, and any user can make those.
+    survivors = {
+        pid for pid in pids() if killed_at.get(pid, math.inf) < time.monotonic() - KILL_WAIT_SECONDS / 2
+    }
+    _unkillable.update(survivors)
+    return survivors
+
+
+class _Strays:
+    """Orphans that have lost their mark could be any running step's, so the last of those takes them."""
+
+    def __init__(self) -> None:
+        self.claimants: set[Container] = set()
+        self.older: set[int] = set()
 
 
 class Container:
@@ -53,7 +68,7 @@ class Container:
     def __init__(self, reaper: Reaper, parent: "Container | None" = None) -> None:
         self._reaper, self._parent = reaper, parent
         self._marks: set[int] = set()
-        self._older_orphans: set[int] | None = None
+        self._strays: _Strays = parent._strays if parent else _Strays()
 
     def child(self, name: str) -> "Container":
         return Container(self._reaper, self)
@@ -77,14 +92,15 @@ class Container:
         orphans = self._reaper.orphans() if self._marks else set()
         if not roots and not orphans:
             return set()
-        strays = (
-            () if self._older_orphans is None else filter(marks.is_unmarked, orphans - self._older_orphans)
-        )
+        last = self._strays.claimants == {self}
+        strays = filter(marks.is_unmarked, orphans - self._strays.older) if last else ()
         return marks.find(self._marks.__contains__, [*(roots or ()), *strays])
 
     def claim_strays(self) -> None:
         """From now on, an orphan that comes to us without a mark counts as being in here."""
-        self._older_orphans = self._reaper.orphans()
+        if not self._strays.claimants:
+            self._strays.older = self._reaper.orphans()
+        self._strays.claimants.add(self)
 
     def kill(self) -> None:
         pids = self.pids()
@@ -102,7 +118,9 @@ class Container:
 
     async def destroy(self) -> str:
         """Kill what is in it and remove it. Returns what could not be got rid of, in words."""
-        return marks.describe(left) if (left := await kill_all(self.pids, self.kill)) else ""
+        left = await kill_all(self.pids, self.kill)
+        self._strays.claimants.discard(self)
+        return marks.describe(left) if left else ""
 
 
 class CgroupContainer(Container):

@@ -14,6 +14,8 @@ from contextlib import suppress
 from functools import cache
 from itertools import count
 
+from ..rules.text import printable
+
 RLIMIT_LOCKS = 10
 _SERIAL_BITS = 24
 _IN_JOB = 1 << _SERIAL_BITS
@@ -72,16 +74,24 @@ def is_unmarked(pid: int) -> bool:
     return mark is not None and mark >> (_SERIAL_BITS + 1) != FAMILY >> (_SERIAL_BITS + 1)
 
 
-def find(wanted: Callable[[int], bool], roots: Iterable[int] = ()) -> set[int]:
-    """`roots`, the live processes that have a wanted mark, and the descendants of both."""
-    worn, children = _snapshot()
-    found: set[int] = set()
-    pending = [*roots, *(pid for pid, mark in worn.items() if wanted(mark))]
+def _with_descendants(pids: Iterable[int]) -> set[int]:
+    children, found, pending = _snapshot()[1], set(), list(pids)
     while pending:
         if (pid := pending.pop()) not in found:
             found.add(pid)
             pending += children.get(pid, [])
     return found
+
+
+def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), *, anywhere: bool = False) -> set[int]:
+    """`roots`, the live processes that have a wanted mark, and the descendants of both.
+
+    Anyone can copy a mark, so only our own descendants count unless `anywhere`.
+    """
+    marked = [pid for pid, mark in _snapshot()[0].items() if wanted(mark)]
+    if marked and not anywhere:
+        marked = list(_with_descendants([os.getpid()]).intersection(marked))
+    return _with_descendants([*roots, *marked])
 
 
 def describe(pids: Iterable[int], most: int = 5) -> str:
@@ -91,8 +101,10 @@ def describe(pids: Iterable[int], most: int = 5) -> str:
     ordered, named = sorted(pids), []
     for pid in ordered[:most]:
         try:
-            process = psutil.Process(pid)  # not its command line: reading that blocks on a stuck process
-            named.append(f"pid {pid} ({process.name()}, state {process.status()})")
-        except psutil.Error:
+            # Not psutil's name(), which may read the command line; that blocks on a stuck process.
+            with open(f"/proc/{pid}/comm", "rb") as file:
+                name = printable(file.read().rstrip(b"\n"))
+            named.append(f"pid {pid} ({name}, state {psutil.Process(pid).status()})")
+        except (OSError, psutil.Error):
             named.append(f"pid {pid}")
     return ", ".join(named) + (f" and {len(ordered) - most} more" if len(ordered) > most else "")

@@ -1,5 +1,6 @@
 """The variables of tasks and hooks."""
 
+import os
 from collections.abc import Collection, Mapping
 
 from cgroup import Usage
@@ -8,6 +9,7 @@ from .directives import changed
 from .hooks import TRAITS, Hook
 from .spec import Job, StepSpec, User
 
+MAX_TOLD_BYTES = 100_000
 UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
 
 
@@ -54,7 +56,15 @@ def _told(job: Job, hook: Hook) -> dict[str, str | None]:
         told["SLURM_JOB_USER"] = user.name or None
         told["SLURM_JOB_UID"] = str(user.uid)
         told["SLURM_SCRIPT_CONTEXT"] = traits.slurm_context
-    return told
+    return _fit_for_exec(told)
+
+
+def _fit_for_exec(env: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Users choose some of these values. One that exec refuses would fail root's hook, and drain the node."""
+    return {
+        name: None if value and ("\0" in value or len(os.fsencode(value)) > MAX_TOLD_BYTES) else value
+        for name, value in env.items()
+    }
 
 
 def task_hook_env(
@@ -65,7 +75,7 @@ def task_hook_env(
 
 def node_hook_env(job: Job, hook: Hook, account: User) -> dict[str, str]:
     """For node and controller hooks: no PATH, and nothing that the submitter chose."""
-    return changed({**job.env, "HOME": account.home, "USER": account.name}, _told(job, hook))
+    return changed({"HOME": account.home, "USER": account.name}, _fit_for_exec(job.env) | _told(job, hook))
 
 
 def epilog_facts(prolog_ran: bool, exit_status: int | None, usage: Usage) -> dict[str, str]:

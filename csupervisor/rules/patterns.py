@@ -59,14 +59,14 @@ def _substitute(pattern: str, step: StepSpec, task_id: int) -> str:
     return re.sub(_TOKEN, value, pattern)
 
 
-def route(option: str, task_id: int) -> Route | None:
+def route(option: str, task_id: int, total_tasks: int) -> Route | None:
     """Where `all`, `none` or a task id sends one task's stream. None: the option is a file pattern."""
-    if option in ("", "all"):
+    if option.lower() in ("", "all"):
         return Route.FORWARD
-    if option == "none":
+    if option.lower() == "none":
         return Route.NULL
-    if option.isascii() and option.isdigit():
-        return Route.FORWARD if option.lstrip("0") == str(task_id).lstrip("0") else Route.NULL
+    if option.isascii() and option.isdigit() and len(option) < 20 and int(option) < total_tasks:
+        return Route.FORWARD if int(option) == task_id else Route.NULL
     return None
 
 

@@ -167,11 +167,11 @@ def census(state: Directory) -> tuple[set[int], set[int]]:
     return live, dead
 
 
-def abandoned(state: Directory, log: Observer) -> Iterator[Ledger]:
+def abandoned(state: Directory, log: Observer, only_job: int | None = None) -> Iterator[Ledger]:
     """The ledgers of dead supervisors. Each is ours alone until the next is asked for."""
     owed = state.child("owed")
     for job_id, family in owners(owed):
-        if family != marks.FAMILY and _try_lock(state, family):
+        if family != marks.FAMILY and only_job in (None, job_id) and _try_lock(state, family):
             try:
                 yield Ledger(owed, job_id, family, log)
             finally:

@@ -88,9 +88,9 @@ def steps_of(jobs: Directory, job_id: int) -> dict[str, Record]:
     """The ordinary steps, by id, of the last job under craned to have had this id."""
     found: dict[str, Record] = {}
     for name in reversed(listing(jobs)):
-        if name.job_id == job_id and not (name.part.isdecimal() and name.part != EXTERN):
+        if name.job_id == job_id and name.part in (EXTERN, WHOLE_JOB):
             break
-        if name.job_id == job_id and (record := jobs.read(name.file, Record)):
+        if name.job_id == job_id and name.part != WATCHER and (record := jobs.read(name.file, Record)):
             found[name.part] = record
     return found
 
@@ -136,7 +136,7 @@ class Recorder(Observer):
 
     def _note(self, a: Activity) -> None:
         self._output_left -= sum(map(len, a.output))
-        output = tuple(a.output if self._output_left > 0 or a.task is None else ())
+        output = tuple(a.output if self._output_left > 0 or a.step is None else ())
         script, user = printable(a.script, 200), printable(a.user)
         self._entries[a] = Entry(
             a.hook, script, user, a.step, a.task, a.started, a.seconds, a.verdict, a.failed, a.effect, output

@@ -8,19 +8,26 @@ from ...engine.streams import Streams
 from ...errors import Problem
 from ...rules.outcome import Code, Result, failure
 from ...rules.spec import StepSpec
+from ...rules.text import message
 from ..frame import Io
 from ..settings import NodeSettings
 from .inbox import Inbox
 from .link import Link
-from .outbox import Outbox
+from .outbox import Outbox, Type
 from .tasks import ForwardedStreams
 
 
 async def attach(
     stack: AsyncExitStack, context: Context, spec: StepSpec, io: Io, node: NodeSettings, stop: Stop
-) -> tuple[Streams, dict[str, str], Result | None]:
-    """The streams, variables for the tasks, and why the step cannot run. Leaving `stack` flushes and closes."""
-    outbox, inbox = Outbox(), Inbox()
+) -> tuple[Link, Streams, dict[str, str], Result | None]:
+    """Returns variables for the tasks too, and why the step cannot run. Leaving `stack` flushes and closes."""
+    outbox = Outbox()
+
+    def complain(text: str) -> None:
+        context.observer.notice(text)
+        outbox.write(Type.STDERR, 0, message(text))
+
+    inbox = Inbox(complain)
     env: dict[str, str] = {}
     refusal = None
     try:
@@ -28,7 +35,7 @@ async def attach(
     except Problem as problem:
         refusal = failure(Code.PREPARATION, str(problem))
         streams = ForwardedStreams(spec, io._replace(input="", output="", error=""), outbox, inbox)
-    link = Link(context, spec, io.cfored, node, stop, outbox, inbox)
+    link = Link(context, spec, io, node, stop, outbox, inbox)
     stack.push_async_callback(link.close)
     stack.push_async_callback(streams.flushed)
     if io.x11 and not (spec.refusal or refusal):
@@ -38,4 +45,4 @@ async def attach(
             env = await set_up(stack, context.reaper, spec.job.user, io.x11, outbox, inbox)
         except (OSError, ValueError) as error:
             refusal = failure(Code.PREPARATION, f"cannot set up X11: {error}")
-    return streams, env, refusal
+    return link, streams, env, refusal

@@ -21,8 +21,9 @@ from ...rules.outcome import Ending, Status
 from ...rules.spec import StepSpec
 from .. import rpc
 from ..dial import dial
+from ..frame import Io
 from ..messages import kind, make
-from ..settings import NodeSettings, retry_seconds
+from ..settings import CFORED_LOST, NodeSettings, retry_seconds
 from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 
@@ -30,6 +31,9 @@ PORT = 10012
 METHOD = "/crane.grpc.CraneForeD/StepIOStream"
 GAP_SECONDS = 0.025
 STATUS_GAP_SECONDS = 0.010
+PEERS_SECONDS = 1
+MOST_SHARERS = 32
+LINGER_SECONDS = 0.8
 REPLY_SECONDS = 10
 STALL_SECONDS = 10  # once the step has been told to end
 LONGEST_PAUSE_SECONDS = 8
@@ -47,24 +51,34 @@ class Link:
         self,
         context: Context,
         spec: StepSpec,
-        host: str,
+        io: Io,
         node: NodeSettings,
         stop: Stop,
         outbox: Outbox,
         inbox: Inbox,
     ) -> None:
-        self._context, self._spec, self._host, self._node = context, spec, host, node
+        self._context, self._spec, self._io, self._node = context, spec, io, node
         self._stop, self._outbox, self._inbox = stop, outbox, inbox
         self._last_heard = time.monotonic()  # when cfored last took something
-        self._registered = self._leaving = False
+        self._registered = self._leaving = self.given_up = False
+        self._registrations = 0
+        loop = asyncio.get_running_loop()
+        self._lingering, self._released = loop.create_future(), loop.create_future()
         self._running = asyncio.create_task(self._run())
         self._guard = asyncio.create_task(self._guard_against_stall())
 
     async def close(self) -> None:
         """Returns when everything has been sent, or cfored has been given up."""
         self._outbox.close()
-        await first(self._running)
+        await first(self._running, self._lingering)
         self._guard.cancel()
+
+    async def leave_late(self) -> None:
+        """After the step's last report; see `_send`."""
+        if self._lingering.done():
+            await first(self._running, timeout=LINGER_SECONDS)
+            self._released.set_result(None)
+            await first(self._running, timeout=0.2)
 
     async def _run(self) -> None:
         notice, pause = self._context.observer.notice, 0.25
@@ -82,10 +96,9 @@ class Link:
                 left = lost_at + retry_seconds() - time.monotonic()
                 if left <= 0:
                     notice(f"giving cfored up, and the output that it has not had: {why}")
-                    ending = Ending(
-                        Status.Failed, self._spec.stop_signal, GRACE_SECONDS, "Cfored connection failure"
-                    )
+                    ending = Ending(Status.Failed, self._spec.stop_signal, GRACE_SECONDS, CFORED_LOST)
                     self._stop.end(ending)
+                    self.given_up = True
                     return
                 notice(f"no stream to cfored; trying for {left:.0f} s: {why}")
                 await asyncio.sleep(min(pause, left))
@@ -107,7 +120,7 @@ class Link:
             )
 
     async def _connection(self) -> None:
-        channel = await dial(self._context.reaper, self._host, PORT, self._node.tls)
+        channel = await dial(self._context.reaper, self._io.cfored, PORT, self._node.tls)
         try:
             async with (
                 asyncio.timeout(REPLY_SECONDS) as limit,
@@ -124,6 +137,7 @@ class Link:
                 await self._receive(stream, until=Reply.REGISTERED)  # crun can crash on output before this
                 limit.reschedule(None)
                 self._registered = True
+                self._registrations += 1
                 receiver = asyncio.create_task(self._receive(stream, until=Reply.UNREGISTERED))
                 sender = asyncio.create_task(self._send(stream))
                 try:
@@ -155,11 +169,15 @@ class Link:
 
     async def _send(self, stream: Stream[Any, Any]) -> None:
         outbox, previous = self._outbox, Type.REGISTER
+        # A step's nodes share the queue, and cfored passes nothing on until all of them are registered at once.
+        sharers = min(self._io.nodes, MOST_SHARERS)
+        if sharers > 1:
+            await asyncio.sleep(PEERS_SECONDS + GAP_SECONDS * (self._spec.node_index % sharers))
         self._last_heard = time.monotonic()
         while True:
             item = await outbox.peek()
             gap = STATUS_GAP_SECONDS if item and item.type is previous is Type.EXIT else GAP_SECONDS
-            await asyncio.sleep(self._last_heard + gap - time.monotonic())
+            await asyncio.sleep(self._last_heard + gap * sharers - time.monotonic())
             if item is None:
                 break
             outbox.seal(item)
@@ -167,6 +185,11 @@ class Link:
             outbox.sent()
             previous, self._last_heard = item.type, time.monotonic()
         self._leaving = True  # registering again after this could crash cfored
+        if self._registrations > 1 and self._stop.ending.done():
+            # cfored saw our first stream break, and had the step cancelled. It survives the end of a second
+            # stream only once it has forgotten the step, which is after our last report.
+            self._lingering.set_result(None)
+            await first(self._released)
         await stream.send_message(make("ToCfored", type=Type.UNREGISTER, unregister={}), end=True)
 
     def _message(self, item: Item) -> Any:

@@ -47,7 +47,7 @@ class Outbox:
             self.items.append(item)
             self._changed.set()
 
-    def _write(self, type: Type, id: int, data: bytes) -> None:
+    def write(self, type: Type, id: int, data: bytes) -> None:
         if self._discarding:
             return
         item = self._growing.get((type, id))
@@ -77,7 +77,7 @@ class Outbox:
                     return
                 if not data:
                     return
-                self._write(type, id, data)
+                self.write(type, id, data)
                 allowance -= len(data) * over.done()
                 await asyncio.sleep(0)
         finally:

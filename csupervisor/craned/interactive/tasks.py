@@ -19,6 +19,7 @@ from .outbox import Item, Outbox, Type
 class ForwardedStreams(Streams):
     def __init__(self, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
         self._spec, self._pty, self._outbox, self._inbox = spec, io.pty, outbox, inbox
+        self._total_tasks = io.total_tasks
         self._forwarded: dict[int, list[bool]] = {}
         plan: dict[int, Stdio] = {}
         for task_id in spec.tasks:
@@ -41,7 +42,7 @@ class ForwardedStreams(Streams):
 
     def _route(self, option: str, task_id: int) -> Route | str:
         """A path is a file on this node. crun opens any other file itself."""
-        if route := patterns.route(option, task_id):
+        if route := patterns.route(option, task_id, self._total_tasks):
             return route
         return (
             patterns.expand(option, self._spec, task_id) if patterns.is_node_local(option) else Route.FORWARD
