@@ -138,6 +138,10 @@ class CranedTrial(Trial):
 
     def settle(self):
         self.wait_for_supervisors()
+        if self.plan.planted and (step := self.supervisors.get(1)) and step.killed and not step.reports:
+            if step.script.is_symlink():  # it died before it could find our trap
+                step.script.unlink()
+            step.script.parent.chmod(0o755)
         # With no Epilog there is no watcher, and before Running there may be none yet.
         if self.struck == "kill-extern" and not (self.job.epilogs and self.was_running):
             self.witness.note("recover", "job")
