@@ -144,6 +144,8 @@ class CranedTrial(Trial):
             step.script.parent.chmod(0o755)
         # With no Epilog there is no watcher, and before Running there may be none yet.
         if self.struck == "kill-extern" and not (self.job.epilogs and self.was_running):
+            # A socket younger than a second is spared: its supervisor may be about to listen.
+            time.sleep(max(0, self.job.extern.ready_at + 1.1 - time.monotonic()))
             self.witness.note("recover", "job")
             self.node.command("recover")
         self.drains = self.node.cranectld.drains
