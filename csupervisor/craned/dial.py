@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-import ssl
+from typing import TYPE_CHECKING
 
 from grpclib.client import Channel
 from grpclib.config import Configuration
@@ -13,6 +13,9 @@ from ..procs.offload import call
 from ..procs.reaper import Reaper
 from .rpc import CODEC
 from .settings import Tls
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 RESOLVE_SECONDS = 15
 CONNECT_SECONDS = 5
@@ -48,7 +51,9 @@ def _resolve(name: str, short_name: str) -> bytes:
     return " ".join(dict.fromkeys(str(entry[4][0]) for entry in found)).encode()
 
 
-def _context(tls: Tls) -> ssl.SSLContext:
+def _context(tls: Tls) -> "SSLContext":
+    import ssl  # a supervisor has it only in a TLS cluster
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
     # The daemons share one certificate, which craned trusts as it is, whoever signed it.

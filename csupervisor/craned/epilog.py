@@ -1,10 +1,8 @@
 """A RunInJob Epilog, as the watcher runs it: begun inside the job, and carried out before craned empties that."""
 
-import asyncio
 import fcntl
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,9 +13,8 @@ from ..engine.context import Context
 from ..engine.debts import setting_for
 from ..engine.hooks import Runner
 from ..errors import Problem
-from ..procs import marks
-from ..procs.containment import Container, attempts
-from ..procs.linux import boot_id
+from ..procs import linux, marks
+from ..procs.containment import Attempts, Container
 from ..procs.reaper import Reaper
 from ..rules.environment import epilog_facts
 from ..rules.events import Activity, Observer, Observers
@@ -29,7 +26,6 @@ from ..store.records import WATCHER, Recorder
 from .handover import EPILOG_LOCKS, Orders
 from .log import Log
 
-JOIN_SECONDS = 0.1  # for a script that was just forked to have entered the job, so that it can be carried out
 CARRY_SECONDS = 5
 
 
@@ -54,7 +50,7 @@ class Epilog(Observer):
         self._ledger.try_put(HEAD, self._head(self._ledger.family, self._recorder.file), durable=True)
 
     def _head(self, family: int, record: str) -> Head:
-        return Head(self._job, boot_id(), (family,), under_craned=True, cgroup={}, record=record)
+        return Head(self._job, linux.boot_id(), (family,), under_craned=True, cgroup={}, record=record)
 
     def owe(self, *, prolog_ran: bool) -> None:
         """Write it down, for the next job's watcher to run if we are killed or the node goes down."""
@@ -118,14 +114,17 @@ class Epilog(Observer):
         if not (inside and home and activity):
             return
         self._log.write("info", f"{activity.title} is still running; carrying it out of the job")
-        await asyncio.sleep(min(JOIN_SECONDS, activity.started + JOIN_SECONDS - time.time()))
-        async for _ in attempts(CARRY_SECONDS):
-            if not (family := marks.find(activity.mark.__eq__, activity.pids) & inside.pids()):
+        async for _ in Attempts(CARRY_SECONDS):
+            if self._running is not activity:
+                return
+            entering = any(map(linux.is_before_exec, activity.pids))  # it may not have joined the job yet
+            family = marks.among(inside.pids(), activity.mark, activity.pids)
+            if not family and not entering:
+                self._exposed = not any(map(linux.process_identity, activity.pids))  # we came too late
                 return
             for pid in family:
                 with suppress(CgroupError):  # it has exited
                     home.adopt(pid)
-                    self._exposed &= pid not in activity.pids
 
     @contextmanager
     def holding_up_the_next_job(self) -> Iterator[None]:

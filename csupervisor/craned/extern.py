@@ -29,7 +29,7 @@ from .supervisor import ErrCode, Reply, Supervisor
 # Seconds from ShutdownSupervisor.
 LOGINS_GONE_BY = 0.3
 EPILOG_CARRIED_AT = 1.0
-WATCHER_CLEAR_BY = 1.4
+WATCHER_CLEAR_BY = 1.45
 SWEPT_BY = 1.5
 
 

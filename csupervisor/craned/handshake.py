@@ -32,6 +32,7 @@ class Start:
         self.craned_socket = os.fsdecode(bytes_in(top, 5))
         job_cgroup = os.fsdecode(bytes_in(top, 9)) or f"job_{self.job_id}"
         self.step_cgroup = f"crane/{job_cgroup}/step_{self.step_id}"  # within the hierarchy
+        self.uses_tls = bool(number_in(fields(bytes_in(top, 25)), 1))
         log_dir = os.fsdecode(bytes_in(top, 23))
         self.log_path = log_dir and os.path.join(log_dir, f"{self.job_id}.{self.step_id}.log")
         self.socket_path = sockets.path_of(self.job_id, self.step_id)

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
+from ..engine.quarters import Quarters
 from ..engine.step import Step
 from ..engine.stop import Stop
 from ..engine.streams import Stdio, Streams, input_file, output_file
@@ -53,11 +54,16 @@ class StepSupervisor(Supervisor):
     async def work(self) -> Result | None:
         self._write_script()
         self.status = Status.Starting
-        self.reporter.send(Status.Starting)
+        reported = self.reporter.send(Status.Starting)
         if not self.start.listener:
             return failure(Code.SPAWN, f"cannot listen on {self.start.socket_path}")
+        quarters = Quarters(self._spec, self.container or Container(self.context.reaper))
+        await first(reported, self._executed, self._stop.ending)
+        if self.container and self._spec.argv and not self._spec.refusal:
+            quarters.make_ahead()
         await first(self._executed, self._stop.ending)
         if not self._executed.done():
+            await quarters.user.destroy()
             if self._first_source == Source.NORMAL_COMPLETION:  # craned is clearing up, and expects nothing
                 return None
             return Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
@@ -72,8 +78,7 @@ class StepSupervisor(Supervisor):
             )
         async with AsyncExitStack() as stack:
             streams = await self._streams(stack)
-            container = self.container or Container(self.context.reaper)
-            self._step = Step(self.context, self._spec, streams, container, self._stop)
+            self._step = Step(self.context, self._spec, streams, quarters, self._stop)
             result = await self._step.run()
         if self._link and self._link.given_up and result.status is Status.Completed:
             result = result._replace(status=Status.Failed, reason=CFORED_LOST)

@@ -28,7 +28,7 @@ from ..store.directory import Directory, state_path
 from ..store.ledger import Head, Ledger
 from . import gate
 from .ctld import Ctld
-from .epilog import JOIN_SECONDS, Epilog
+from .epilog import Epilog
 from .files import remove_leftovers
 from .handover import CLEAR, READY, Farewell, Orders
 from .handshake import ignore_signals
@@ -86,14 +86,13 @@ class Watch:
             self._ctld.drain(reason)
         self._epilog.prolog_ran = farewell.prolog_ran
         supervisor_gone = asyncio.create_task(self._until_end_of_file())
-        last_start = farewell.carry_at - JOIN_SECONDS
-        if (step := self._step()) and time.monotonic() < last_start:
+        if (step := self._step()) and time.monotonic() < farewell.carry_at:
             name = self._orders.cpuset_cgroup
             cpuset = cgroup.locate(name, ["cpuset"]) if name and cgroup.version() == 1 else None
             self._epilog.start_inside(CgroupContainer(step.child("system"), cpuset))
         with self._epilog.holding_up_the_next_job():
             ending = asyncio.create_task(self._end_job(farewell.exit_status))
-            await first(ending, supervisor_gone, timeout=last_start - time.monotonic())
+            await first(ending, supervisor_gone, timeout=farewell.carry_at - time.monotonic())
             await self._epilog.carry_out()
             self._writer.write(CLEAR)
             await ending

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..procs import marks
 from ..procs.capture import Capture
-from ..procs.containment import Container, attempts, kill_all
+from ..procs.containment import Attempts, Container, kill_all
 from ..procs.launch import Launch
 from ..procs.offload import call, first
 from ..procs.reaper import Child, send
@@ -192,7 +192,7 @@ class Runner:
             return marks.find(mark.__eq__, child.live)
 
         send(family(), signal.SIGTERM, signal.SIGCONT)
-        async for _ in attempts(GRACE_SECONDS):
+        async for _ in Attempts(GRACE_SECONDS):
             if not family():
                 return
         if survivors := await kill_all(family):

@@ -10,7 +10,6 @@ from signal import SIGKILL
 
 from cgroup import CgroupError, Usage
 
-from ..procs.containment import Container
 from ..procs.launch import Launch
 from ..procs.offload import first
 from ..procs.reaper import send
@@ -19,6 +18,7 @@ from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
 from ..store.ledger import Debt
 from .context import Context
 from .hooks import Runner
+from .quarters import Quarters
 from .stop import Stop
 from .streams import Streams
 from .task import Shared, Task
@@ -33,11 +33,10 @@ def out_of_time(status: Status, first_signal: int) -> Ending:
 
 class Step:
     def __init__(
-        self, context: Context, spec: StepSpec, streams: Streams, container: Container, stop: Stop
+        self, context: Context, spec: StepSpec, streams: Streams, quarters: Quarters, stop: Stop
     ) -> None:
-        """`container` is the step's own, which exists. We make `user` in it, and a leaf per task in that."""
         self._context, self._spec, self._streams, self._stop = context, spec, streams, stop
-        self._user = container.child("user")
+        self._quarters, self._user = quarters, quarters.user
         self._shared = Shared(context, spec, streams, Runner(context), stop.ending, stop.hurry)
         self._running: set[Task] = set()
         self._timers: list[asyncio.TimerHandle] = []
@@ -78,26 +77,17 @@ class Step:
         if not spec.argv and not spec.refusal:
             await first(self._stop.ending)
         try:
-            refusal = spec.refusal or self._make_room()
             await self._truncate_shared_files()
             running = []
             for task_id in sorted(spec.tasks):
-                running.append(asyncio.create_task(self._run_task(task_id, refusal)))
+                running.append(asyncio.create_task(self._run_task(task_id)))
                 await asyncio.sleep(0)  # a wide step must not keep requests and signals waiting
             await asyncio.gather(*running)
             self.usage = self._user.usage()
         finally:  # the clock runs on: the door may still be waiting to deliver output
             self._context.left_behind(await self._user.destroy())
             self._context.ledger.drop(self._debt)
-        return combine(self._results) if self._results or not refusal else refusal
-
-    def _make_room(self) -> Result | None:
-        try:
-            self._user.create(self._spec.limits, shared=True)
-            self._user.claim_strays()
-        except CgroupError as error:
-            return failure(Code.CGROUP, str(error))
-        return None
+        return combine(self._results)
 
     async def _truncate_shared_files(self) -> None:
         if paths := [file.path for file in self._streams.to_truncate]:
@@ -107,8 +97,14 @@ class Step:
             await first(child.ended, self._stop.ending)
             send(child.live, SIGKILL)
 
-    async def _run_task(self, task_id: int, refusal: Result | None) -> None:
-        task = Task(self._shared, task_id, self._user.child(f"task_{task_id}"))
+    async def _run_task(self, task_id: int) -> None:
+        refusal, container = self._spec.refusal, self._user
+        try:
+            if not refusal:
+                container = self._quarters.leaf(task_id)
+        except CgroupError as error:
+            refusal = failure(Code.CGROUP, str(error))
+        task = Task(self._shared, task_id, container)
         self._running.add(task)
         try:
             result = await (task.refuse(refusal) if refusal else task.run())

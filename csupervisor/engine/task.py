@@ -7,10 +7,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cgroup import CgroupError
-
 from ..procs.capture import Capture
-from ..procs.containment import Container, attempts, kill_all
+from ..procs.containment import Attempts, Container, kill_all
 from ..procs.launch import Launch
 from ..procs.offload import first
 from ..procs.reaper import Child, send, unborn
@@ -54,10 +52,6 @@ class Task:
 
     async def run(self) -> Result:
         try:
-            try:
-                self._container.create(self._spec.tasks[self.id], leaf=True)
-            except CgroupError as error:
-                return await self.refuse(failure(Code.CGROUP, str(error)))
             self._owe()
             try:
                 result = await self._prologs() or await self._main()
@@ -192,7 +186,7 @@ class Task:
             loop = asyncio.get_running_loop()
             end = loop.time() + ending.grace
             await first(child.ended, hurry, timeout=ending.grace)
-            async for _ in attempts(end - loop.time()):
+            async for _ in Attempts(end - loop.time()):
                 if hurry.done() or not pids():
                     break
         await kill_all(pids, kill)

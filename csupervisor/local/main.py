@@ -38,6 +38,7 @@ def _job(parsed: Namespace, env: Mapping[str, str]) -> int:
         from .client import run_step
 
         return run_step(name, request)
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio then does without OpenSSL
     from ..procs.loop import run
     from .play import play_job
 

@@ -12,7 +12,7 @@ from ..errors import Problem
 from ..procs import marks
 from ..procs.base import JOBS, leave_base, vacate
 from ..procs.capture import Capture
-from ..procs.containment import attempts
+from ..procs.containment import Attempts
 from ..procs.launch import Launch
 from ..procs.offload import first
 from ..procs.reaper import Reaper
@@ -98,7 +98,7 @@ async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:
     await first(capture.child.ended, timeout=2 * SYSTEMD_SECONDS)
     capture.finish()
     if capture.child.ended.done() and capture.child.ended.result() == OK:
-        async for _ in attempts(SYSTEMD_SECONDS):  # the call only queues the move
+        async for _ in Attempts(SYSTEMD_SECONDS):  # the call only queues the move
             if (own := cgroup.current()) and own.directory.endswith(unit):
                 return own
     return None

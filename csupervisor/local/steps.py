@@ -6,6 +6,7 @@ from cgroup import CgroupError
 
 from ..engine.debts import pay, setting_for
 from ..engine.hooks import Runner
+from ..engine.quarters import Quarters
 from ..engine.step import Step
 from ..engine.stop import Stop
 from ..procs.offload import first
@@ -84,7 +85,7 @@ async def play_step(
                 container.create()
             except CgroupError as error:
                 spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
-            result = stop.judge(await Step(context, spec, streams, container, stop).run())
+            result = stop.judge(await Step(context, spec, streams, Quarters(spec, container), stop).run())
             context.left_behind(await container.destroy())
             if result.status is Status.ExceedTimeLimit:
                 console.notice(f"step {job.spec.id}.{spec.id}: {stop.ending.result().reason}")

@@ -6,7 +6,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cgroup import Cgroup, CgroupError, Limits, Usage
@@ -18,14 +18,24 @@ from .reaper import Reaper, send
 KILL_WAIT_SECONDS = 10
 
 
-async def attempts(seconds: float) -> AsyncIterator[None]:
-    """Yields at once, and then ever less often until the time is up. v1 has no event for an empty cgroup."""
-    end, pause = time.monotonic() + seconds, 0.001
-    yield
-    while time.monotonic() < end:
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, 0.1)
-        yield
+class Attempts:
+    """Yields at once, and then ever less often until the time is up. v1 has no event for an empty cgroup.
+
+    Not a generator: leaving one of those early costs a task.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._end, self._pause = time.monotonic() + seconds, 0.0
+
+    def __aiter__(self) -> "Attempts":
+        return self
+
+    async def __anext__(self) -> None:
+        if self._pause:
+            if time.monotonic() >= self._end:
+                raise StopAsyncIteration
+            await asyncio.sleep(self._pause)
+        self._pause = min(self._pause * 2, 0.1) or 0.001
 
 
 _unkillable: set[int] = set()  # waited for once; the step and the job around them do not wait again
@@ -34,7 +44,7 @@ _unkillable: set[int] = set()  # waited for once; the step and the job around th
 async def kill_all(pids: Callable[[], set[int]], kill: Callable[[], None] | None = None) -> set[int]:
     """SIGKILL until there are no more, for a bounded time. Returns those that SIGKILL does not end."""
     killed_at: dict[int, float] = {}
-    async for _ in attempts(KILL_WAIT_SECONDS):
+    async for _ in Attempts(KILL_WAIT_SECONDS):
         if not (left := pids()):
             return left
         killed_at = {pid: killed_at.get(pid, time.monotonic()) for pid in left}
@@ -182,7 +192,7 @@ class CgroupContainer(Container):
         try:
             if os.getpid() in (found := self.pids()):
                 raise CgroupError(f"cannot empty {self.group.directory}: this process is in it")
-            async for _ in attempts(KILL_WAIT_SECONDS):
+            async for _ in Attempts(KILL_WAIT_SECONDS):
                 if found and (survivors := await kill_all(self.pids, self.kill)):
                     return marks.describe(survivors)
                 if self._removed():

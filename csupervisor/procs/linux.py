@@ -7,6 +7,7 @@ from functools import cache
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+PF_FORKNOEXEC = 0x40
 
 
 def _through_libc(option: int) -> Callable[[int], None]:
@@ -39,6 +40,15 @@ def stat_fields(pid: int | str) -> list[bytes]:
     """/proc/PID/stat from its third field on; the second is a name that may hold anything."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()
+
+
+def is_before_exec(pid: int) -> bool:
+    """Whether a live process has been forked and has not yet run a program of its own."""
+    try:
+        fields = stat_fields(pid)
+    except OSError:
+        return False
+    return fields[0] != b"Z" and bool(int(fields[6]) & PF_FORKNOEXEC)
 
 
 def boot_id() -> str:

@@ -15,6 +15,7 @@ from functools import cache
 from itertools import count
 
 from ..rules.text import printable
+from .linux import stat_fields
 
 RLIMIT_LOCKS = 10
 _SERIAL_BITS = 24
@@ -92,6 +93,18 @@ def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), *, anywhere: 
     if marked and not anywhere:
         marked = list(_with_descendants([os.getpid()]).intersection(marked))
     return _with_descendants([*roots, *marked])
+
+
+def among(pids: set[int], mark: int, roots: Iterable[int]) -> set[int]:
+    """As `find`, within a few known processes and so without a scan of the machine."""
+    parents = {}
+    for pid in pids:
+        with suppress(OSError):
+            parents[pid] = int(stat_fields(pid)[1])
+    found = {*roots, *(pid for pid in pids if worn_by(pid) == mark)}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found & pids
 
 
 def describe(pids: Iterable[int], most: int = 5) -> str:

@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
@@ -22,17 +21,27 @@ class Stage(StrEnum):
     EXEC = "execute"
 
 
-@dataclass(frozen=True)
-class Exited:
-    status: int
+class _Value:
+    """What a dataclass would give. Making four of those costs a step 3 ms, and tuples of two kinds can be equal."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
+
+
+class Exited(_Value):
+    def __init__(self, status: int) -> None:
+        self.status = status
 
     def __str__(self) -> str:
         return f"exited {self.status}" if self.status else "ok"
 
 
-@dataclass(frozen=True)
-class Signalled:
-    number: int
+class Signalled(_Value):
+    def __init__(self, number: int) -> None:
+        self.number = number
 
     def __str__(self) -> str:
         try:
@@ -41,21 +50,19 @@ class Signalled:
             return f"killed by signal {self.number}"
 
 
-@dataclass(frozen=True)
-class Stopped:
+class Stopped(_Value):
     """We ended a hook, whatever it then exited with: for its timeout or, with none, for a cancel."""
 
-    timeout: float | None = None
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout = timeout
 
     def __str__(self) -> str:
         return "cancelled" if self.timeout is None else f"timed out after {self.timeout:g} s"
 
 
-@dataclass(frozen=True)
-class NotStarted:
-    stage: Stage
-    subject: str
-    errno: int
+class NotStarted(_Value):
+    def __init__(self, stage: Stage, subject: str, errno: int) -> None:
+        self.stage, self.subject, self.errno = stage, subject, errno
 
     def __str__(self) -> str:
         action = f"{self.stage} {self.subject}".rstrip()
@@ -124,9 +131,9 @@ def natural(outcome: Outcome, *, out_of_memory: bool = False) -> Result:
     status = Status.OutOfMemory if out_of_memory else Status.Failed
     reason = f"out of memory ({outcome})" if out_of_memory else str(outcome)
     match outcome:
-        case Exited(code):
+        case Exited(status=code):
             return Result(status, code, code, reason)
-        case Signalled(number):
+        case Signalled(number=number):
             return Result(status, Code.SIGNAL_BASE + number, 128 + number, reason)
         case NotStarted(stage=Stage.EXEC, errno=code):
             return Result(Status.Failed, Code.SPAWN, 127 if code == errno.ENOENT else 126, str(outcome))

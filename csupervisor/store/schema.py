@@ -9,11 +9,10 @@ T = TypeVar("T")
 
 
 def dump(value: Any) -> Any:
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return {name: dump(item) for name, item in zip(value._fields, value, strict=True)}
-    if isinstance(value, tuple):
-        return [dump(item) for item in value]
-    return value
+    if not isinstance(value, tuple):
+        return value
+    items = [dump(item) if isinstance(item, tuple) else item for item in value]
+    return dict(zip(value._fields, items, strict=True)) if hasattr(value, "_fields") else items
 
 
 def load(kind: type[T], data: Any) -> T:
