@@ -207,3 +207,11 @@ def test_a_rule_that_a_cluster_would_not_keep_is_a_warning(site, hook, flags, wo
     *place, text = only(site, **{hook: script}, PrologFlags=flags)
     assert place == ["warning", "p.sh", 2]
     assert words in text
+
+
+def test_drain_is_a_warning_only_in_a_hook_that_runs_as_the_user(site):
+    script = site.write("p.sh", "#!/bin/sh\n#CHOOK --on-failure drain\n", 0o755)
+    assert findings(site, Prolog=script, PrologFlags="RunInJob") == []
+    *place, text = only(site, TaskProlog=script)
+    assert place == ["warning", "p.sh", 2]
+    assert "any user can make it fail and drain the node" in text

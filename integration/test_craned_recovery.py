@@ -1,0 +1,243 @@
+"""What is owed under craned is still paid, in order, when a supervisor or a watcher is killed."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from .standins import PROBE, V2, alive, cgroups, until
+
+native = pytest.mark.native
+
+
+def watcher_of(job):
+    """The pid namespace is the test's own, so the title can belong to no other process."""
+
+    def find():
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with suppress(OSError):
+                if f"[{job.id}.0] watcher".encode() in path.read_bytes():
+                    return int(path.parent.name)
+        return None
+
+    return until(find, "the watcher")
+
+
+def kill_watcher(job):
+    os.kill(pid := watcher_of(job), signal.SIGKILL)
+    until(lambda: not alive(pid), "the watcher to die")
+
+
+def lose_watcher_and_supervisor(job):
+    kill_watcher(job)
+    job.extern.kill()
+    job.end()
+
+
+def node_hooks(node, name="", epilog=""):
+    return {"prologs": [node.probed(f"Prolog{name}")], "epilogs": [node.probed(f"Epilog{name}", epilog)]}
+
+
+def test_no_step_runs_after_the_epilog_of_a_killed_extern_supervisor(node):
+    job = node.job(**node_hooks(node)).start()
+    job.extern.kill()
+    node.seen["Epilog"]
+    assert job.run(job.batch(f"{PROBE} task; true")) == ("Failed", 329)
+    job.end()
+    assert (node.leftovers(), node.seen.names) == ([], ["Prolog", "Epilog"])
+    again = node.job(job.id).start()
+    assert again.run(again.batch("true")) == ("Completed", 0)
+
+
+def test_the_watcher_leaves_craneds_systemd_unit(node):
+    mounts = [cgroups.MOUNT / name for name in ("", "unified", "systemd")]
+    if not (tracked := [mount for mount in mounts if (mount / "cgroup.procs").exists()]):
+        pytest.skip("none of systemd's hierarchies is mounted")
+    units = [mount / "craned.service" for mount in tracked]
+    moves = "".join(f"echo $$ >{unit}/cgroup.procs\n" for unit in units)
+    node.craned.program = node.script("in-unit", f'{moves}exec {node.craned.program} "$@"')
+    gate = node.gate()
+    try:
+        for unit in units:
+            unit.mkdir()
+        job = node.job(epilogs=[node.script("held", gate)]).start()
+        watcher = watcher_of(job)
+        assert job.end() == ("Completed", 0)
+        epilog = gate.reached()
+        for unit in units:
+            assert (unit / "cgroup.procs").read_text() == ""
+            held = (unit.with_name("csupervisor") / "cgroup.procs").read_text().split()
+            assert {watcher, epilog} <= set(map(int, held))
+        gate.open()
+        assert (node.leftovers(), len(gate.arrivals), node.cranectld.drains) == ([], 1, [])
+    finally:
+        for path in (*units, *(unit.with_name("csupervisor") for unit in units)):
+            with suppress(OSError):
+                path.rmdir()
+
+
+@native
+@pytest.mark.parametrize("next_id", [43, 42], ids=["another", "requeued"])
+def test_the_next_job_first_runs_an_epilog_whose_watcher_and_supervisor_were_lost(node, next_id):
+    lose_watcher_and_supervisor(node.job(42, **node_hooks(node, "-lost", "exit 3")).start())
+    job = node.job(next_id, **node_hooks(node)).start()
+    assert node.seen.names == ["Prolog-lost", "Epilog-lost", "Prolog"]
+    told = node.seen["Epilog-lost"].env
+    assert (told["CRANE_JOB_ID"], told["CRANE_PROLOG_RAN"]) == ("42", "1")
+    (reason,) = until(lambda: node.cranectld.drains, "a drain")
+    assert "Epilog-lost" in reason and "exited 3" in reason
+    job.end()
+    assert (node.leftovers(), node.seen.names[3:]) == ([], ["Epilog"])
+
+
+@native
+def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
+    lose_watcher_and_supervisor(node.job(**node_hooks(node)).start())
+    assert node.command("run", "--", "true").returncode == 0
+    assert node.seen.names == ["Prolog"]
+    assert node.command("recover").returncode == 0
+    assert "nothing to recover" in node.command("recover").stderr
+    assert node.seen.names == ["Prolog", "Epilog"]
+
+
+@native
+def test_a_killed_watcher_is_replaced_and_the_epilog_runs_once(node):
+    job = node.job(**node_hooks(node)).start()
+    kill_watcher(job)
+    assert (job.end(), node.leftovers()) == (("Completed", 0), [])
+    assert "nothing to recover" in node.command("recover").stderr
+    assert node.seen.names == ["Prolog", "Epilog"]
+    assert node.seen["Epilog"].env["CRANE_PROLOG_RAN"] == "1"
+
+
+@native
+def test_an_epilog_whose_watcher_is_killed_under_it_is_run_again_before_the_next_job(node):
+    gate = node.gate()
+    job = node.job(**node_hooks(node, epilog=f"{gate}; {PROBE} finished")).start()
+    job.extern.shut_down()
+    script = gate.reached()
+    kill_watcher(job)
+    until(lambda: not alive(script), "the script to die with its watcher")
+    job.extern.finish()
+    job.end()
+    gate.open()
+    node.job(prologs=[node.probed("next")]).start()
+    assert node.seen.names == ["Prolog", "Epilog", "Epilog", "finished", "next"]
+
+
+@native
+def test_an_epilog_that_is_killed_once_outside_the_job_drains_and_is_not_run_again(node):
+    gate = node.gate()
+    job = node.job(epilogs=[node.script("held", gate)]).start()
+    assert job.end() == ("Completed", 0)
+    os.kill(gate.reached(), signal.SIGKILL)
+    gate.open()
+    assert (node.leftovers(), len(gate.arrivals)) == ([], 1)
+    (reason,) = node.cranectld.drains
+    assert "SIGKILL" in reason
+
+
+@native
+def test_the_epilog_waits_for_a_step_that_is_still_in_its_task_epilog(node):
+    gate = node.gate()
+    slow = node.script("slow", f"{gate}; {PROBE} TaskEpilog; true")
+    job = node.job(epilogs=[node.probed("Epilog")], task_epilogs=[slow]).start()
+    step = job.launch(job.batch("true"))
+    gate.reached()
+    job.extern.shut_down()
+    assert (job.extern.finish(), node.seen.names) == (("Completed", 0), [])
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+    node.seen["Epilog"]
+    assert node.seen.names == ["TaskEpilog", "Epilog"]
+
+
+@native
+def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
+    gate = node.gate()
+    job = node.job(task_epilogs=[node.script("held", gate), node.probed("later")]).start()
+    step = job.launch(job.batch("true"))
+    gate.reached()
+
+    def removed():  # as craned does on v1, which moves the survivors up
+        for path in cgroups.subtree(f"{step.cgroup}/user"):
+            above = cgroups.MOUNT / ("init.scope" if V2 else path.relative_to(cgroups.MOUNT).parts[0])
+            with suppress(OSError):
+                for pid in (path / "cgroup.procs").read_text().split():
+                    (above / "cgroup.procs").write_text(pid)
+                path.rmdir()
+        return not cgroups.subtree(f"{step.cgroup}/user")
+
+    until(removed, "the tasks' cgroups to go")
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+    assert (node.seen.names, node.cranectld.drains) == (["later"], [])
+
+
+@native
+def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node):
+    running, gate = node.gate(), node.gate()
+    slow = node.script("slow", f"{gate}; {PROBE} finished; true")
+    job = node.job(task_epilogs=[slow, node.probed("later")], epilogs=[node.probed("Epilog")]).start()
+    step = job.launch(job.batch(running))
+    running.reached()
+    step.kill()
+    assert job.end() == ("Completed", 0)
+    gate.reached()
+    gate.open()
+    assert (node.leftovers(), node.seen.names) == ([], ["finished", "later", "Epilog"])
+    assert len(gate.arrivals) == 1
+
+
+@native
+def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job):
+    step = job.start_step(job.batch("true"), wait=False)
+    step.kill()
+    assert step.socket.exists()
+    job.end()
+    assert node.leftovers() == []
+
+
+@native
+@pytest.mark.parametrize("cleared_by", ["recover", "the next job"])
+def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared_by):
+    job = node.job().start(wait=False)
+    job.extern.kill()
+    job.end()
+    os.utime(job.extern.socket, (0, 0))  # a new socket may be about to listen
+    if cleared_by == "recover":
+        assert node.command("recover").returncode == 0
+    else:
+        node.job().start().end()
+    assert node.leftovers() == []
+
+
+@native
+def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, job):
+    step = job.start_step(job.batch("true"))
+    node.craned.refusals = 1000
+    step.execute()
+    until(lambda: node.craned.refused, "the report")
+    step.kill()
+    node.craned.refusals = 0
+    job.end()
+    assert node.leftovers() == []
+
+
+@native
+@pytest.mark.parametrize("cleared_by", ["its job", "recover", "the next job"])
+def test_a_killed_steps_script_is_removed_although_its_user_touched_it(node, job, cleared_by):
+    gate = node.gate()
+    step = job.launch(job.batch(f"touch -d yesterday $0; {gate}"))
+    gate.reached()
+    step.kill()
+    if cleared_by != "its job":
+        job.extern.kill()
+    job.end()
+    if cleared_by == "recover":
+        assert node.command("recover").returncode == 0
+    elif cleared_by == "the next job":
+        node.job().start().end()
+    assert node.leftovers() == []

@@ -1,0 +1,124 @@
+"""The init frame: the small scanner agrees with protobuf, and no damage gets past both it and the decoder."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from csupervisor.craned import frame, scanner
+from csupervisor.craned.handshake import Start
+from csupervisor.craned.messages import kind, make
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+CRANED = Path(frame.__file__).parent
+RECORDINGS = Path(__file__).parents[1] / "integration/recordings"
+PATHS = sorted(RECORDINGS.glob("*/*/init*.bin"))
+FRAMES = [data[scanner.varint(data, 0)[1] :] for data in map(Path.read_bytes, PATHS)]
+FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+
+recorded = st.sampled_from(range(len(FRAMES))).map(FRAMES.__getitem__)
+ids = st.integers(0, 2**32 - 1)
+
+
+def as_protobuf_reads(data):
+    return {
+        field.field_number: (
+            field.data.to_bytes(FIXED_SIZES[field.wire_type], "little")
+            if field.wire_type in FIXED_SIZES
+            else field.data
+        )
+        for field in UnknownFieldSet(Empty.FromString(data))
+    }
+
+
+def varint(number):
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+@st.composite
+def any_field(draw):
+    number, wire_type = (
+        draw(st.integers(1, 40) | st.integers(1, 2**29 - 1)),
+        draw(st.sampled_from([0, 1, 2, 5])),
+    )
+    if wire_type == 0:
+        value = varint(draw(st.integers(0, 2**64 - 1)))
+    elif size := FIXED_SIZES.get(wire_type):
+        value = draw(st.binary(min_size=size, max_size=size))
+    else:
+        value = varint(len(body := draw(st.binary(max_size=200)))) + body
+    return varint(number << 3 | wire_type) + value
+
+
+def is_refused_or_decoded(data):
+    """True if the handshake refuses it. Any other exception is the test's failure."""
+    try:
+        start = Start(data)
+    except ValueError:
+        return True
+    decoded = frame.decode(start)
+    assert decoded.kind is frame.Kind.EXTERN or decoded.spec.tasks
+    return False
+
+
+def test_every_recorded_frame_is_read_alike_by_the_scanner_and_protobuf():
+    assert FRAMES
+    for data in FRAMES:
+        start, init = Start(data), kind("Init").FromString(data)
+        assert scanner.fields(data) == as_protobuf_reads(data)
+        assert scanner.fields(start.step) == as_protobuf_reads(start.step)
+        assert (start.job_id, start.step_id) == (init.job_id, init.step_id)
+        assert type(init.step).FromString(start.step) == init.step
+
+
+@seeded
+@given(st.lists(any_field(), max_size=8).map(b"".join))
+def test_any_message_is_read_alike_by_the_scanner_and_protobuf(data):
+    assert scanner.fields(data) == as_protobuf_reads(data)
+
+
+@seeded
+@given(ids, ids)
+def test_the_socket_is_named_for_the_ids_that_protobuf_wrote(job_id, step_id):
+    start = Start(make("Init", job_id=job_id, step_id=step_id, step={"uid": 1}).SerializeToString())
+    assert start.socket_path == f"/tmp/crane/step_{job_id}.{step_id}.sock"
+
+
+@pytest.mark.parametrize("name", ["init.bin", "init.daemon.bin"])
+def test_a_frame_cut_anywhere_is_refused_or_decoded(name):
+    data = FRAMES[PATHS.index(RECORDINGS / "v1/crun" / name)]
+    assert {is_refused_or_decoded(data[:size]) for size in range(len(data))} == {True, False}
+
+
+@seeded
+@given(recorded, st.randoms(use_true_random=True))
+def test_a_frame_with_changed_bytes_is_refused_or_decoded(data, random):
+    for _ in range(20):
+        damaged = bytearray(data)
+        for _ in range(random.randint(1, 4)):
+            damaged[random.randrange(len(data))] = random.choice([0, 0x7F, 0xFF, random.randrange(256)])
+        is_refused_or_decoded(bytes(damaged))
+
+
+@seeded
+@given(recorded, st.lists(any_field(), max_size=4), st.lists(any_field(), max_size=4))
+def test_a_frame_with_any_further_fields_is_refused_or_decoded(data, in_frame, in_step):
+    step = Start(data).step + b"".join(in_step)
+    is_refused_or_decoded(data + varint(21 << 3 | 2) + varint(len(step)) + step + b"".join(in_frame))
+
+
+@pytest.mark.skipif(not find_spec("grpc_tools"), reason="needs grpcio-tools")
+def test_the_descriptor_is_what_the_proto_file_compiles_to(tmp_path):
+    fresh = tmp_path / "crane.desc"
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{CRANED}", f"-o{fresh}", "crane.proto"]
+    subprocess.run(protoc, check=True)
+    compiled, kept = (FileDescriptorSet.FromString(p.read_bytes()) for p in (fresh, CRANED / "crane.desc"))
+    assert kept == compiled, "run `make proto`"
