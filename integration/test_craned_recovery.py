@@ -1,6 +1,7 @@
 """What is owed under craned is still paid, in order, when a supervisor or a watcher is killed."""
 
 import os
+import re
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 from .standins import PROBE, V2, alive, cgroups, until
 
 native = pytest.mark.native
+
+OWED = Path("/var/lib/csupervisor/owed")
 
 
 def watcher_of(job):
@@ -31,6 +34,11 @@ def kill_watcher(job):
 
 
 def lose_watcher_and_supervisor(job):
+    def prolog_is_written_down():
+        with suppress(OSError):
+            return any(re.search(r'PROLOG_RAN": ?"1', path.read_text()) for path in OWED.iterdir())
+
+    until(prolog_is_written_down, "the watcher to hear of the Prolog")
     kill_watcher(job)
     job.extern.kill()
     job.end()

@@ -55,8 +55,10 @@ def test_a_process_is_named_by_its_escaped_comm_and_not_its_command_line(tmp_pat
     assert text.isprintable() and f"pid {process.pid} (" in text and "[31m0123456789, state" in text
 
 
-def test_a_drain_reason_is_escaped_when_it_is_shown(site):
-    site.call("node", "drain", "--reason", f"a{RED}b")
+def test_a_stored_drain_reason_is_escaped_when_it_is_shown(site):
+    site.call("node", "drain", "--reason", "aREDb")
+    stored = site.state / "node.json"
+    stored.write_text(stored.read_text().replace("RED", json.dumps(RED).strip('"')))
     shown = site.call("node").stdout
     assert "[31mb" in shown and RED not in shown
 
