@@ -57,7 +57,9 @@ class Epilog(Observer):
         self.prolog_ran = prolog_ran
         env = {**self._debt.env, **epilog_facts(prolog_ran, None, Usage())}
         self._ledger.try_put(Hook.EPILOG, self._debt._replace(env=env), durable=True)
-        if self._state and not prolog_ran:
+
+    def replace_predecessor(self) -> None:
+        if self._state:
             with suppress(Problem):
                 for ledger in abandoned(self._state, self._log, self._job.id):
                     head = ledger.get(HEAD, Head)
@@ -66,7 +68,7 @@ class Epilog(Observer):
                         and head == self._head(ledger.family, head.record)
                         and ledger.entries(Hook.EPILOG)
                     ):
-                        ledger.close()  # a killed watcher's, whose place we take
+                        ledger.close()
 
     def strike(self) -> None:
         self._ledger.close()

@@ -66,7 +66,7 @@ class ExternSupervisor(Supervisor):
         group = self._system.group.paths if self._system else None
         return Debt(self.frame.hooks.scripts(Hook.EPILOG), env, self._account, cgroup=group)
 
-    def _new_watcher(self) -> Watcher:
+    def _new_watcher(self, *, late: bool) -> Watcher:
         group = self.container.group if self.container else None
         orders = Orders(
             job=self.job,
@@ -74,6 +74,8 @@ class ExternSupervisor(Supervisor):
             epilog=self._epilog(),
             step_cgroup=group.paths if group else {},
             job_inodes=tuple(group.parent.inodes() if group else ()),
+            supervisor_pid=os.getpid(),
+            late=late,
             script_dir=os.path.dirname(self.frame.script_path),
             cpuset_cgroup=self.frame.cpuset_cgroup,
         )
@@ -85,8 +87,8 @@ class ExternSupervisor(Supervisor):
         gate = Gate(self.job.id) if prologs else None
         self.own(*([gate.path] if gate else []))
         live, dead = self._census()
-        if self.frame.hooks.scripts(Hook.EPILOG) or dead - (live or set()):
-            self._watcher = self._new_watcher()
+        if self.frame.hooks.scripts(Hook.EPILOG) or dead - (live or set()) or self.job.id in dead:
+            self._watcher = self._new_watcher(late=False)
             await first(self._watcher.ready, self._shutdown)
         if self.state:
             await wait_for_epilogs(self.context.reaper, self.state, self.log, self._shutdown)
@@ -154,7 +156,7 @@ class ExternSupervisor(Supervisor):
         files.remove_leftovers(self.job.id, os.path.dirname(self.frame.script_path), live)
         if self._watcher or logins_stuck or self.ctld.undelivered or self.job.id in dead:
             if not (self._watcher and self._watcher.alive):
-                self._watcher = self._new_watcher()
+                self._watcher = self._new_watcher(late=True)
             exit_status = self._failure.exit_status if self._failure else None
             farewell = Farewell(
                 self._prolog_ran, exit_status, self.ctld.hand_over(), began + EPILOG_CARRIED_AT

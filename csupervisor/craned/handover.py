@@ -39,6 +39,8 @@ class Orders(NamedTuple):
     step_cgroup: dict[str, str]
     job_inodes: tuple[int, ...]
     script_dir: str
+    supervisor_pid: int
+    late: bool  # started as the job ends, perhaps in place of one that was killed
     cpuset_cgroup: str
 
 

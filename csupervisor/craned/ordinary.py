@@ -69,7 +69,9 @@ class StepSupervisor(Supervisor):
             return Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
 
         if await is_barred(self.context.reaper, self.job.id, self._stop.ending):
-            self._refuse(failure(Code.PROLOG, "the job's Prolog failed on this node"))
+            self._spec = self._spec._replace(
+                refusal=failure(Code.PROLOG, "the job's Prolog failed on this node")
+            )
         if not self.container:
             self._refuse(self.no_cgroup)
         elif has_ended(self.container.group.parent):
@@ -81,7 +83,9 @@ class StepSupervisor(Supervisor):
             self._step = Step(self.context, self._spec, streams, quarters, self._stop)
             result = await self._step.run()
         if self._link and self._link.given_up and result.status is Status.Completed:
-            result = result._replace(status=Status.Failed, reason=CFORED_LOST)
+            # Its tasks succeeded, but their output was never delivered.
+            ending = self._stop.ending.result()
+            result = ending._replace(status=ending.status or Status.Failed).judge(result)
         self.usage = self._step.usage
         if (
             self.usage.cpu_seconds is None

@@ -43,6 +43,7 @@ SYSTEMD_HIERARCHIES = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgro
 class Watch:
     def __init__(self, orders: Orders, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._orders, self._reader, self._writer = orders, reader, writer
+        self._supervisor = orders.supervisor_pid
         self._log, self._reaper = Log(orders.node.log), Reaper()
         self._ctld = Ctld(self._reaper, orders.node, self._log)
         self._observer = Observers(self._log, self._ctld)
@@ -59,7 +60,10 @@ class Watch:
 
     async def watch(self) -> None:
         self._epilog.owe(prolog_ran=False)
-        await self._settle(own=False)  # what earlier jobs are owed comes before this one's Prolog
+        if self._orders.late:
+            self._epilog.replace_predecessor()
+        else:  # what earlier jobs are owed comes before this one's Prolog; a requeued one had our id
+            await self._settle(others=True)
         self._writer.write(READY)
         if farewell := await self._listen():
             await self._after_shutdown(farewell)
@@ -85,7 +89,7 @@ class Watch:
         for reason in farewell.drains:
             self._ctld.drain(reason)
         self._epilog.prolog_ran = farewell.prolog_ran
-        supervisor_gone = asyncio.create_task(self._until_end_of_file())
+        supervisor_gone = asyncio.create_task(self._until_supervisor_is_gone())
         if (step := self._step()) and time.monotonic() < farewell.carry_at:
             name = self._orders.cpuset_cgroup
             cpuset = cgroup.locate(name, ["cpuset"]) if name and cgroup.version() == 1 else None
@@ -102,6 +106,7 @@ class Watch:
     async def _after_kill(self) -> None:
         """craned may not have noticed, so the job can go on for as long as its other steps do."""
         self._log.write("error", "the extern supervisor was killed; the watcher ends the job here")
+        await self._until_supervisor_is_gone()
         while await self._wait_for_other_steps(None):
             pass
         if step := self._step():
@@ -109,9 +114,11 @@ class Watch:
         with self._epilog.holding_up_the_next_job():
             await self._end_job(None)
 
-    async def _until_end_of_file(self) -> None:
+    async def _until_supervisor_is_gone(self) -> None:
         with suppress(OSError):
             await self._reader.read()
+        if os.getppid() == self._supervisor:  # it is still closing its other descriptors
+            await _until_exit(self._supervisor)
 
     async def _wait_for_other_steps(self, timeout: float | None) -> bool:
         """Until the supervisors that the job has now are gone. False if it has none."""
@@ -148,16 +155,16 @@ class Watch:
 
     async def _settle_own_job(self) -> None:
         remove_leftovers(self._orders.job.id, self._orders.script_dir, None)
-        await self._settle(own=True)
+        await self._settle(others=False)
 
-    async def _settle(self, *, own: bool) -> None:
-        """For the killed supervisors of our job, or of jobs that are over."""
+    async def _settle(self, *, others: bool) -> None:
+        """For the killed supervisors of our job and, with `others`, of jobs that are over."""
         if not (state := self._state):
             return
 
         def wanted(head: Head) -> bool:
             ours = head.job.id == self._orders.job.id
-            return head.under_craned and (ours if own else not is_live(state, head))
+            return head.under_craned and (ours or (others and not is_live(state, head)))
 
         with suppress(Problem, OSError):
             await recover(self._reaper, state, self._observer, wanted)

@@ -115,7 +115,10 @@ class _Estate:
         if head.cgroup and self._same_boot and not head.under_craned:
             leave_base(cgroup.reopen(head.cgroup).parent.parent, vacated=head.vacated)
         for file in head.files:
-            if books.leftover(file.path) == (file,):
+            # Its user can touch a script, so that is known by name once no job has the id.
+            if books.leftover(file.path) == (file,) or (
+                file.path.endswith(".sh") and not is_live(self._state, head)
+            ):
                 with suppress(OSError):
                     os.unlink(file.path)
         self._recorder.finish(LOST, usage)

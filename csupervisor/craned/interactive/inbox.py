@@ -78,6 +78,7 @@ class Sink:
         try:
             while self._chunks:
                 self._offset += os.write(self._fd, self._chunks[0].read(self._offset))
+                self._inbox.progress.set()
                 if self._offset == self._chunks[0].size:
                     self._offset = 0
                     self._inbox.release(self._chunks.popleft())
@@ -99,7 +100,7 @@ class Inbox:
         self.honours_eof = True  # a terminal has none
         self._complain = complain
         self._bytes = 0
-        self._room = asyncio.Event()
+        self.progress = asyncio.Event()
         self._file: int | None = None
         self._file_bytes = self._file_chunks = 0
         self._growing: Chunk | None = None  # the last chunk, if it is in the file
@@ -113,7 +114,7 @@ class Inbox:
         if self._file is not None and not self._file_chunks:
             os.close(self._file)
             self._file, self._file_bytes = None, 0
-        self._room.set()
+        self.progress.set()
 
     async def to_tasks(self, task_id: int | None, data: bytes, eof: bool) -> None:
         sinks = self.tasks.values() if task_id is None else [self.tasks.get(task_id)]
@@ -127,9 +128,9 @@ class Inbox:
         while (
             data and (takers := [sink for sink in chosen if not sink.ended]) and not self._hold(data, takers)
         ):
-            self._room.clear()
+            self.progress.clear()
             try:
-                await asyncio.wait_for(self._room.wait(), STALL_SECONDS)
+                await asyncio.wait_for(self.progress.wait(), STALL_SECONDS)
             except TimeoutError:
                 self._cut_off_the_slowest()
         for sink in chosen if eof else ():

@@ -115,6 +115,7 @@ class Link:
             if not (self._outbox.items or self._outbox.closed):
                 waiting_since = time.monotonic()
         if self._running.cancel():
+            self.given_up = not self._leaving
             self._context.observer.notice(
                 f"cfored took nothing for {STALL_SECONDS} s; its output is abandoned"
             )
