@@ -61,6 +61,9 @@ def _reports(trial, step):
         allowed = {(status, max(end.code for end in own)) for status in statuses or ["Completed"]}
     if step.kind == "overstay":
         allowed.add(OUT_OF_TIME[:2])
+    ran = any(line.event == "begin" and line.step == step.number for line in trial.witness.lines)
+    if trial.struck == "kill-extern" and trial.plan.of("Epilog") and not ran:
+        allowed.add(PROLOG_FAILED[:2])  # it came when the watcher had ended the job
     if trial.struck == "cancel":
         codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}
         codes |= set() if trial.witness.find("begin", "task", step.number) else {0}
