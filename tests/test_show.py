@@ -1,5 +1,6 @@
 """`csupervisor show`, the records behind it, and drain reasons."""
 
+import os
 import re
 import shutil
 import stat
@@ -19,7 +20,8 @@ def copy_only_record(site, times):
     """Older jobs, without the time that running them would take."""
     (record,) = (site.state / "jobs").iterdir()
     for number in range(1, times + 1):
-        shutil.copy(record, record.with_name(f"{number:020}-{number}-job.json"))
+        copy = shutil.copy(record, record.with_name(f"{number:020}-{number}-job.json"))
+        os.utime(copy, (number, number))
 
 
 def once_shown(site, condition):

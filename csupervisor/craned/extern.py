@@ -5,6 +5,7 @@ craned kills us about 2 s after `ShutdownSupervisor`, so all that can take longe
 
 import asyncio
 import os
+import signal
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..errors import Problem
 from ..procs import users
 from ..procs.containment import CgroupContainer, kill_all
 from ..procs.offload import first
+from ..procs.reaper import send
 from ..rules.environment import epilog_facts, node_hook_env
 from ..rules.hooks import Hook
 from ..rules.outcome import SUCCESS, Code, Result, Status, failure
@@ -55,9 +57,10 @@ class ExternSupervisor(Supervisor):
         if starting.done():
             starting.result()
         began = await self._shutdown
-        # A Prolog that is still running has been told to stop. What is left of it goes with the job.
+        # A Prolog that is still running has been told to stop. There is no time for its full grace.
         await first(starting, timeout=began + LOGINS_GONE_BY - self._loop.time())
-        starting.cancel()
+        if starting.cancel() and self._system and self._prolog_ran:
+            send(self._system.pids() - {os.getpid()}, signal.SIGKILL)
         await self._end_job(began)
         return self._failure or SUCCESS
 

@@ -1,4 +1,7 @@
-"""prctl(2), through python-prctl where it is installed and through libc where it is not."""
+"""Linux's own ways to set and read a process's state.
+
+prctl(2) goes through python-prctl where that is installed, and through libc where it is not.
+"""
 
 import os
 from collections.abc import Callable
@@ -8,6 +11,7 @@ from functools import cache
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 PF_FORKNOEXEC = 0x40
+RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "loongarch64": 134, "ppc64le": 173}
 
 
 def _through_libc(option: int) -> Callable[[int], None]:
@@ -34,6 +38,26 @@ except ImportError:
 else:
     set_subreaper = prctl.set_child_subreaper
     set_parent_death_signal = prctl.set_pdeathsig
+
+
+def own_status(name: bytes) -> bytes:
+    """One value of /proc/self/status."""
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        return file.read().partition(b"\n%b:" % name)[2].split(None, 1)[0]
+
+
+def reset_reserved_signals() -> None:
+    """posix_spawn, as under make, leaves glibc's two own signals ignored, and sigaction(3) will not touch them."""
+    ignored = int(own_status(b"SigIgn"), 16)
+    numbers = [number for number in (32, 33) if ignored >> (number - 1) & 1]
+    if numbers and (call := RT_SIGACTION.get(os.uname().machine)):
+        import ctypes
+
+        default = ctypes.create_string_buffer(64)
+        for number in numbers:
+            ctypes.CDLL(None).syscall(
+                ctypes.c_long(call), ctypes.c_long(number), default, None, ctypes.c_long(8)
+            )
 
 
 def stat_fields(pid: int | str) -> list[bytes]:

@@ -45,6 +45,7 @@ def send(pids: set[int], *numbers: int) -> None:
 class Reaper:
     def __init__(self) -> None:
         linux.set_subreaper(1)
+        linux.reset_reserved_signals()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         # Hooks wait their turn rather than run us out of descriptors.
@@ -66,7 +67,8 @@ class Reaper:
         parent = os.getpid()
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
         try:
-            bound = _descriptor_bound()
+            # Above every open descriptor. Closing up to the file limit is slow without close_range(2).
+            bound = int(linux.own_status(b"FDSize"))
             pid = os.fork()
             if pid == 0:
                 become(launch, parent, self._report_end, bound)
@@ -108,9 +110,3 @@ def unborn(error: OSError) -> Child:
     child = Child(0)
     child.ended.set_result(NotStarted(Stage.FORK, "", error.errno or 0))
     return child
-
-
-def _descriptor_bound() -> int:
-    """Above every open descriptor. Closing up to the file limit is slow without close_range(2)."""
-    with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read(4096).partition(b"\nFDSize:")[2].split(None, 1)[0])
