@@ -129,7 +129,7 @@ def main():
                 print(f"VIOLATION of promise {promise}, seed {outcome['seed']}: {text}")
             if outcome["violations"] or options.verbose:
                 print(outcome["story"], end="\n\n", flush=True)
-            if jobs % 100 == 0:
+            if jobs % max(10, options.jobs // 20) == 0:
                 print(f"{jobs} jobs, {time.monotonic() - began:.0f} s", flush=True)
     except (RuntimeError, KeyboardInterrupt) as error:
         print(f"soak: not finished: {str(error) or 'interrupted'}", file=sys.stderr)

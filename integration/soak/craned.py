@@ -3,7 +3,6 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -79,7 +78,7 @@ class CranedTrial(Trial):
             self._shut_down = True
             self.witness.note("shutdown", "job")
             if not extern.exited_at:
-                self._call(extern.shut_down)
+                self._call(extern, "shut_down")
         self._finish(0)
         job.end()
 
@@ -87,10 +86,16 @@ class CranedTrial(Trial):
     def _cancelled(self):
         return self.struck == "cancel"
 
-    def _call(self, method):
-        """A call can cross the supervisor's exit. Whether that was right shows in its result."""
-        with suppress(grpc.RpcError):
-            method()
+    def _call(self, supervisor, method):
+        """A call can cross the supervisor's exit, or time out while a starved one is still starting."""
+        for _ in range(3):
+            try:
+                getattr(supervisor, method)()
+                return
+            except grpc.RpcError as error:
+                self.witness.note(error.code().name, method, supervisor.frame.step_id)
+                if supervisor.exited_at:
+                    return
 
     def _play_step(self, number, frame):
         with self._acting:
@@ -101,7 +106,7 @@ class CranedTrial(Trial):
         until(lambda: step.reports or step.exited_at, f"the first status of step {number}", LONGEST_JOB)
         with self._acting:
             if not (self._cancelled or step.exited_at):
-                self._call(step.execute)
+                self._call(step, "execute")
         self._finish(number)
 
     def _finish(self, number):
@@ -126,7 +131,7 @@ class CranedTrial(Trial):
                 self.mark_struck()
                 for number, step in self.supervisors.items():
                     if number and not step.exited_at and len(step.reports) < 2:
-                        self._call(step.terminate)
+                        self._call(step, "terminate")
             elif fault.kind == "refusals":
                 self.mark_struck()
                 craned.refusals = 1 + int(fault.amount * 2.9)
@@ -148,6 +153,8 @@ class CranedTrial(Trial):
             time.sleep(max(0, self.job.extern.ready_at + 1.1 - time.monotonic()))
             self.witness.note("recover", "job")
             self.node.command("recover")
+
+    def collect(self):
         self.drains = self.node.cranectld.drains
         for supervisor in self.supervisors.values():
             if supervisor.log.is_file():

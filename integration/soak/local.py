@@ -85,6 +85,8 @@ class LocalTrial(Trial):
             self.look_for_exposure()
             self._recover(self.plan.fault)
         self.wait_for_supervisors()
+
+    def collect(self):
         self.texts["stderr"] = STDERR.read_text(errors="replace")
         with suppress(FileNotFoundError):
             self.drains = [

@@ -22,7 +22,7 @@ LONGEST_JOB = 3 * PATIENCE
 
 
 class Trial:
-    """A door's subclass has `play`, `strike`, and `settle` for what comes after the job."""
+    """A door's subclass has `play`, `strike`, `settle` for what comes after the job, and `collect` for its logs."""
 
     def __init__(self, plan, node):
         self.plan, self.node = plan, node
@@ -74,6 +74,7 @@ class Trial:
                 self._search()
         except TimeoutError as error:
             self.stuck = str(error)
+        self.collect()
         self.witness.close()
 
     def _strike_when_due(self):
