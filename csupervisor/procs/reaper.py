@@ -37,7 +37,7 @@ class Child:
 
 def send(pids: set[int], *numbers: int) -> None:
     for number in numbers:
-        for pid in pids:
+        for pid in sorted(pids):  # parents first, or a shell reports its child's death as "Terminated"
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
 
