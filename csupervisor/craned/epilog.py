@@ -27,6 +27,7 @@ from .handover import EPILOG_LOCKS, Orders
 from .log import Log
 
 CARRY_SECONDS = 5
+NEWS_SECONDS = 0.1  # for word of the supervisor's death to catch up with that of a script's
 
 
 class Epilog(Observer):
@@ -98,6 +99,8 @@ class Epilog(Observer):
         failed = False
         for script in self._debt.scripts:
             await runner.run([script], self._setting, lambda _: env)
+            if self._exposed and self._killed:
+                await asyncio.sleep(NEWS_SECONDS)
             if self._exposed and self._killed and job_is_gone():
                 self._log.notice(f"craned emptied the job under {script.path}; running it again outside")
                 self._setting.container, self._drains = None, []
@@ -109,7 +112,7 @@ class Epilog(Observer):
         if not failed:
             self.strike()
 
-    async def carry_out(self) -> None:
+    async def carry_out(self, job_is_gone: Callable[[], bool]) -> None:
         """Move the running script and its descendants to our own cgroup. Later scripts start there."""
         inside, self._setting.container = self._setting.container, None
         home, activity = cgroup.current(), self._running
@@ -122,7 +125,8 @@ class Epilog(Observer):
             entering = any(map(linux.is_before_exec, activity.pids))  # it may not have joined the job yet
             family = marks.among(inside.pids(), activity.mark, activity.pids)
             if not family and not entering:
-                self._exposed = not any(map(linux.process_identity, activity.pids))  # we came too late
+                # Once the supervisor is gone, craned may have listed the script for killing before we moved it.
+                self._exposed = job_is_gone() or not any(map(linux.process_identity, activity.pids))
                 return
             for pid in family:
                 with suppress(CgroupError):  # it has exited

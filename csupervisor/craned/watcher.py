@@ -58,6 +58,9 @@ class Watch:
         step = cgroup.reopen(orders.step_cgroup) if orders.step_cgroup else None
         return step if step and tuple(step.parent.inodes()) == orders.job_inodes else None
 
+    def _job_is_gone(self) -> bool:
+        return self._reader.at_eof() or not self._step()
+
     async def watch(self) -> None:
         self._epilog.owe(prolog_ran=False)
         if self._orders.late:
@@ -97,7 +100,7 @@ class Watch:
         with self._epilog.holding_up_the_next_job():
             ending = asyncio.create_task(self._end_job(farewell.exit_status))
             await first(ending, supervisor_gone, timeout=farewell.carry_at - time.monotonic())
-            await self._epilog.carry_out()
+            await self._epilog.carry_out(self._job_is_gone)
             self._writer.write(CLEAR)
             await ending
         await first(supervisor_gone, timeout=SUPERVISOR_EXIT_SECONDS)
@@ -145,7 +148,7 @@ class Watch:
             times = [step.cpu_seconds for step in steps.values() if step.cpu_seconds is not None]
             if usage.cpu_seconds is None and times:
                 usage = usage._replace(cpu_seconds=sum(times))
-        await self._epilog.run(exit_status, usage, lambda: self._reader.at_eof() or not self._step())
+        await self._epilog.run(exit_status, usage, self._job_is_gone)
 
     def _usage(self) -> Usage:
         with suppress(CgroupError):
