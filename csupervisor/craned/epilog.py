@@ -1,5 +1,6 @@
 """A RunInJob Epilog, as the watcher runs it: begun inside the job, and carried out before craned empties that."""
 
+import asyncio
 import fcntl
 import os
 import signal
