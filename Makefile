@@ -17,7 +17,7 @@ bench:
 
 soak:
 	@scripts/setup.sh integration
-	integration/private-node.sh .venv/bin/python -m integration.soak $(ARGS)
+	.venv/bin/python -m integration.soak $(ARGS)
 
 proto:
 	@scripts/setup.sh integration
