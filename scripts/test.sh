@@ -13,11 +13,22 @@ integration=(integration/private-node.sh "${pytest[@]}" integration)
 
 suite_lint() { ruff check && ruff format --check; }
 suite_types() { mypy; }
-suite_unit() { "${pytest[@]}" -n auto tests; }
-suite_host() { "${integration[@]}"; }
+suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_v1() { in_guest v1 "${integration[@]}"; }
 suite_v2() { in_guest v2 "${integration[@]}"; }
 suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
+
+# A node takes one test at a time, and most tests wait, so several nodes share them.
+suite_host() {
+  local shard pid pids=() status=0
+  for shard in 0 1 2 3; do
+    CSUPERVISOR_TEST_SHARD=$shard/4 "${integration[@]}" >"$results/host.$shard" 2>&1 &
+    pids+=($!)
+  done
+  for pid in "${pids[@]}"; do wait "$pid" || status=1; done
+  cat "$results"/host.?
+  return $status
+}
 
 in_guest() {
   # Leaves pytest's rewritten modules on disk, so that the guest does not have to compile them.
