@@ -132,7 +132,7 @@ class ExternSupervisor(Supervisor):
             lambda _: env,
             cancel=self._shutdown,
         )
-        return failure(Code.PROLOG, failed.activity.reason(self.job.id)) if failed else None
+        return failed.result(self.job.id) if failed else None
 
     def _census(self) -> tuple[set[int] | None, set[int]]:
         """The jobs with other live supervisors, if that is known, and those that a dead one has left debts in."""

@@ -23,7 +23,7 @@ from ..rules import text
 from ..rules.events import Activity
 from ..rules.header import MAX_HEADER_BYTES, parse_header
 from ..rules.hooks import GRACE_SECONDS, TRAITS, Header, Policy, Script, policy
-from ..rules.outcome import CANCELLED, OK, NotStarted, Outcome, Stage, Stopped
+from ..rules.outcome import CANCELLED, OK, Code, NotStarted, Outcome, Result, Stage, Stopped, failure
 from ..rules.spec import User
 from .context import Context
 
@@ -58,6 +58,9 @@ class Failure(NamedTuple):
     activity: Activity
     outcome: Outcome
 
+    def result(self, job_id: int) -> Result:
+        return failure(Code.PROLOG, self.activity.reason(job_id))
+
 
 def read_head(path: str) -> bytes:
     """A script's first bytes. One that cannot be read has no rules; running it tells what is wrong."""
@@ -88,7 +91,7 @@ class Runner:
         on_success: Callable[[Script, Capture], None] | None = None,
     ) -> Failure | None:
         """After a cancel the caller must not go on, whatever this returns."""
-        failure = None
+        failed = None
         for script in scripts:
             if script not in self._headers:
                 self._headers[script] = asyncio.create_task(self._read_header(script, setting))
@@ -105,10 +108,10 @@ class Runner:
             if outcome == OK and on_success:
                 on_success(script, capture)
             elif outcome not in (OK, CANCELLED) and rules.fails:
-                failure = failure or Failure(activity, outcome)
+                failed = failed or Failure(activity, outcome)
                 if TRAITS[script.hook].is_prolog:
                     break
-        return failure
+        return failed
 
     async def _read_header(self, script: Script, setting: Setting) -> Header:
         if script.from_user:  # so it is not ours to open

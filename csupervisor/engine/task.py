@@ -17,7 +17,7 @@ from ..rules.directives import Changes, changed, parse_directives
 from ..rules.environment import rank_env, task_hook_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
-from ..rules.outcome import Code, Ending, NotStarted, Result, Signalled, Stage, Status, failure, natural
+from ..rules.outcome import Ending, NotStarted, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
 from ..store.ledger import TaskDebt
 from .context import Context
@@ -58,7 +58,7 @@ class Task:
             finally:
                 failed = await self._epilogs()
             if failed and result.status is Status.Completed:
-                return failure(Code.PROLOG, failed.activity.reason(self._spec.job.id))
+                return failed.result(self._spec.job.id)
             return result
         finally:
             self._step.context.left_behind(await self._container.destroy())
@@ -111,7 +111,7 @@ class Task:
         if isinstance(outcome, NotStarted) and outcome.stage is not Stage.EXEC:
             result = natural(outcome)  # the task itself would have failed in the same way
         else:
-            result = failure(Code.PROLOG, activity.reason(self._spec.job.id))
+            result = failed.result(self._spec.job.id)
         own_words = "".join(f"{line}\n" for line in activity.errors)
         await self._tell(text.message(activity.summary()) + os.fsencode(own_words))
         return result

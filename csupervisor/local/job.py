@@ -109,7 +109,7 @@ class LocalJob:
 
     def _note(self, failed: Failure | None) -> None:
         if failed and not self.failure:
-            self.failure = failure(Code.PROLOG, failed.activity.reason(self.spec.id))
+            self.failure = failed.result(self.spec.id)
 
     def _epilog_container(self) -> Container | None:
         return self._inside if Flag.RUN_IN_JOB in self.config.flags else None

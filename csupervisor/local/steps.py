@@ -66,7 +66,7 @@ async def play_step(
         prologs, setting_for(debt, None), lambda _: request.env, cancel=stop.ending
     )
     if failed:
-        return failure(Code.PROLOG, failed.activity.reason(job.spec.id))
+        return failed.result(job.spec.id)
     if stop.ending.done():
         return stop.judge(None)
 
@@ -92,5 +92,5 @@ async def play_step(
     finally:
         failed = await pay(context, job.state, key, debt, None)
     if failed and result.status is Status.Completed:
-        return failure(Code.PROLOG, failed.activity.reason(job.spec.id))
+        return failed.result(job.spec.id)
     return result
