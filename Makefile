@@ -21,8 +21,8 @@ soak:
 
 proto:
 	@scripts/setup.sh integration
-	.venv/bin/python -m grpc_tools.protoc -Icsupervisor/craned \
-		--descriptor_set_out=csupervisor/craned/crane.desc crane.proto
+	.venv/bin/python -m grpc_tools.protoc -Icsupervisor/craned/wire \
+		--descriptor_set_out=csupervisor/craned/wire/crane.desc crane.proto
 
 vagrant-v1 vagrant-v2: vagrant-%:
 	vagrant up $*

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from csupervisor.local.config import HOOK_KEYS
-from csupervisor.siteconfig import DEFAULT_PATH
+from csupervisor.config.document import DEFAULT_PATH
+from csupervisor.config.hooks import HOOK_KEYS
 
 
 def plan(site, *keys):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor import siteconfig
-from csupervisor.errors import Problem
-from csupervisor.local.config import HOOK_KEYS, KEYS, Flag, InRun, interpret
+from csupervisor.config import document as siteconfig
+from csupervisor.config.hooks import HOOK_KEYS, KEYS, Flag, InRun, interpret
+from csupervisor.rules.errors import Problem
 from csupervisor.rules.hooks import MAX_TIMEOUT, Hook, HookConfig
 
 SITE = Path(__file__).with_name("test_config_site.yaml").read_text("utf-8")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from csupervisor.local.config import MAX_ITEMS, MAX_KEYS
+from csupervisor.config.document import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
+from csupervisor.config.hooks import MAX_ITEMS, MAX_KEYS
 from csupervisor.rules.patterns import MAX_WIDTH
 from csupervisor.rules.spec import MAX_TASKS
-from csupervisor.siteconfig import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 
 HEAD = "JobLifecycleHook:\n"
 LIMITS = {

@@ -9,15 +9,14 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 LEVELS = {
     "cgroup": 0,
-    "errors": 0,
     "rules": 1,
     "procs": 2,
-    "siteconfig": 2,
-    "sockets": 2,
+    "config": 2,
     "store": 3,
     "engine": 4,
     "craned": 5,
     "local": 5,
+    "admin": 5,
     "cli": 6,
     "__main__": 7,
 }
@@ -51,7 +50,7 @@ def importers(*libraries):
 
 def test_imports_point_only_downwards_so_the_doors_never_meet():
     crossings = [(a, b) for a, b in IMPORTS if part_of(b) and part_of(a) != part_of(b)]
-    assert ("csupervisor.cli", "csupervisor.local.main.main") in crossings
+    assert ("csupervisor.cli.commands", "csupervisor.admin.check.check") in crossings
     assert [(a, b) for a, b in crossings if LEVELS[part_of(a)] <= LEVELS[part_of(b)]] == []
 
 
@@ -61,7 +60,7 @@ def test_the_cgroup_package_knows_nothing_of_jobs():
 
 @pytest.mark.parametrize(
     ("library", "home"),
-    [("google", "craned"), ("grpclib", "craned"), ("yaml", "siteconfig"), ("cgroupspy", "cgroup")],
+    [("google", "craned"), ("grpclib", "craned"), ("yaml", "config"), ("cgroupspy", "cgroup")],
 )
 def test_a_library_stays_in_the_part_that_needs_it(library, home):
     assert importers(library) <= {home}

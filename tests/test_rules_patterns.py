@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor.errors import Problem
+from csupervisor.rules.errors import Problem
 from csupervisor.rules.patterns import MAX_WIDTH, Route, check_widths, expand, is_node_local, route
 from csupervisor.rules.spec import Job, StepSpec, User
 

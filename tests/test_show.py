@@ -6,8 +6,8 @@ import shutil
 import stat
 from datetime import datetime
 
-from csupervisor.local.output import width
-from csupervisor.local.show import BAR_WIDTH, LISTED_JOBS
+from csupervisor.admin.output import width
+from csupervisor.admin.show import BAR_WIDTH, LISTED_JOBS
 from csupervisor.store.records import MAX_RECORDS
 
 from .harness import CSUPERVISOR, until

@@ -12,9 +12,10 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor.craned import frame, scanner
+from csupervisor.craned import scanner
 from csupervisor.craned.handshake import Start
-from csupervisor.craned.messages import kind, make
+from csupervisor.craned.wire import frame
+from csupervisor.craned.wire.messages import kind, make
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 

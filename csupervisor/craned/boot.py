@@ -31,7 +31,7 @@ def boot(start: "Start") -> int:
         import traceback
 
         from .log import Log
-        from .settings import LogSettings
+        from .wire.settings import LogSettings
 
         log = Log(LogSettings(start.log_path))
         for line in traceback.format_exc().splitlines():

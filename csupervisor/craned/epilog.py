@@ -13,17 +13,17 @@ from cgroup import CgroupError, Usage
 from ..engine.context import Context
 from ..engine.debts import setting_for
 from ..engine.hooks import Runner
-from ..errors import Problem
 from ..procs import linux, marks
 from ..procs.containment import Attempts, Container
 from ..procs.reaper import Reaper
 from ..rules.environment import epilog_facts
+from ..rules.errors import Problem
 from ..rules.events import Activity, Observer, Observers
 from ..rules.hooks import Hook
 from ..rules.outcome import SUCCESS, Signalled
-from ..store.directory import Directory
 from ..store.ledger import HEAD, Head, Ledger, abandoned
 from ..store.records import WATCHER, Recorder
+from ..store.state import State
 from .handover import EPILOG_LOCKS, Orders
 from .log import Log
 
@@ -34,9 +34,7 @@ NEWS_SECONDS = 0.1  # for word of the supervisor's death to catch up with that o
 class Epilog(Observer):
     """It observes its own scripts, to hold a drain back until the failure is known to be the script's."""
 
-    def __init__(
-        self, reaper: Reaper, state: Directory | None, orders: Orders, log: Log, node: Observer
-    ) -> None:
+    def __init__(self, reaper: Reaper, state: State | None, orders: Orders, log: Log, node: Observer) -> None:
         self._reaper, self._state, self._log, self._node = reaper, state, log, node
         self._job, self._debt = orders.job, orders.epilog._replace(cgroup=None)
         self._setting = setting_for(self._debt, None)
@@ -44,11 +42,11 @@ class Epilog(Observer):
         self._exposed = self._killed = False  # the last script: within craned's reach; ended by SIGKILL
         self._drains: list[str] = []
         self.prolog_ran = False
-        self._ledger, jobs = Ledger(None, self._job.id, 0, log), None
+        self._ledger = Ledger(None, self._job.id, 0, log)
         with suppress(Problem):  # the supervisor has logged it
             if state and self._debt.scripts:
-                jobs, self._ledger = state.child("jobs"), Ledger.begin(state, self._job.id, log)
-        self._recorder = Recorder.begin(jobs, self._job, WATCHER, log)
+                self._ledger = Ledger.begin(state, self._job.id, log)
+        self._recorder = Recorder.begin(state if self._debt.scripts else None, self._job, WATCHER, log)
         self._ledger.try_put(HEAD, self._head(self._ledger.family, self._recorder.file), durable=True)
 
     def _head(self, family: int, record: str) -> Head:

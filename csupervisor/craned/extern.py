@@ -13,12 +13,12 @@ from cgroup import CgroupError
 
 from ..engine.debts import setting_for
 from ..engine.hooks import Runner, Setting
-from ..errors import Problem
 from ..procs import users
 from ..procs.containment import CgroupContainer, kill_all
 from ..procs.offload import first
 from ..procs.reaper import send
 from ..rules.environment import epilog_facts, node_hook_env
+from ..rules.errors import Problem
 from ..rules.hooks import Hook
 from ..rules.outcome import SUCCESS, Code, Result, Status, failure
 from ..store.ledger import Debt, census

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from .. import sockets
+from ..store import sockets
 
 
 def gate_path(job_id: int) -> str:

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 
 import cgroup
 
-from ..errors import Problem
 from ..procs.launch import Launch
 from ..procs.linux import original_environment
 from ..procs.offload import first, lock
 from ..procs.reaper import Reaper
+from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import Job
 from ..store import schema
 from ..store.directory import Directory
 from ..store.ledger import Debt
-from .settings import NodeSettings
+from .wire.settings import NodeSettings
 
 READY, CLEAR = b"r", b"c"
 EPILOG_LOCKS = "epilogs"

@@ -8,7 +8,7 @@ import _signal
 import _socket
 import os
 
-from .. import sockets
+from ..store import sockets
 from . import files
 from .scanner import MAX_VARINT_BYTES, bytes_in, fields, number_in, varint
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ..rules.events import Activity, Observer
 from ..rules.text import printable
 from . import files
-from .settings import LogSettings
+from .wire.settings import LogSettings
 
 LEVELS = {
     "trace": 0,

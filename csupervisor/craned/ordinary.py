@@ -15,23 +15,23 @@ from ..engine.quarters import Quarters
 from ..engine.step import Step
 from ..engine.stop import Stop
 from ..engine.streams import Stdio, Streams, input_file, output_file
-from ..errors import Problem
 from ..procs.containment import Container
 from ..procs.launch import write_all
 from ..procs.offload import first
+from ..rules.errors import Problem
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Result, Status, failure
 from ..rules.patterns import expand
 from ..rules.spec import StepSpec
 from . import files
-from .frame import Io, Kind
 from .gate import has_ended, is_barred
 from .handshake import Start
-from .settings import CFORED_LOST
 from .supervisor import ErrCode, Reply, Supervisor
+from .wire.frame import Io, Kind
+from .wire.settings import CFORED_LOST
 
 if TYPE_CHECKING:
-    from .interactive.link import Link
+    from .crun.link import Link
 
 
 class Source(IntEnum):
@@ -132,7 +132,7 @@ class StepSupervisor(Supervisor):
                     self._spec, frame.io._replace(input="", output="", error="", append=True)
                 )
 
-        from .interactive import attach
+        from .crun import attach
 
         self._link, streams, env, refusal = await attach(
             stack, self.context, self._spec, frame.io, frame.node, self._stop

@@ -12,22 +12,23 @@ from typing import Any
 import cgroup
 from cgroup import CgroupError, Usage
 
-from ..engine.context import Context
-from ..errors import Problem
+from ..engine.context import Context, open_state
 from ..procs.containment import CgroupContainer
 from ..procs.linux import boot_id
 from ..procs.reaper import Reaper
+from ..rules.errors import Problem
 from ..rules.events import Observers
 from ..rules.outcome import Code, Result, Status, failure
-from ..store.directory import Directory, state_path
 from ..store.ledger import HEAD, Head, Ledger, leftover
 from ..store.records import Recorder
-from . import devices, files, rpc
-from .ctld import Ctld
-from .frame import decode
+from ..store.state import State
+from . import devices, files
 from .handshake import Start
 from .log import Log
-from .reporter import Reporter
+from .wire import rpc
+from .wire.ctld import Ctld
+from .wire.frame import decode
+from .wire.reporter import Reporter
 
 SERVICE = "/crane.grpc.supervisor.Supervisor"
 # On v1 a job's processes share one cpuset, which has no step or task level.
@@ -68,15 +69,15 @@ class Supervisor(ABC):
             self.container, self.no_cgroup = None, failure(Code.CGROUP, str(error))
         self.job = frame.spec.job._replace(cgroup=group.parent.directory if group else None)
 
-        self.state: Directory | None = None
-        jobs, ledger = None, Ledger(None, self.job.id, 0, self.log)
+        self.state: State | None = None
+        ledger = Ledger(None, self.job.id, 0, self.log)
         try:
-            state = Directory(state_path(None, os.environ))
-            jobs, ledger = state.child("jobs"), Ledger.begin(state, self.job.id, self.log)
+            state = open_state(None, os.environ)
+            ledger = Ledger.begin(state, self.job.id, self.log)
             self.state = state
         except Problem as problem:
             self.log.notice(f"{problem}; this step keeps no record")
-        self.recorder = Recorder.begin(jobs, self.job, str(start.step_id), self.log)
+        self.recorder = Recorder.begin(self.state, self.job, str(start.step_id), self.log)
         reaper = Reaper()
         self.ctld = Ctld(reaper, frame.node, self.log)
         self.context = Context(reaper, Observers(self.log, self.recorder, ledger, self.ctld), ledger)

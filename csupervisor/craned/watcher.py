@@ -14,25 +14,25 @@ from contextlib import suppress
 import cgroup
 from cgroup import Cgroup, CgroupError, Usage
 
-from ..engine.context import Context
+from ..engine.context import Context, open_state
 from ..engine.recovery import is_live, recover
-from ..errors import Problem
 from ..procs import linux
 from ..procs.containment import CgroupContainer
 from ..procs.loop import run
 from ..procs.offload import first, readable
 from ..procs.reaper import Reaper
+from ..rules.errors import Problem
 from ..rules.events import Observers
 from ..store import records, schema
-from ..store.directory import Directory, state_path
 from ..store.ledger import Head, Ledger
+from ..store.state import State
 from . import gate
-from .ctld import Ctld
 from .epilog import Epilog
 from .files import remove_leftovers
 from .handover import CLEAR, READY, Farewell, Orders
 from .handshake import ignore_signals
 from .log import Log
+from .wire.ctld import Ctld
 
 OTHER_STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
 SUPERVISOR_EXIT_SECONDS = 5
@@ -47,9 +47,9 @@ class Watch:
         self._log, self._reaper = Log(orders.node.log), Reaper()
         self._ctld = Ctld(self._reaper, orders.node, self._log)
         self._observer = Observers(self._log, self._ctld)
-        self._state: Directory | None = None
+        self._state: State | None = None
         with suppress(Problem):  # the supervisor has logged it
-            self._state = Directory(state_path(None, os.environ))
+            self._state = open_state(None, os.environ)
         self._epilog = Epilog(self._reaper, self._state, orders, self._log, self._observer)
 
     def _step(self) -> Cgroup | None:

@@ -7,18 +7,18 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..errors import Problem
 from ..procs.containment import Container
 from ..procs.offload import lock
-from ..store.directory import Directory
+from ..rules.errors import Problem
 from ..store.ledger import Debt
+from ..store.state import State
 from .context import Context
 from .hooks import Failure, Runner, Setting
 
 
 @asynccontextmanager
 async def turn(
-    context: Context, state: Directory | None, cancel: asyncio.Future[Any] | None = None
+    context: Context, state: State | None, cancel: asyncio.Future[Any] | None = None
 ) -> AsyncIterator[None]:
     """Wait until no other process with this state directory runs a node hook. None does not wait."""
     fd = None
@@ -40,7 +40,7 @@ def setting_for(debt: Debt, container: Container | None) -> Setting:
 
 
 async def pay(
-    context: Context, state: Directory, key: str, debt: Debt, container: Container | None
+    context: Context, state: State, key: str, debt: Debt, container: Container | None
 ) -> Failure | None:
     """Run a list of epilogs, then strike it from the ledger."""
     if not debt.scripts:

@@ -12,20 +12,20 @@ from contextlib import suppress
 import cgroup
 from cgroup import CgroupError, Usage
 
-from ..errors import Problem
 from ..procs import linux, marks
 from ..procs.base import leave_base
 from ..procs.containment import CgroupContainer, Container, kill_all
 from ..procs.reaper import Reaper
 from ..rules.directives import changed
 from ..rules.environment import epilog_facts, task_hook_env
+from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, failure
 from ..store import ledger as books
-from ..store.directory import Directory
 from ..store.ledger import HEAD, RUNNING, Debt, Head, Ledger, Running, TaskDebt
-from ..store.records import Record, Recorder
+from ..store.records import Recorder
+from ..store.state import State
 from .context import Context
 from .debts import pay
 from .hooks import Runner, Setting
@@ -34,7 +34,7 @@ LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 
 async def recover(
-    reaper: Reaper, state: Directory, observer: Observer, wanted: Callable[[Head], bool] | None = None
+    reaper: Reaper, state: State, observer: Observer, wanted: Callable[[Head], bool] | None = None
 ) -> tuple[int, int]:
     """Returns how many supervisors were settled for, and how many could not be.
 
@@ -55,16 +55,14 @@ async def recover(
     return settled, stuck
 
 
-def is_live(state: Directory, head: Head) -> bool:
+def is_live(state: State, head: Head) -> bool:
     return head.job.id in books.census(state)[0]
 
 
 class _Estate:
-    def __init__(
-        self, reaper: Reaper, state: Directory, observer: Observer, ledger: Ledger, head: Head
-    ) -> None:
+    def __init__(self, reaper: Reaper, state: State, observer: Observer, ledger: Ledger, head: Head) -> None:
         self._state, self._ledger, self._head = state, ledger, head
-        self._recorder = self._reopen_record(observer)
+        self._recorder = Recorder.resume(state, head.record, head.job, observer)
         self._context = Context(reaper, Observers(observer, self._recorder, ledger), ledger)
         self._same_boot = head.boot == linux.boot_id()
         self._tree = Container(reaper)
@@ -76,17 +74,6 @@ class _Estate:
             inodes = dict(zip(cgroup.reopen(head.cgroup).directories, head.inodes, strict=False))
             ours = {key: path for key, path in head.cgroup.items() if _inode(path) == inodes.get(path, 0)}
             self._group = cgroup.reopen(ours) if ours else None
-
-    def _reopen_record(self, observer: Observer) -> Recorder:
-        jobs, record = self._state.child("jobs"), None
-        try:
-            record = jobs.read(self._head.record, Record) if self._head.record else None
-        except Problem as problem:
-            observer.notice(str(problem))
-        if record is None:
-            part = self._head.record.removesuffix(".json").rpartition("-")[2] or "job"
-            return Recorder.begin(jobs, self._head.job, part, observer)
-        return Recorder(jobs, self._head.record, record.interrupted(), observer)
 
     async def settle(self) -> None:
         context, ledger, head = self._context, self._ledger, self._head

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from cgroup import Cgroup, CgroupError
 
-from ..errors import Problem
+from ..config.hooks import Config
 from ..procs.containment import CgroupContainer, Container
 from ..procs.linux import boot_id
 from ..procs.reaper import Reaper
+from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import Job, User
 from ..store import records
-from ..store.directory import Directory
 from ..store.ledger import HEAD, Head, Ledger, owners
 from ..store.node import Node
+from ..store.state import State
 from . import plan
-from .config import Config
 from .placement import Placement
 from .request import Request
 
@@ -34,7 +34,7 @@ class Admitted(NamedTuple):
     recorder: records.Recorder
 
 
-def refuse_if_drained(state: Directory, request: Request) -> None:
+def refuse_if_drained(state: State, request: Request) -> None:
     if reasons := Node(state).reasons():
         option = f" --state-dir {state.path}" if request.state_dir else ""
         raise Problem(
@@ -44,7 +44,7 @@ def refuse_if_drained(state: Directory, request: Request) -> None:
 
 async def admit(
     reaper: Reaper,
-    state: Directory,
+    state: State,
     placement: Placement | None,
     request: Request,
     config: Config,
@@ -58,11 +58,10 @@ async def admit(
         raise Problem(f"{flags} cannot be enforced: {NO_CGROUPS}")
     with Node(state).locked():
         refuse_if_drained(state, request)
-        jobs = state.child("jobs")
-        for job_id in _free_ids(state, jobs, request.job_id):
+        for job_id in _free_ids(state, request.job_id):
             group = placement.job(job_id) if placement else None
             job = plan.job(job_id, request, config, user, group.directory if group else None)
-            recorder = records.Recorder.begin(jobs, job, records.WHOLE_JOB, log)
+            recorder = records.Recorder.begin(state, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
             head = Head(
                 job=job,
@@ -93,10 +92,9 @@ async def admit(
     raise problem
 
 
-def _free_ids(state: Directory, jobs: Directory, wanted: int | None) -> Iterator[int]:
+def _free_ids(state: State, wanted: int | None) -> Iterator[int]:
     busy = {job_id for job_id, _ in owners(state.child("owed"))}
-    used = (name.job_id for name in reversed(records.listing(jobs)))
-    start = next((job_id + 1 for job_id in used if job_id >= FIRST_JOB_ID), FIRST_JOB_ID)
+    start = (records.last_job_id(state, FIRST_JOB_ID) or FIRST_JOB_ID - 1) + 1
     candidates = [wanted] if wanted else chain(range(start, 2**32), range(FIRST_JOB_ID, start))
     return (job_id for job_id in candidates if job_id not in busy)
 

@@ -13,21 +13,21 @@ import signal
 import socket
 from contextlib import suppress
 
+from ..config.hooks import Flag
+from ..engine.console import Console
 from ..engine.step import out_of_time
-from ..errors import Problem
 from ..procs import marks
 from ..procs.containment import kill_all
 from ..procs.launch import Launch
 from ..procs.offload import first, readable
 from ..procs.reaper import send
+from ..rules.errors import Problem
 from ..rules.events import Activity
 from ..rules.outcome import EXIT_FAILURE, NotStarted, Result, Status, natural
 from ..rules.text import printable
 from ..store import schema
 from . import plan
 from .client import peer
-from .config import Flag
-from .console import Console
 from .job import LocalJob
 from .request import ALLOCATION_VARIABLE, JOB_OPTIONS, Request
 from .steps import Cancellation, play_step

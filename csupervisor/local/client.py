@@ -11,10 +11,11 @@ import socket
 import struct
 from contextlib import suppress
 
-from ..errors import Problem
+from ..procs.stderr import to_stderr
+from ..rules.errors import Problem
 from ..store import schema
 from .request import ALLOCATION_VARIABLE, Request
-from .terminal import cancel_signals, foreground_kept, to_stderr
+from .terminal import cancel_signals, foreground_kept
 
 
 def peer(connection: socket.socket) -> tuple[int, int]:

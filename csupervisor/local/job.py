@@ -5,14 +5,15 @@ from itertools import count
 
 from cgroup import CgroupError
 
+from ..config.hooks import Config, Flag
 from ..engine.context import Context
 from ..engine.debts import pay, turn
 from ..engine.hooks import Failure, Runner, Setting
-from ..errors import Problem
 from ..procs import users
 from ..procs.containment import Container
 from ..procs.reaper import Reaper
 from ..rules.environment import epilog_facts, node_hook_env
+from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Ending, Result, Status, failure
@@ -20,8 +21,8 @@ from ..rules.text import printable
 from ..store.directory import Directory
 from ..store.ledger import Debt
 from ..store.node import Node
+from ..store.state import State
 from .admission import Admitted
-from .config import Config, Flag
 
 
 class Drains(Observer):
@@ -39,7 +40,7 @@ class LocalJob:
     def __init__(
         self,
         reaper: Reaper,
-        state: Directory,
+        state: State,
         config: Config,
         admitted: Admitted,
         console: Observer,

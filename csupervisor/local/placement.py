@@ -8,7 +8,6 @@ import cgroup
 from cgroup import Cgroup, CgroupError
 from cgroup.v2 import CgroupV2
 
-from ..errors import Problem
 from ..procs import marks
 from ..procs.base import JOBS, leave_base, vacate
 from ..procs.capture import Capture
@@ -16,6 +15,7 @@ from ..procs.containment import Attempts
 from ..procs.launch import Launch
 from ..procs.offload import first
 from ..procs.reaper import Reaper
+from ..rules.errors import Problem
 from ..rules.outcome import OK
 
 CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct")

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from cgroup import Limits
 
+from ..config.hooks import Config
 from ..engine.streams import Stdio, Streams, output_file
-from ..errors import Problem
 from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
 from ..rules.environment import UNLIMITED_SECONDS, step_env
+from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
 from ..rules.spec import MAX_TASKS, Job, StepSpec, User, with_memory_floor
 from ..rules.text import size
-from .config import Config
 from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
 from .terminal import have_terminal
 

@@ -2,22 +2,25 @@
 
 import os
 
-from .. import siteconfig, sockets
+from ..config import document as siteconfig
+from ..config.hooks import Config, InRun, interpret
+from ..engine.console import Console, Stderr
+from ..engine.context import open_state
 from ..engine.recovery import recover
-from ..errors import Problem
 from ..procs.reaper import Reaper
+from ..procs.stderr import to_stderr
+from ..rules.errors import Problem
 from ..rules.events import Observers
 from ..rules.outcome import Code, failure
-from ..store.directory import Directory, state_path
+from ..store import sockets
 from ..store.ledger import census
+from ..store.state import State
 from . import placement, plan
 from .admission import NO_CGROUPS, admit, refuse_if_drained
-from .config import Config, InRun, interpret
-from .console import Console, Stderr
 from .job import Drains, LocalJob
 from .request import Request
 from .steps import Cancellation, play_step
-from .terminal import cancel_signals, foreground_kept, to_stderr
+from .terminal import cancel_signals, foreground_kept
 
 
 def _load_config(request: Request, console: Console) -> Config:
@@ -44,7 +47,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
     config = _load_config(request, console)
     user = plan.job_user(request.user)
     request = plan.as_user(request, user)
-    state = Directory(state_path(request.state_dir, request.env))
+    state = open_state(request.state_dir, request.env)
 
     reaper, caller = Reaper(), plan.Caller(os.getpid())
     stop = Cancellation(caller.stop_signal)
@@ -81,7 +84,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
             place.release()
 
 
-async def recover_jobs(state: Directory) -> int:
+async def recover_jobs(state: State) -> int:
     reaper, console = Reaper(), Console(to_stderr, terminal=os.isatty(2))
     for number in cancel_signals():
         reaper.signals.handle(number, lambda _: console.notice("epilogs are never cut short; please wait"))

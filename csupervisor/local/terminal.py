@@ -6,13 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 
-def to_stderr(data: bytes) -> None:
-    """A job goes on when nobody is listening."""
-    with suppress(OSError):
-        while data:
-            data = data[os.write(2, data) :]
-
-
 def fill_closed_streams() -> None:
     """Or the next file that we opened would become a task's stdout."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:

@@ -89,6 +89,11 @@ def process_identity(pid: int) -> str:
     return "" if fields[0] == b"Z" else f"{pid}/{int(fields[19])}/{boot_id()}"
 
 
+def is_alive(identity: str) -> bool:
+    pid = identity.partition("/")[0]
+    return pid.isdecimal() and process_identity(int(pid)) == identity
+
+
 def set_title(title: str) -> None:
     """What `ps` shows. A title longer than the original command line is cut."""
     original_environment()  # python-prctl writes over it

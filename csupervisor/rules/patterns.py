@@ -4,7 +4,7 @@ import os
 import re
 from enum import Enum
 
-from ..errors import Problem
+from .errors import Problem
 from .spec import StepSpec
 
 MAX_WIDTH = 255  # no file name is longer

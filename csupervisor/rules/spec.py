@@ -22,6 +22,14 @@ class User(NamedTuple):
     shell: str = "/bin/sh"
 
 
+class Owner(NamedTuple):
+    """A supervising process, as the owner of ledgers, records and marks."""
+
+    id: int  # random
+    process: str  # its pid, start time and boot, which no later process shares
+    boot: str
+
+
 class Job(NamedTuple):
     """What hooks are told of a job."""
 

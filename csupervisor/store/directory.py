@@ -6,24 +6,14 @@ Everything goes through the directory's descriptor, so what was checked is what 
 import json
 import os
 import stat
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from ..errors import Problem
+from ..rules.errors import Problem
 from . import schema
 
 FORMAT = 1
 T = TypeVar("T")
-
-
-def state_path(option: str | None, env: Mapping[str, str]) -> str:
-    if chosen := option or env.get("CSUPERVISOR_STATE_DIR"):
-        return os.path.abspath(chosen)
-    if os.geteuid() == 0:
-        return "/var/lib/csupervisor"
-    base = env.get("XDG_STATE_HOME", "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "csupervisor")
 
 
 class Directory:

@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from ..errors import Problem
 from ..procs import marks
+from ..rules.errors import Problem
 from ..rules.events import Activity, Observer
 from ..rules.hooks import Script
 from ..rules.spec import Job, User

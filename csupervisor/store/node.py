@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..errors import Problem
+from ..rules.errors import Problem
 from .directory import Directory
 
 MAX_REASONS = 10

@@ -5,20 +5,19 @@ under craned each step is one, and so is the watcher that runs the Epilog.
 """
 
 import asyncio
-import os
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from cgroup import Usage
 
-from ..errors import Problem
-from ..procs.linux import process_identity
+from ..rules.errors import Problem
 from ..rules.events import Activity, Observer
 from ..rules.outcome import Result, Status
 from ..rules.spec import Job
 from ..rules.text import printable
 from .directory import Directory
+from .state import State
 
 MAX_RECORDS = 1000
 MAX_ENTRIES = 2000  # past this, only failures and hooks outside tasks, up to a quarter more
@@ -46,7 +45,7 @@ class Record(NamedTuple):
     name: str
     user: str
     started: float
-    writer: str  # see process_identity
+    writer: str  # see Owner.process
     status: str = Status.Running.name
     exit_code: int | None = None
     crane_exit_code: int | None = None
@@ -57,10 +56,8 @@ class Record(NamedTuple):
     entries: tuple[Entry, ...] = ()
     omitted: int = 0
 
-    @property
-    def live(self) -> bool:
-        pid = self.writer.partition("/")[0]
-        return self.ended is None and pid.isdecimal() and process_identity(int(pid)) == self.writer
+    def live(self, state: State) -> bool:
+        return self.ended is None and state.is_alive(self.writer)
 
     def interrupted(self) -> "Record":
         """As it stands once its writer is known to be dead."""
@@ -95,33 +92,59 @@ def steps_of(jobs: Directory, job_id: int) -> dict[str, Record]:
     return found
 
 
-def prune(jobs: Directory) -> None:
+def writer_of(state: State, file: str) -> str:
+    """The process that last wrote a record, or nothing if that cannot be read."""
+    with suppress(Problem):
+        if file and (record := state.child("jobs").read(file, Record)):
+            return record.writer
+    return ""
+
+
+def last_job_id(state: State, at_least: int) -> int | None:
+    used = (name.job_id for name in reversed(listing(state.child("jobs"))))
+    return next((job_id for job_id in used if job_id >= at_least), None)
+
+
+def prune(state: State) -> None:
     """By last change and not by start, so that a long job does not drop out as it ends."""
+    jobs = state.child("jobs")
     files = jobs.names()
     if len(files) <= MAX_RECORDS:
         return
     for file in sorted(files, key=jobs.modified)[:-MAX_RECORDS]:
         with suppress(Problem):  # a damaged one is kept
             record = jobs.read(file, Record) if file.endswith(".json") else None
-            if not (record and record.live):
+            if not (record and record.live(state)):
                 jobs.remove(file)
 
 
 class Recorder(Observer):
     """Keeps one record up to date. A record that cannot be written costs the job nothing."""
 
-    def __init__(self, jobs: Directory | None, file: str, record: Record, log: Observer) -> None:
-        self._jobs, self.file, self._log = jobs, file, log
-        self._record = record._replace(writer=process_identity(os.getpid()), ended=None)
+    def __init__(self, state: State | None, file: str, record: Record, log: Observer) -> None:
+        self._state, self.file, self._log = state, file, log
+        self._record = record._replace(writer=state.owner.process if state else "", ended=None)
         self._entries: dict[Activity, Entry] = {}
         self._omitted, self._output_left = record.omitted, MAX_OUTPUT_CHARS
         self._timer: asyncio.TimerHandle | None = None
         self._complained = False
 
     @classmethod
-    def begin(cls, jobs: Directory | None, job: Job, part: str, log: Observer) -> "Recorder":
+    def begin(cls, state: State | None, job: Job, part: str, log: Observer) -> "Recorder":
         record = Record(job.id, printable(job.name), printable(job.user.name), time.time(), "")
-        return cls(jobs, f"{time.time_ns():020}-{job.id}-{part}.json", record, log)
+        return cls(state, f"{time.time_ns():020}-{job.id}-{part}.json", record, log)
+
+    @classmethod
+    def resume(cls, state: State, file: str, job: Job, log: Observer) -> "Recorder":
+        """Take over the record of a supervisor that was killed."""
+        record = None
+        try:
+            record = state.child("jobs").read(file, Record) if file else None
+        except Problem as problem:
+            log.notice(str(problem))
+        if record is None:
+            return cls.begin(state, job, file.removesuffix(".json").rpartition("-")[2] or WHOLE_JOB, log)
+        return cls(state, file, record.interrupted(), log)
 
     def began(self, activity: Activity) -> None:
         if len(self._entries) < MAX_ENTRIES:
@@ -153,11 +176,13 @@ class Recorder(Observer):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._jobs is None:
+        if self._state is None:
             return
         entries = (*self._record.entries, *self._entries.values())
         try:
-            self._jobs.write(self.file, self._record._replace(entries=entries, omitted=self._omitted))
+            self._state.child("jobs").write(
+                self.file, self._record._replace(entries=entries, omitted=self._omitted)
+            )
         except Problem as problem:
             if not self._complained:
                 self._log.notice(str(problem))
@@ -176,5 +201,5 @@ class Recorder(Observer):
         self.save()
 
     def prune(self) -> None:
-        if self._jobs:
-            prune(self._jobs)
+        if self._state:
+            prune(self._state)

@@ -10,7 +10,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
 
-from .scanner import bytes_in, fields
+from ..scanner import bytes_in, fields
 
 _POOL = descriptor_pool.DescriptorPool()
 with open(os.path.join(os.path.dirname(__file__), "crane.desc"), "rb") as _file:

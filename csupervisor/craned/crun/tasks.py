@@ -11,7 +11,7 @@ from ...rules import patterns
 from ...rules.outcome import Code, Result
 from ...rules.patterns import Route
 from ...rules.spec import StepSpec
-from ..frame import Io
+from ..wire.frame import Io
 from .inbox import Inbox, Sink
 from .outbox import Item, Outbox, Type
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from grpclib.client import Channel
 from grpclib.config import Configuration
 
-from ..procs.launch import Launch
-from ..procs.offload import call
-from ..procs.reaper import Reaper
+from ...procs.launch import Launch
+from ...procs.offload import call
+from ...procs.reaper import Reaper
 from .rpc import CODEC
 from .settings import Tls
 

@@ -19,11 +19,11 @@ from ...procs.offload import first
 from ...rules.hooks import GRACE_SECONDS
 from ...rules.outcome import Ending, Status
 from ...rules.spec import StepSpec
-from .. import rpc
-from ..dial import dial
-from ..frame import Io
-from ..messages import kind, make
-from ..settings import CFORED_LOST, NodeSettings, retry_seconds
+from ..wire import rpc
+from ..wire.dial import dial
+from ..wire.frame import Io
+from ..wire.messages import kind, make
+from ..wire.settings import CFORED_LOST, NodeSettings, retry_seconds
 from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 

@@ -6,7 +6,7 @@ from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, parse_seconds
-from ..siteconfig import MAX_BYTES, Document, Node
+from .document import MAX_BYTES, Document, Node
 
 SECTION = "JobLifecycleHook"
 HOOK_KEYS = [hook for hook in Hook if hook == TRAITS[hook].key]

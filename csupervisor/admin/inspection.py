@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
+from ..config.hooks import Config, Finding, nearest
 from ..rules.header import KEYWORD, MAX_HEADER_BYTES, rule_lines
 from ..rules.hooks import Hook, Script
-from .config import Config, Finding, nearest
 
 ROOT_HOOKS = (Hook.PROLOG, Hook.EPILOG, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
 MAX_READ = 1 << 20

@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack
 from ...engine.context import Context
 from ...engine.stop import Stop
 from ...engine.streams import Streams
-from ...errors import Problem
+from ...rules.errors import Problem
 from ...rules.outcome import Code, Result, failure
 from ...rules.spec import StepSpec
 from ...rules.text import message
-from ..frame import Io
-from ..settings import NodeSettings
+from ..wire.frame import Io
+from ..wire.settings import NodeSettings
 from .inbox import Inbox
 from .link import Link
 from .outbox import Outbox, Type

@@ -6,14 +6,14 @@ from argparse import Namespace
 from datetime import datetime
 from typing import Any
 
-from ..errors import Problem
+from ..procs.stderr import to_stderr
+from ..rules.errors import Problem
 from ..rules.outcome import Status
 from ..rules.text import message, printable, size
 from ..store import records
-from ..store.directory import Directory
 from ..store.records import Entry, Name, Record
+from ..store.state import State
 from .output import Cell, emit, emit_json, paint, table
-from .terminal import to_stderr
 
 LISTED_JOBS = 50
 BAR_WIDTH = 24
@@ -21,11 +21,11 @@ SHOWN_LINES = 5
 COLOURS = {Status.Completed.name: "green", Status.Running.name: "yellow"}
 
 
-def show(arguments: Namespace, state: Directory) -> int:
+def show(arguments: Namespace, state: State) -> int:
     directory = state.child("jobs")
     jobs = _group(records.listing(directory))
     if arguments.list:
-        found = [job for parts in jobs[-LISTED_JOBS:] if (job := _merge(directory, parts))]
+        found = [job for parts in jobs[-LISTED_JOBS:] if (job := _merge(state, parts))]
         if arguments.json:
             emit_json([_summary(job) for job in found])
         else:
@@ -36,7 +36,7 @@ def show(arguments: Namespace, state: Directory) -> int:
         raise Problem(
             f"{state.path} has no record of {f'job {arguments.job}' if arguments.job else 'any job'}"
         )
-    if (job := _merge(directory, jobs[-1])) is None:
+    if (job := _merge(state, jobs[-1])) is None:
         return 1
     if arguments.json:
         hooks = [_entry(entry) for entry in job.entries if entry.hook]
@@ -59,19 +59,19 @@ def _group(names: list[Name]) -> list[list[Name]]:
     return jobs
 
 
-def _merge(directory: Directory, names: list[Name]) -> Record | None:
+def _merge(state: State, names: list[Name]) -> Record | None:
     parts: dict[str, Record] = {}
     for name in names:
         try:
-            if record := directory.read(name.file, Record):
-                parts[name.part] = record if record.ended or record.live else _lost(record)
+            if record := state.child("jobs").read(name.file, Record):
+                parts[name.part] = record if record.ended or record.live(state) else _lost(record)
         except Problem as problem:
             to_stderr(message(str(problem)))
     if not parts:
         return None
     oldest = next(iter(parts.values()))
     main = parts.get(records.PRIMARY, oldest)  # the primary step's result is the job's
-    if any(record.ended is None and record.live for record in parts.values()):
+    if any(record.ended is None and record.live(state) for record in parts.values()):
         main = main._replace(status=Status.Running.name, exit_code=None, crane_exit_code=None, ended=None)
     elif main.ended:
         main = main._replace(ended=max(record.ended or 0 for record in parts.values()))

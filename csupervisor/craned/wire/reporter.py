@@ -7,10 +7,10 @@ from typing import Any
 
 from grpclib.client import Channel
 
-from ..rules.outcome import Result, Status
-from ..rules.text import printable
+from ...rules.outcome import Result, Status
+from ...rules.text import printable
+from ..log import Log
 from . import rpc
-from .log import Log
 from .messages import make
 
 METHOD = "/crane.grpc.Craned/StepStatusChange"

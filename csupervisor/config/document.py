@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .errors import Problem
+from ..rules.errors import Problem
 
 DEFAULT_PATH = "/etc/crane/config.yaml"
 MAX_BYTES = 1 << 20

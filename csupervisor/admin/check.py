@@ -10,12 +10,12 @@ from itertools import pairwise
 from shlex import quote
 from typing import Any
 
-from .. import siteconfig
+from ..config import document as siteconfig
+from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, runner
 from ..engine.hooks import read_head
 from ..rules.header import parse_header, rule_lines
 from ..rules.hooks import TRAITS, Hook, Script, policy
 from ..rules.text import printable
-from .config import HOOK_KEYS, Config, Finding, Flag, interpret, runner
 from .inspection import ROOT_HOOKS, inspect
 from .output import Cell, emit, emit_json, paint, table
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from .. import __version__
-from ..errors import Problem
+from ..local.request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
+from ..rules.errors import Problem
 from ..rules.patterns import check_widths
 from ..rules.spec import MAX_TASKS
 from ..rules.text import printable
-from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
 
 Invalid = argparse.ArgumentTypeError
 _UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1 << 20}

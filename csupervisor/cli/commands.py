@@ -6,12 +6,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Mapping
 
-from ..errors import Problem
+from ..local.request import ALLOCATION_VARIABLE
+from ..local.terminal import fill_closed_streams
 from ..procs.linux import original_environment
+from ..procs.stderr import to_stderr
+from ..rules.errors import Problem
 from ..rules.text import message
 from . import arguments
-from .request import ALLOCATION_VARIABLE
-from .terminal import fill_closed_streams, to_stderr
 
 
 def main(words: list[str]) -> int:
@@ -35,34 +36,34 @@ def main(words: list[str]) -> int:
 def _job(parsed: Namespace, env: Mapping[str, str]) -> int:
     request = arguments.request(parsed, env)
     if parsed.command == "run" and (name := env.get(ALLOCATION_VARIABLE)):
-        from .client import run_step
+        from ..local.client import run_step
 
         return run_step(name, request)
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio then does without OpenSSL
+    from ..local.play import play_job
     from ..procs.loop import run
-    from .play import play_job
 
     return run(play_job(request, hold=parsed.command == "alloc"))
 
 
 def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
     if parsed.command == "check":
-        from .check import check
+        from ..admin.check import check
 
         return check(parsed, env)
-    from ..store.directory import Directory, state_path
+    from ..engine.context import open_state
 
     os.umask(0o022)
-    state = Directory(state_path(parsed.state_dir, env))
+    state = open_state(parsed.state_dir, env)
     if parsed.command == "recover":
+        from ..local.play import recover_jobs
         from ..procs.loop import run
-        from .play import recover_jobs
 
         return run(recover_jobs(state))
     if parsed.command == "show":
-        from .show import show
+        from ..admin.show import show
 
         return show(parsed, state)
-    from .node import node
+    from ..admin.node import node
 
     return node(parsed, state)

@@ -12,14 +12,14 @@ from google.protobuf.message import DecodeError
 
 from cgroup import Limits
 
-from ..procs import users
-from ..rules.environment import step_env
-from ..rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
-from ..rules.outcome import Code, Result, failure
-from ..rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
-from ..rules.text import printable
-from . import files
-from .handshake import Start
+from ...procs import users
+from ...rules.environment import step_env
+from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
+from ...rules.outcome import Code, Result, failure
+from ...rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
+from ...rules.text import printable
+from .. import files
+from ..handshake import Start
 from .messages import kind
 from .settings import LogSettings, NodeSettings, Tls
 

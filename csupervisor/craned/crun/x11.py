@@ -10,7 +10,7 @@ from ...procs.launch import Launch, write_all
 from ...procs.offload import call
 from ...procs.reaper import Reaper
 from ...rules.spec import User
-from ..frame import X11
+from ..wire.frame import X11
 from .inbox import Inbox, Sink
 from .outbox import Item, Outbox, Type
 

@@ -6,9 +6,9 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..procs.stderr import to_stderr
 from ..rules.events import Activity, Observer
 from ..rules.text import message
-from .terminal import to_stderr
 
 SLOW_SECONDS = 2
 

@@ -5,12 +5,12 @@ import os
 import time
 from typing import Any
 
-from ..errors import Problem
-from ..procs.reaper import Reaper
-from ..rules.events import Observer
-from ..rules.outcome import Result, Status
-from ..rules.text import printable
-from .log import Log
+from ...procs.reaper import Reaper
+from ...rules.errors import Problem
+from ...rules.events import Observer
+from ...rules.outcome import Result, Status
+from ...rules.text import printable
+from ..log import Log
 from .settings import NodeSettings, retry_seconds
 
 SERVICE = "/crane.grpc.CraneCtldForInternal"
@@ -20,7 +20,7 @@ LONGEST_PAUSE_SECONDS = 5
 
 
 def address() -> tuple[str, int]:
-    from .. import siteconfig
+    from ...config import document as siteconfig
 
     document = siteconfig.load(siteconfig.chosen_path(None, os.environ))
     host = document.root.get("ControlMachine")

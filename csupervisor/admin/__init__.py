@@ -1,0 +1,1 @@
+"""The door for administrators: commands that look at a node, or mend it."""

@@ -1,0 +1,1 @@
+"""CraneSched's messages and calls. Protobuf types stop here."""

@@ -1,0 +1,23 @@
+"""The state directory, as one process has opened it."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from ..rules.spec import Owner
+from .directory import Directory
+
+
+def state_path(option: str | None, env: Mapping[str, str]) -> str:
+    if chosen := option or env.get("CSUPERVISOR_STATE_DIR"):
+        return os.path.abspath(chosen)
+    if os.geteuid() == 0:
+        return "/var/lib/csupervisor"
+    base = env.get("XDG_STATE_HOME", "")
+    return os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "csupervisor")
+
+
+class State(Directory):
+    def __init__(self, path: str, owner: Owner, is_alive: Callable[[str], bool]) -> None:
+        """`owner` owns the files that we write. `is_alive` judges the `Owner.process` of any other."""
+        super().__init__(path)
+        self.owner, self.is_alive = owner, is_alive
