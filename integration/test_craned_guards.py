@@ -88,7 +88,7 @@ class SlowCranectld(Cranectld):
 @native
 def test_a_slow_cranectld_hears_of_a_failed_prolog_once(node):
     node.cranectld.stop()
-    node.cranectld = SlowCranectld()
+    node.cranectld = SlowCranectld(node.craned)
     node.cranectld.start()
     job = node.job(prologs=[node.script("check", "exit 1")]).start(wait=False)
     until(lambda: node.cranectld.answered, "the answer")

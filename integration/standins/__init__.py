@@ -24,8 +24,9 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 from .cgroups import V2
 from .job import ALICE, BOB, HOME, LAB, MIB, NO_DEADLINE, Job, resources
 from .messages import ERR_CGROUP, ERR_INVALID_PARAM, SUCCESS, delimited, pb
-from .node import CSUPERVISOR, Node, alive
+from .node import CSUPERVISOR, Node
 from .probes import PROBE
+from .processes import alive
 from .supervisor import Report, Supervisor
 from .waiting import EMULATED, PATIENCE, SLOWDOWN, until
 

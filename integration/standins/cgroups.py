@@ -23,7 +23,10 @@ def directory(name, controller="memory"):
 
 
 def directories(name):
-    return [directory(name)] if V2 else [directory(name, controller) for controller in V1_CONTROLLERS]
+    if V2:
+        return [directory(name)]
+    counted = ["pids"] if directory(name.partition("/")[0], "pids").exists() else []
+    return [directory(name, controller) for controller in (*V1_CONTROLLERS, *counted)]
 
 
 def of_process(pid, controller="memory"):
@@ -67,6 +70,15 @@ def _limit(name, resources, floor):
                 (memory / file).write_text(str(swap))
 
 
+def limit_pids(name, count):
+    """craned never does this, but a site may."""
+    directory(name, "pids").mkdir(parents=True, exist_ok=True)
+    if V2:
+        for ancestor in reversed(Path(name).parents):
+            (directory(ancestor) / "cgroup.subtree_control").write_text("+pids")
+    (directory(name, "pids") / "pids.max").write_text(str(count))
+
+
 def create_v1_cpuset(name, cpu_ids):
     """v1 has one cpuset per whole-core job, and one that the others share."""
     for path, cpus in ((directory("", "cpuset"), ()), (directory(name, "cpuset"), cpu_ids)):
@@ -85,30 +97,54 @@ def move(pid, name, cpuset):
         (directory(cpuset, "cpuset") / "cgroup.procs").write_text(str(pid))
 
 
-def subtree(name):
+def subtree(name, top="crane"):
     """Every directory at or below `name` in any hierarchy, craned's or not, deepest first."""
     mounts = [MOUNT] if V2 else [path for path in MOUNT.iterdir() if not path.is_symlink()]
-    return [Path(path) for mount in mounts for path, _, _ in os.walk(mount / "crane" / name, topdown=False)]
+    return [path for mount in mounts for path in _deepest_first(mount / top / name)]
+
+
+def _deepest_first(top):
+    return [Path(path) for path, _, _ in os.walk(top, topdown=False)]
+
+
+def _members(path):
+    try:
+        return set(map(int, (path / "cgroup.procs").read_text().split()))
+    except OSError:
+        return set()
 
 
 def processes(name):
-    pids = set()
-    for path in subtree(name):
-        with suppress(OSError):
-            pids.update(map(int, (path / "cgroup.procs").read_text().split()))
-    return pids
+    return {pid for path in subtree(name) for pid in _members(path)}
 
 
-def sweep(name):
-    """Kills as craned does, which misses a process whose group leader is gone. Returns the survivors."""
+def transient():
+    """The cgroups that csupervisor makes outside `crane` for one worker or one epilog."""
+    return [path for path in subtree("", "csupervisor") if path.name.startswith(("worker_", "epilog_"))]
+
+
+def remove(name):
+    """Removes a cgroup as craned does, and returns the processes that outlived its signals.
+
+    craned signals only the groups whose leaders are in that one directory. It then moves every survivor to
+    the parent. v2 refuses that, so there the survivors stay, and their directories too.
+    """
     for _ in range(5):
-        if not (pids := processes(name)):
+        if not (pids := _members(directory(name, "cpu"))):
             break
         for pid in pids:
             with suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
         time.sleep(0.1 * SLOWDOWN)
-    return processes(name)
+    survivors = processes(name)
+    for top in directories(name) + ([] if V2 else [directory(name, "cpuset")]):
+        for path in _deepest_first(top):
+            for pid in _members(path):
+                with suppress(OSError):
+                    (top.parent / "cgroup.procs").write_text(str(pid))
+            with suppress(OSError):
+                path.rmdir()
+    return survivors
 
 
 def destroy(name):
@@ -134,3 +170,9 @@ def freeze(name, frozen):
     for path, _, _ in os.walk(directory(name, "freezer")):
         with suppress(OSError):
             Path(path, file).write_text(value)
+
+
+def frozen(name):
+    """Whether the cgroup was told to freeze, and has not been thawed."""
+    file = directory(name, "freezer") / ("cgroup.freeze" if V2 else "freezer.self_freezing")
+    return file.read_text() == "1\n"

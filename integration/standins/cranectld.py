@@ -1,14 +1,21 @@
 """cranectld's internal service: the drain flag, and statuses sent past craned."""
 
+import math
+
+from .craned import REGISTRATION
 from .messages import Server, pb, unary
 
 
 class Cranectld(Server):
-    def __init__(self):
+    def __init__(self, craned):
         super().__init__()
-        self.calls = []  # pb.Drain and pb.StatusChange, in the order heard
+        self.calls = []  # pb.Drain and pb.StatusChange, in the order taken
+        self.refused = []  # Each pb.Drain that came while the node was down.
+        self._craned = craned
 
-    def start(self, *, port=10013, tls=None):
+    def start(self, *, port=10013, tls=None, register=True):
+        """Without `register`, the node stays down until `craned.register()`."""
+        self._craned.register(REGISTRATION if register else math.inf)
         methods = {
             "UpdateNodeDrainState": unary(self._hear, pb.Drain),
             "StepStatusChange": unary(self._hear, pb.StatusChange),
@@ -17,6 +24,9 @@ class Cranectld(Server):
         self._listen(f"127.0.0.1:{port}", "CraneCtldForInternal", methods, credentials=credentials)
 
     def _hear(self, request, context):
+        if isinstance(request, pb.Drain) and not self._craned.registered:
+            self.refused.append(request)
+            return pb.Ok(ok=False)
         self.calls.append(request)
         return pb.Ok(ok=isinstance(request, pb.StatusChange) or request.craned_id == "node1")
 

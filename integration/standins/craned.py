@@ -1,19 +1,22 @@
 """craned: starts supervisors and hears their reports."""
 
-import os
-import re
+import math
+import signal
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import grpc
 
-from . import cgroups
+from . import cgroups, processes
 from .messages import Server, delimited, pb, unary
 from .supervisor import READY, Report, Supervisor
+from .waiting import SLOWDOWN
 
 SOCKET = Path("/var/crane/craned/craned.sock")
 OUTPUT = Path("/var/crane/craned/stdout")
+REGISTRATION = 0.3  # Seconds for which cranectld holds the node down after either has started.
 
 
 class Craned(Server):
@@ -26,10 +29,14 @@ class Craned(Server):
         self.strays = []  # Reports about steps that were never started.
         self.refusals = 0  # So many reports are heard but answered UNAVAILABLE, as by a stopping craned.
         self.refused = []
+        self.leaked = []  # Its own cgroups that it could not remove, and would at its next start.
+        self.finds_workers = True  # That costs each supervisor one more connection than craned's.
         self._by_id = {}
+        self._registers_at = math.inf
 
-    def start(self, *, gzip=False):
-        """With `gzip`, as under CompressedRpc."""
+    def start(self, *, gzip=False, register=True):
+        """With `gzip`, as under CompressedRpc. Without `register`, the node is down until `register()`."""
+        self.register(REGISTRATION if register else math.inf)
         SOCKET.parent.mkdir(parents=True, exist_ok=True)
         self._listen(
             f"unix://{SOCKET}",
@@ -38,17 +45,53 @@ class Craned(Server):
             compression=grpc.Compression.Gzip if gzip else None,
         )
 
-    def restart(self):
-        """Starts afresh, and returns the CheckStatus reply of every socket that it finds, by `J.S`."""
+    def stop(self, grace=SLOWDOWN):
+        """A report that was heard is answered first. `stop(None)` may lose the answer, as a crash does."""
+        super().stop(grace)
+
+    def register(self, after=0):
+        self._registers_at = time.monotonic() + after
+
+    @property
+    def registered(self):
+        return self.running and time.monotonic() >= self._registers_at
+
+    def restart(self, *, register=True):
+        """Starts afresh, and returns the CheckStatus reply of each step that answers, by `J.S`.
+
+        A step with no socket, or no answer in time, is lost and dropped. An extern step takes its job along.
+        """
         self.stop()
-        for supervisor in self.supervisors:
-            supervisor.disconnect()
-        self.start()
-        found = filter(
-            None, (re.fullmatch(r"step_(\d+)\.(\d+)\.sock", name) for name in os.listdir("/tmp/crane"))
-        )
-        supervisors = [self._by_id[int(match[1]), int(match[2])] for match in found]
-        return {supervisor.name: supervisor.check() for supervisor in supervisors}
+        if template := processes.template():  # It follows craned's process, and the test's goes on.
+            processes.end(template, signal.SIGTERM)
+        replies = {}
+        steps = [step for step in self._by_id.values() if not step.cleared]
+        for step in steps:
+            step.disconnect()
+            if step.socket.exists():
+                with suppress(grpc.RpcError):
+                    replies[step.name] = step.check()
+        for step in steps:
+            if step.name not in replies and not (step.exited_at or step.dropped):
+                if step.frame.step_id == 0:
+                    self.drop(step.frame.job_id)
+                else:
+                    step.drop()
+        self.start(register=register)
+        return replies
+
+    def drop(self, job_id):
+        """Gives a job up with no call to any of its supervisors."""
+        for step in self._by_id.values():
+            if step.frame.job_id == job_id and not step.cleared:
+                step.drop()
+        self.remove_job_cgroup(self._by_id[job_id, 0].frame.job_cg_str)
+
+    def remove_job_cgroup(self, name):
+        """Returns the processes that were still in it."""
+        survivors = cgroups.remove(name)
+        self.leaked += [path for path in cgroups.subtree(name) if "user" not in path.parts]
+        return survivors
 
     def _status_change(self, change, context):
         report = Report.of(change)
@@ -83,6 +126,9 @@ class Craned(Server):
         if supervisor.answer == READY:
             with suppress(ProcessLookupError):
                 cgroups.move(supervisor.pid, system, frame.cpuset_cg_str)
+            if self.finds_workers:
+                with suppress(OSError):
+                    _ = supervisor.worker_pid
         return supervisor
 
     @property

@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import signal
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from . import cgroups
+from . import cgroups, processes
 from .craned import SOCKET, Craned
 from .messages import SUCCESS, pb
 from .supervisor import READY
@@ -39,10 +41,12 @@ class Job:
     hook_settings: dict = field(default_factory=dict)  # The numbers of pb.Hooks.
     tls: Certificate | None = None
     init: dict = field(default_factory=dict)  # Fields of pb.Init, for every step.
+    pids_max: int | None = None  # Set on the job's cgroup, as a site might.
 
     def __post_init__(self):
         self.steps = []  # Supervisors, the extern one first.
         self.ended = False
+        self._thawed = threading.Event()
         self._step_ids = itertools.count(1)
 
     @property
@@ -158,6 +162,8 @@ class Job:
 
     def allocate(self):
         cgroups.create(self.cgroup, self.res, floor=cgroups.MEMORY_FLOOR)
+        if self.pids_max is not None:
+            cgroups.limit_pids(self.cgroup, self.pids_max)
         if self.cpuset:
             cgroups.create_v1_cpuset(self.cpuset, self.res.cpu_ids)
         return self
@@ -191,14 +197,40 @@ class Job:
     def suspend(self):
         self.steps[1].change_time(limit=NO_DEADLINE)
         cgroups.freeze(self.cgroup, True)
+        self._thawed.clear()
+        threading.Thread(target=self._thaw_for_the_dying, daemon=True).start()
+
+    def _thaw_for_the_dying(self):
+        """craned thaws a job as soon as any process in it has SIGKILL or SIGCHLD pending."""
+        while not self._thawed.wait(0.2):
+            pending = map(processes.pending_signals, cgroups.processes(self.cgroup))
+            if any(signals & {signal.SIGKILL, signal.SIGCHLD} for signals in pending):
+                self.thaw()
+
+    def thaw(self):
+        self._thawed.set()
+        cgroups.freeze(self.cgroup, False)
 
     def resume(self, *, limit):
-        cgroups.freeze(self.cgroup, False)
+        self.thaw()
         self.steps[1].change_time(limit=limit)
+
+    @property
+    def frozen(self):
+        return cgroups.frozen(self.cgroup)
+
+    def drop(self):
+        """Gives the job up without a word: no TerminateStep and no ShutdownSupervisor."""
+        self.ended = True
+        self._thawed.set()
+        self.craned.drop(self.id)
 
     def end(self):
         """Shuts the extern step down and removes the job's cgroup. Returns that step's result."""
         self.ended = True
+        self._thawed.set()
+        if self.extern.dropped:
+            return self.extern.finish()
         for step in self.steps[1:]:
             step.clear()
         result = None
@@ -206,9 +238,9 @@ class Job:
             self.extern.shut_down()
             result = self.extern.finish()
         self.extern.clear()
-        if (survivors := cgroups.sweep(self.cgroup)) and not self.extern.killed:
+        survivors = self.craned.remove_job_cgroup(self.cgroup)
+        if not any(step.killed for step in self.steps):
             self.extern.leftovers += [f"process {pid} in {self.cgroup}" for pid in survivors]
-        cgroups.destroy(self.cgroup)
         return result
 
 

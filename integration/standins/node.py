@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from . import cgroups
+from . import cgroups, processes
 from .cfored import Cfored
 from .cranectld import Cranectld
 from .craned import Craned
@@ -19,6 +19,7 @@ from .waiting import PATIENCE, SLOWDOWN, until
 
 CSUPERVISOR = str(Path(sys.executable).with_name("csupervisor"))
 CONFIG = Path("/etc/crane/config.yaml")
+RUN = Path("/run/csupervisor")
 
 
 class Node:
@@ -26,11 +27,12 @@ class Node:
 
     scratch = SCRATCH  # Anyone may write here.
 
-    def __init__(self, supervisor=CSUPERVISOR):
+    def __init__(self, supervisor=CSUPERVISOR, *, keep_template=False):
+        """With `keep_template`, the next node of this process starts warm."""
         if not os.path.exists("/run/private-node"):
             raise RuntimeError("the stand-ins run only inside integration/private-node.sh")
         self.craned = Craned(str(supervisor))
-        self.cranectld = Cranectld()
+        self.cranectld = Cranectld(self.craned)
         self.cfored = Cfored()
         self.seen = Probes()
         self.jobs = []
@@ -38,9 +40,10 @@ class Node:
         self._gate_ids = itertools.count()
         self._job_ids = itertools.count(42)
         self._bystanders = []
+        self._keep_template = keep_template
 
     def __enter__(self):
-        self._earlier = _pids()
+        self._earlier = processes.pids() - {self.template_pid}
         self._homely = set(Path(HOME).iterdir())
         _wipe()
         SCRATCH.mkdir()
@@ -49,11 +52,16 @@ class Node:
         CONFIG.write_text("ClusterName: cluster1\nControlMachine: ctld\n")
         for server in (self.craned, self.cranectld, self.cfored):
             server.start()
+        self.craned.register()
         return self
 
     def __exit__(self, *_):
+        for job in self.jobs:
+            job.thaw()
+        spared = self._earlier | ({self.template_pid} if self._keep_template else set())
+
         def none_left():
-            for pid in (pids := _pids() - self._earlier):
+            for pid in (pids := processes.pids() - spared):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             cgroups.freeze("", False)
@@ -70,9 +78,17 @@ class Node:
         for server in (self.craned, self.cranectld, self.cfored):
             server.stop()
         cgroups.destroy("")
+        for path in cgroups.transient():
+            with suppress(OSError):
+                path.rmdir()
         _wipe()
         for path in set(Path(HOME).iterdir()) - self._homely:
             _remove(path)
+
+    @property
+    def template_pid(self):
+        """None if no template is running."""
+        return processes.template()
 
     def job(self, id=None, **settings):
         """Describes a job, with the fields of `Job`. Nothing runs until its `start`."""
@@ -113,15 +129,21 @@ class Node:
     def leftovers(self, within=5 * SLOWDOWN):
         """Once every job has ended: what is still there, or was found wrong, since the last call.
 
-        A process gets `within` seconds to go, as a watcher outlives its supervisor by design.
+        A process gets `within` seconds to go, as a worker may outlive its front. The template may stay.
         """
 
         def strangers():
-            return _pids() - self._earlier - {process.pid for process in self._bystanders}
+            known = {self.template_pid, *(process.pid for process in self._bystanders)}
+            return processes.pids() - self._earlier - known
 
         with suppress(TimeoutError):
-            until(lambda: not strangers(), within=within)
-        found = [f"process {pid}: {_describe(pid)}" for pid in sorted(strangers())]
+            until(lambda: not (strangers() or cgroups.transient()), within=within)
+        while self.craned.leaked:
+            with suppress(OSError):
+                self.craned.leaked.pop(0).rmdir()
+        found = [f"process {pid}: {processes.describe(pid)}" for pid in sorted(strangers())]
+        found += [f"cgroup {path}" for path in cgroups.transient()]
+        found += [f"file {path}" for path in RUN.glob("job_*")]
         found += [f"cgroup {path}" for path in cgroups.subtree("") if path.name.startswith("job_")]
         for directory in ("/tmp/crane", "/var/crane/craned/scripts"):
             found += [f"file {path}" for path in Path(directory).glob("*")]
@@ -136,28 +158,8 @@ class Node:
         return found
 
 
-def alive(pid):
-    """A zombie is not."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] not in b"ZX"
-    except OSError:
-        return False
-
-
-def _pids():
-    return {int(name) for name in os.listdir("/proc") if name.isdigit() and alive(name)}
-
-
-def _describe(pid):
-    try:
-        command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").replace("\0", " ").strip()
-        return f"{command} in {cgroups.of_process(pid)}"
-    except OSError:
-        return "gone since"
-
-
 def _wipe():
-    for path in (SCRATCH, "/tmp/crane", "/var/lib/csupervisor"):
+    for path in (SCRATCH, "/tmp/crane", "/var/lib/csupervisor", *RUN.glob("job_*")):
         _remove(Path(path))
     for path in (*Path("/etc/crane").iterdir(), *Path("/var/crane").iterdir()):
         _remove(path)

@@ -3,16 +3,19 @@
 import os
 import select
 import signal
+import socket
+import struct
 import subprocess
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import grpc
 
-from . import cgroups
+from . import cgroups, processes
 from .messages import pb
 from .waiting import PATIENCE, SLOWDOWN
 
@@ -60,7 +63,7 @@ class Supervisor:
         self.leftovers = []  # What craned found, and had to clear, once the process was gone.
         self.pid = self.answer = self.returncode = None
         self.spawned_at = self.ready_at = self.exited_at = None
-        self.overran = self.killed = self.cleared = False
+        self.overran = self.killed = self.cleared = self.dropped = False
         self._changed = threading.Condition()
         self._channel = self._limit = None
 
@@ -147,15 +150,30 @@ class Supervisor:
         self._start_limit()
         self.call("ShutdownSupervisor")
 
+    # Processes
+
+    @cached_property
+    def worker_pid(self):
+        """Whoever listens on the step's socket. For a supervisor of one process, that is `pid`."""
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(CALL_DEADLINE)
+            client.connect(str(self.socket))
+            return struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
     def kill(self):
-        """SIGKILL with no warning. Whatever that leaves for craned to clear is not held against it."""
+        """SIGKILL to the front. Whatever that leaves for craned to clear is not held against it."""
         self.killed = True
         self._process.send_signal(signal.SIGKILL)
         self.wait_for_exit()
 
+    def kill_worker(self):
+        self.killed = True
+        processes.end(self.worker_pid)
+
     def peak_memory(self):
-        """The most bytes that have been resident so far."""
-        return 1024 * int(Path(f"/proc/{self.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        """The most bytes that have been resident in the worker so far."""
+        status = Path(f"/proc/{self.worker_pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
     # Reports
 
@@ -204,8 +222,20 @@ class Supervisor:
             self.overran = True
             self._process.send_signal(signal.SIGKILL)
 
+    def drop(self):
+        """Forgets the step without a word to it: unlinks its socket and removes its cgroup."""
+        self.dropped = self.killed = self.cleared = True
+        if self._limit:
+            self._limit.cancel()
+        self.disconnect()
+        self.socket.unlink(missing_ok=True)
+        cgroups.remove(f"{self.cgroup}/system")
+        cgroups.remove(self.cgroup)
+
     def finish(self, within=PATIENCE):
         """Waits for the report and the exit, clears the step, and returns craned's (status, code)."""
+        if self.dropped:
+            return ("Failed", 326)
         try:
             report = self.wait_for("Completing", within)
         except TimeoutError:
@@ -216,14 +246,14 @@ class Supervisor:
 
     def clear(self):
         """Waits for the exit, then does what craned does to a step whose supervisor has gone."""
-        self.wait_for_exit()
         if self.cleared:
             return
+        self.wait_for_exit()
         self.cleared = True
         if self._limit:
             self._limit.cancel()
         self.disconnect()
-        survivors = cgroups.sweep(f"{self.cgroup}/system")
+        survivors = cgroups.remove(f"{self.cgroup}/system")
         if self.overran:
             self.leftovers.append(f"supervisor {self.name} overran craned's {EXIT_LIMIT} s limit")
         if not self.killed:
@@ -231,7 +261,6 @@ class Supervisor:
             self.leftovers += [f"cgroup {path}" for path in cgroups.subtree(f"{self.cgroup}/user")]
             if self.returncode and self.answer == READY:
                 self.leftovers.append(f"supervisor {self.name} exited with {self.returncode}")
-        cgroups.destroy(f"{self.cgroup}/system")
         if cgroups.V2:
             with suppress(OSError):
                 cgroups.directory(self.cgroup).rmdir()
