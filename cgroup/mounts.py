@@ -13,6 +13,7 @@ from .v2 import CgroupV2
 
 V1_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "cpuset", "devices", "blkio", "pids")
 UNIFIED = ""
+STANDARD_PLACE = "/sys/fs/cgroup"
 
 
 class Mount(NamedTuple):
@@ -21,7 +22,7 @@ class Mount(NamedTuple):
 
 
 def parse_mountinfo(text: str) -> dict[str, Mount]:
-    """Mounts by controller. A hybrid host is v1, so its unified mount is left out."""
+    """Mounts by controller. A host is v2 or v1, and what it has of the other kind is left out."""
     found: dict[str, Mount] = {}
     for line in text.splitlines():
         before, _, after = line.partition(" - ")
@@ -32,10 +33,12 @@ def parse_mountinfo(text: str) -> dict[str, Mount]:
         keys = [UNIFIED] if kind == "cgroup2" else [o for o in options.split(",") if o in V1_CONTROLLERS]
         for key in keys:
             # A later mount hides an earlier one, but the standard place beats any other.
-            if key not in found or point.startswith("/sys/fs/cgroup"):
+            if key not in found or point.startswith(STANDARD_PLACE):
                 found[key] = Mount(point, root)
-    if len(found) > 1:
-        found.pop(UNIFIED, None)
+    unified = found.pop(UNIFIED, None)
+    # A hybrid host keeps v2 aside. On a v2 host, some program may have mounted one v1 controller for itself.
+    if unified and (not found or (unified.point == STANDARD_PLACE and "memory" not in found)):
+        return {UNIFIED: unified}
     return found
 
 
@@ -76,7 +79,7 @@ def locate(path: str, controllers: Collection[str] = V1_CONTROLLERS) -> Cgroup |
     mounts = _mounts()
     if path.startswith("/"):
         real = os.path.realpath(path)
-        for prefix in (*(mount.point for mount in mounts.values()), "/sys/fs/cgroup"):
+        for prefix in (*(mount.point for mount in mounts.values()), STANDARD_PLACE):
             if f"{real}/".startswith(f"{prefix}/"):
                 path = real.removeprefix(prefix)
                 break
