@@ -57,6 +57,8 @@ SAVED = {
     "utf-32": SITE.encode("utf-32"),
     "gbk": SITE.encode("gbk"),
     "gbk-and-utf-8": "# 旧的注释\n".encode("gbk") + SITE.encode(),
+    "gbk-that-spells-a-control-character": "# 聯 聟 x: y\n".encode("gbk") + SITE.encode(),
+    "joined-files": "# site\n".encode("utf-8-sig") + SITE.encode("utf-8-sig"),
     "latin-1-comment": b"# caf\xe9\n" + SITE.encode(),
     "dos-eof": SITE + "\x1a",
     "markers": f"---\n{SITE}...\n",
@@ -172,6 +174,11 @@ def test_a_path_in_gbk_is_refused_since_its_bytes_on_disk_are_unknown(read):
     text = f"{HEAD}  Prolog: /etc/检查.sh\n"
     assert read(text).hooks.paths[Hook.PROLOG] == ("/etc/检查.sh",)
     assert "save it as UTF-8" in str(*read(text.encode("gbk")).findings)
+
+
+def test_a_name_in_gbk_is_not_misread_in_silence(read):
+    (finding,) = read("ClusterName: 天河\n".encode("gbk")).findings
+    assert (finding.line, finding.in_run, finding.fix) == (1, InRun.WARN, "save it as UTF-8")
 
 
 def test_a_list_in_a_block_may_break_its_lines_after_the_commas(read):

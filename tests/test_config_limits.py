@@ -34,6 +34,11 @@ HUGE = {
     "laughs": (f"{LAUGHS}{HEAD} Prolog: *l39\n", "neither text nor a list"),
     "repeated-text": (f"A: &a {'x' * 900_000}\n{HEAD} Prolog: [{'*a, ' * 999}]\n", "longer than the limit"),
     "cycle": (f"{HEAD} Prolog: &a [*a]\n", "alias"),
+    "deep-glob": (f"{HEAD} Prolog: /{'*/' * 3000}x\n", "Prolog: '/*/*/"),
+    "deep-glob-of-legal-length": (f"{HEAD} Prolog: /{'*/' * 1500}x\n", "64 levels"),
+    "long-glob": (f"{HEAD} Epilog: /{'[a]*' * 200_000}\n", "4095 bytes"),
+    "long-path": (f"{HEAD} Epilog: /{'a' * 900_000}\n", "4095 bytes"),
+    "wide-glob": (f"{HEAD} Prolog: {'/usr/bin/*,' * 999}\n", "limit of 10000 files"),
     "misspellings": ("JobLifecycleHoo: 1\n" * 20_000, "too many faults"),
 }
 

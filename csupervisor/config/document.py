@@ -4,11 +4,13 @@ Values are never converted and aliases are never expanded, so the keys of other 
 cannot fail.
 """
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import yaml
 
 from ..rules.errors import Problem
 
@@ -16,6 +18,10 @@ DEFAULT_PATH = "/etc/crane/config.yaml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_ALIASES = 1000
+TRUTH = dict.fromkeys(["true", "yes", "on", "y"], True) | dict.fromkeys(["false", "no", "off", "n"], False)
+UNREADABLE = "\ufffd"  # stands for bytes that are not Unicode
+# YAML forbids these even in a comment: a BOM from joining two files, and what GBK bytes can happen to spell.
+_NOT_CONTENT = {0xFEFF: ""} | dict.fromkeys([*range(0x80, 0xA0), 0xFFFE, 0xFFFF], UNREADABLE)
 _RIGHT_FILE = "see that it is Crane's config.yaml"
 
 
@@ -39,14 +45,18 @@ class Node(NamedTuple):
     def empty(self) -> bool:
         return not (self.text or self.items or self.pairs)
 
+    def child(self, key: str) -> "Node":
+        return next(
+            (value for name, value in self.pairs if name.text.lower() == key.lower()), Node(self.line)
+        )
+
     def get(self, key: str) -> str:
-        return next((value.text for name, value in self.pairs if name.text.lower() == key.lower()), "")
+        return self.child(key).text
 
 
 class Document(NamedTuple):
     path: str
     root: Node
-    encoding: str = "utf-8"
 
 
 def chosen_path(option: str | None, env: Mapping[str, str]) -> str | None:
@@ -68,46 +78,27 @@ def load(path: str | None) -> Document:
         raise Unreadable(name, None, f"cannot read the config: {error.strerror}", fix) from error
     if len(data) > MAX_BYTES:
         raise Unreadable(name, None, f"larger than the limit of {MAX_BYTES >> 20} MiB", _RIGHT_FILE)
-    text, encoding = _decode(name, data)
+    text = _decode(data)
     root = parse(name, text)
     if root.text or root.items:
         fix = _hints(text, root.line) or _RIGHT_FILE
         raise Unreadable(name, root.line, "expected `Key: value` lines", fix)
-    return Document(name, root, encoding)
+    return Document(name, root)
 
 
-def _decode(name: str, data: bytes) -> tuple[str, str]:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8", "gb18030", "ascii"]
-        data = data.removeprefix(codecs.BOM_UTF8)
-    for encoding in encodings:
-        try:
-            # A DOS end-of-file mark, and a BOM from joining two files, are not content.
-            text = data.decode(encoding, "replace" if encoding == "ascii" else "strict")
-            return text.rstrip("\x1a").replace("\ufeff", ""), encoding
-        except UnicodeError:
-            continue
-    raise Unreadable(name, None, f"not valid {encodings[0].upper()}", "save it as UTF-8")
+def _decode(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "replace")  # YAML has JSON's encodings
 
 
 def parse(name: str, text: str) -> Node:
-    import yaml  # slow to import, and most steps never need it
-
+    text = text.rstrip("\x1a").translate(_NOT_CONTENT)  # after it, DOS saw no more of a file
     try:
         events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         documents = [node for node in _Builder(name, events).documents() if not node.empty]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
-        if "nesting depth" in (
-            error.problem or ""
-        ):  # some builds of libyaml read ahead to a limit of their own
+        if "nesting depth" in (error.problem or ""):  # some builds of libyaml have a limit of their own
             raise _too_deep(name, line) from error
         start = error.context_mark.line + 1 if error.context_mark else line
         fault = f"broken YAML: {error.problem}" + f" ({error.context}, from line {start})" * (start != line)

@@ -1,24 +1,28 @@
 """The `JobLifecycleHook` section: its values, and what is wrong or doubtful in it."""
 
+import glob
 import os
 from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import Enum, StrEnum
+from itertools import islice
 from typing import NamedTuple
+from unicodedata import normalize
 
 from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, parse_seconds
-from .document import MAX_BYTES, Document, Node
+from .document import MAX_BYTES, TRUTH, UNREADABLE, Document, Node
 
 SECTION = "JobLifecycleHook"
 HOOK_KEYS = [hook for hook in Hook if hook == TRAITS[hook].key]
 KEYS = [*HOOK_KEYS, "PrologTimeout", "EpilogTimeout", "PrologEpilogTimeout", "PrologFlags", "MaxOutputSize"]
 _KEYS_BY_LOWER = {key.lower(): str(key) for key in KEYS}
-_TRUTH = dict.fromkeys(["true", "yes", "on", "y"], True) | dict.fromkeys(["false", "no", "off", "n"], False)
 _SLURM_NAMES = {
     "prologslurmctld": "CranectldProlog",
     "epilogslurmctld": "CranectldEpilog",
     "alloc": "RunInJob",
 }
 _SLIPS = {
+    UNREADABLE: ("bytes that are not UTF-8", "save it as UTF-8"),
     "\0": ("a NUL", "delete it"),
     "\n": ("a line break", "separate items with `,`"),
     "，": ("a full-width comma", "separate items with `,`"),
@@ -28,6 +32,9 @@ _SLIPS = {
 }
 MAX_KEYS = 100  # in the section
 MAX_ITEMS = 1000  # in a list, before globbing
+MAX_PATH_BYTES = 4095  # the kernel's
+MAX_PATH_DEPTH = 64  # glob recurses for each level
+MAX_SCRIPTS = 10_000  # in a list, after globbing
 
 
 class Flag(StrEnum):
@@ -72,9 +79,6 @@ class Config(NamedTuple):
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    from difflib import get_close_matches
-    from unicodedata import normalize
-
     by_lower = {choice.lower(): str(choice) for choice in choices}
     word = normalize("NFKC", word[:100]).lower()  # full-width letters become ASCII
     word = _SLURM_NAMES.get(word, word).lower()
@@ -82,8 +86,6 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def _like_section(lower: str) -> bool:
-    if lower == SECTION.lower():  # spares every clean file the import of difflib
-        return True
     return ("hook" in lower or "cycle" in lower) and bool(nearest(lower, [SECTION], 0.8))
 
 
@@ -133,8 +135,8 @@ class _Reader:
             hooks=hooks,
             flags=flags,
             slurm_names=self._switch(root, "EnableSlurmCompatibleEnv"),
-            cluster=root.get("ClusterName"),
-            partition=root.get("DefaultPartition"),
+            cluster=self._name(root, "ClusterName"),
+            partition=self._name(root, "DefaultPartition"),
             lines={key: value.line for key, value in self._values.items()},
             findings=self._findings,
         )
@@ -232,9 +234,7 @@ class _Reader:
                 node, f"Crane's daemons do not read a YAML list in {key}", "write a comma-separated list"
             )
         text = "".join(items)
-        if not text.isascii() and not self._document.encoding.startswith("utf"):
-            self._error(node, f"{key} is not ASCII, and the file is not UTF-8", "save it as UTF-8")
-        elif slip := next((slip for slip in _SLIPS if slip in text), None):
+        if slip := next((slip for slip in _SLIPS if slip in text), None):
             self._error(node, f"{key} holds {_SLIPS[slip][0]}", _SLIPS[slip][1])
         else:
             return items
@@ -243,13 +243,19 @@ class _Reader:
     def _paths(self, hook: Hook) -> tuple[str, ...]:
         base, paths, items = os.path.dirname(self._document.path), [], self._items(hook)
         for item in items:
+            if len(os.fsencode(item)) > MAX_PATH_BYTES or item.count("/") > MAX_PATH_DEPTH:
+                limit = f"the limit of {MAX_PATH_BYTES} bytes or {MAX_PATH_DEPTH} levels"
+                self._error(self._values[hook], f"{hook}: '{item[:40]}...' is past {limit}", "shorten it")
+                continue
             if "*" not in item and "?" not in item:
                 paths.append(os.path.join(base, item))
                 continue
-            import glob
-
-            matches = glob.glob(os.path.join(glob.escape(base), item))
-            paths += matches
+            matches = list(islice(glob.iglob(item, root_dir=base), MAX_SCRIPTS + 1))
+            paths += (os.path.join(base, match) for match in matches)
+            if len(paths) > MAX_SCRIPTS:
+                message = f"{hook} matches more than the limit of {MAX_SCRIPTS} files"
+                self._error(self._values[hook], message, f"narrow '{item}'")
+                return ()
             if not matches:
                 self._warn(self._values[hook], f"{hook}: '{item}' matches nothing", "correct it or remove it")
         if hook in (Hook.CRUN_PROLOG, Hook.CRUN_EPILOG) and (len(items) > 1 or paths != items):
@@ -298,9 +304,17 @@ class _Reader:
         if Flag.RUN_IN_JOB in flags:
             flags.add(Flag.CONTAIN)
         elif Flag.CONTAIN in flags:
-            message = "Contain without RunInJob leaves the Prolog to craned, where it was seen to hang"
+            message = "Contain without RunInJob leaves the Prolog to craned, where it can hang"
             self._warn(node, message, "use RunInJob")
         return frozenset(flags)
+
+    def _name(self, root: Node, key: str) -> str:
+        node = root.child(key)
+        if "\0" in node.text:
+            self._error(node, f"{key} holds a NUL", "delete it")
+        elif UNREADABLE in node.text:
+            self._warn(node, f"{key} holds bytes that are not UTF-8", "save it as UTF-8", InRun.WARN)
+        return node.text
 
     def _switch(self, root: Node, key: str) -> bool:
         found = [(name, value) for name, value in root.pairs if name.text[:100].lower() == key.lower()]
@@ -311,6 +325,6 @@ class _Reader:
         if found[1:]:
             message = f"duplicate key {key}; line {name.line} is the one used"
             self._warn(found[1][0], message, "keep one of them", InRun.WARN)
-        if not value.empty and value.text.lower() not in _TRUTH:
+        if not value.empty and value.text.lower() not in TRUTH:
             self._error(name, f"{key}: '{value.text}' is not true or false", "write true or false")
-        return _TRUTH.get(value.text.lower(), False)
+        return TRUTH.get(value.text.lower(), False)
