@@ -49,8 +49,6 @@ def _make_room(start: "Start") -> None:
 
 
 def _supervise(start: "Start") -> int:
-    if not start.uses_tls:
-        sys.modules["ssl"] = None  # type: ignore[assignment]  # asyncio and grpclib then do without OpenSSL
     from ..procs.loop import run
 
     _import_hyperframe()

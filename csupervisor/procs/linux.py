@@ -3,6 +3,7 @@
 prctl(2) goes through python-prctl where that is installed, and through libc where it is not.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +13,11 @@ PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 PF_FORKNOEXEC = 0x40
 RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "loongarch64": 134, "ppc64le": 173}
+MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "loongarch64": 279, "ppc64le": 360}
+MFD_CLOEXEC = 1
 
 
 def _through_libc(option: int) -> Callable[[int], None]:
-    import ctypes
-
     call = ctypes.CDLL(None, use_errno=True).prctl
     zero = ctypes.c_ulong(0)
 
@@ -40,6 +41,16 @@ else:
     set_parent_death_signal = prctl.set_pdeathsig
 
 
+def memory_file(name: str) -> int:
+    """memfd_create(2), which conda-forge's Python lacks, and so does glibc before 2.27."""
+    libc, arguments = ctypes.CDLL(None, use_errno=True), (os.fsencode(name), ctypes.c_long(MFD_CLOEXEC))
+    number = MEMFD_CREATE.get(os.uname().machine)
+    fd: int = libc.syscall(ctypes.c_long(number), *arguments) if number else libc.memfd_create(*arguments)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def own_status(name: bytes) -> bytes:
     """One value of /proc/self/status."""
     with open("/proc/self/status", "rb", buffering=0) as file:
@@ -51,8 +62,6 @@ def reset_reserved_signals() -> None:
     ignored = int(own_status(b"SigIgn"), 16)
     numbers = [number for number in (32, 33) if ignored >> (number - 1) & 1]
     if numbers and (call := RT_SIGACTION.get(os.uname().machine)):
-        import ctypes
-
         default = ctypes.create_string_buffer(64)
         for number in numbers:
             ctypes.CDLL(None).syscall(

@@ -5,8 +5,8 @@ import os
 import time
 from typing import Any
 
+from ...config.cluster import controller
 from ...procs.reaper import Reaper
-from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.outcome import Result, Status
 from ...rules.text import printable
@@ -14,22 +14,8 @@ from ..log import Log
 from .settings import NodeSettings, retry_seconds
 
 SERVICE = "/crane.grpc.CraneCtldForInternal"
-DEFAULT_PORT = 10013
 CALL_SECONDS = 5
 LONGEST_PAUSE_SECONDS = 5
-
-
-def address() -> tuple[str, int]:
-    from ...config import document as siteconfig
-
-    document = siteconfig.load(siteconfig.chosen_path(None, os.environ))
-    host = document.root.get("ControlMachine")
-    port = document.root.get("CraneCtldForInternalListenPort") or str(DEFAULT_PORT)
-    if not host:
-        raise Problem(f"{document.path}: ControlMachine is not set")
-    if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise Problem(f"{document.path}: CraneCtldForInternalListenPort: '{port}' is not a port")
-    return host, int(port)
 
 
 class Ctld(Observer):
@@ -88,7 +74,8 @@ class Ctld(Observer):
         pause, logged = 0.25, ""
         while True:
             try:
-                channel = await dial(self._reaper, *address(), self._node.tls)
+                name, address, port = controller(os.environ)
+                channel = await dial(self._reaper, name, port, self._node.tls, address)
                 try:
                     accepted = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
                 finally:

@@ -1,68 +1,80 @@
 """Connecting to another daemon of the cluster, with TLS where the cluster has it."""
 
 import asyncio
+import encodings.idna  # noqa: F401  # ssl and socket would load it at the first call, perhaps in mid-upgrade
 import os
 import socket
-from typing import TYPE_CHECKING
+import ssl
+from collections.abc import Sequence
 
 from grpclib.client import Channel
 from grpclib.config import Configuration
 
+from ...config.cluster import Tls
 from ...procs.launch import Launch
+from ...procs.linux import memory_file
 from ...procs.offload import call
 from ...procs.reaper import Reaper
+from .names import certifies, names_of
 from .rpc import CODEC
-from .settings import Tls
-
-if TYPE_CHECKING:
-    from ssl import SSLContext
 
 RESOLVE_SECONDS = 15
 CONNECT_SECONDS = 5
 
 
-async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None) -> Channel:
-    """A connected channel, or OSError."""
-    name = f"{host}.{tls.domain_suffix}" if tls and tls.domain_suffix else host
+async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: str = "") -> Channel:
+    """A connected channel, or OSError. `address` says where `host` is, in place of a look-up of its name."""
+    suffix = tls.domain_suffix if tls else ""
+    names = names_of(host, suffix)
+    places = [address] if address else names
     # asyncio would resolve on a thread, and we fork.
-    addresses = await call(reaper, lambda: _resolve(name, host), Launch(), RESOLVE_SECONDS)
-    context = _context(tls) if tls else None
-    failure = OSError(f"{name} has no address")
-    for address in addresses.decode().split():
-        config = Configuration(ssl_target_name_override=name)
-        channel = Channel(address, port, codec=CODEC, ssl=context, config=config)
+    found = await call(reaper, lambda: _resolve(places), Launch(), RESOLVE_SECONDS)
+    context = _context(tls, [*names, *places]) if tls else None
+    config = Configuration(ssl_target_name_override=names[0])
+    failure = OSError(f"{places[0]} has no address")
+    for number in found.decode().split():
+        channel = Channel(number, port, codec=CODEC, ssl=context, config=config)
         try:
             await asyncio.wait_for(channel.__connect__(), CONNECT_SECONDS)
-        except OSError as error:
+        except (OSError, ValueError) as error:  # ValueError: ssl cannot put the name in its greeting
             channel.close()
-            failure = OSError(f"{name}:{port}: {str(error) or 'no answer'}")
+            failure = OSError(f"{places[0]}:{port}: {str(error) or 'no answer'}")
         else:
             return channel
     raise failure
 
 
-def _resolve(name: str, short_name: str) -> bytes:
-    try:
-        found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
-    except OSError as error:
-        if name != short_name:
-            return _resolve(short_name, short_name)
-        raise OSError(f"cannot resolve '{name}': {error.strerror}") from error
-    return " ".join(dict.fromkeys(str(entry[4][0]) for entry in found)).encode()
+def _resolve(names: Sequence[str]) -> bytes:
+    """The addresses of the first name that has any."""
+    for name in names:
+        try:
+            found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
+        except OSError as error:
+            why = error.strerror
+        else:
+            return " ".join(dict.fromkeys(str(entry[4][0]) for entry in found)).encode()
+    raise OSError(f"cannot resolve '{names[-1]}': {why}")
 
 
-def _context(tls: Tls) -> "SSLContext":
-    import ssl  # a supervisor has it only in a TLS cluster
+def _context(tls: Tls, names: Sequence[str]) -> ssl.SSLContext:
+    class Connection(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            if not any(certifies(self.getpeercert() or {}, name) for name in names):
+                raise ssl.SSLCertVerificationError(1, f"the certificate is not valid for '{names[0]}'")
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.set_alpn_protocols(["h2"])
+    # OpenSSL verifies the chain. Its rules for names refuse some that Crane's daemons accept.
+    context.check_hostname = False
+    context.sslobject_class = Connection
     # The daemons share one certificate, which craned trusts as it is, whoever signed it.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    with open(os.memfd_create("tls"), "w+b", buffering=0) as memory:  # the key never touches a disk
+    with open(memory_file("tls"), "w+b", buffering=0) as memory:  # the key never touches a disk
         path = f"/proc/self/fd/{memory.fileno()}"
         memory.write(os.fsencode(f"{tls.cert}\n{tls.key}\n"))
         if tls.key:
-            context.load_cert_chain(path)
+            context.load_cert_chain(path, password="")  # or OpenSSL would ask the terminal for one
         memory.write(os.fsencode(tls.ca))
         context.load_verify_locations(path)
     return context

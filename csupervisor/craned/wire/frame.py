@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from cgroup import Limits
 
+from ...config.cluster import Tls
 from ...procs import users
 from ...rules.environment import step_env
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
@@ -21,7 +22,7 @@ from ...rules.text import printable
 from .. import files
 from ..handshake import Start
 from .messages import kind
-from .settings import LogSettings, NodeSettings, Tls
+from .settings import LogSettings, NodeSettings
 
 INTERACTIVE, BATCH, CONTAINER = range(3)  # JobType
 DAEMON, PRIMARY, COMMON = range(1, 4)  # StepType

@@ -3,6 +3,8 @@
 import os
 from typing import NamedTuple
 
+from ...config.cluster import Tls
+
 DEFAULT_RETRY_SECONDS = 120.0
 CFORED_LOST = "Cfored connection failure"  # the reason that CraneSched gives
 
@@ -12,13 +14,6 @@ class LogSettings(NamedTuple):
     level: str = "info"
     max_bytes: int = 0
     max_files: int = 0
-
-
-class Tls(NamedTuple):
-    cert: str
-    key: str
-    ca: str
-    domain_suffix: str
 
 
 class NodeSettings(NamedTuple):
