@@ -10,10 +10,6 @@ PASSED = pytest.StashKey[bool]()
 
 
 def pytest_collection_modifyitems(items):
-    if shard := os.environ.get("CSUPERVISOR_TEST_SHARD"):  # "0/3": the first of every three files
-        index, count = map(int, shard.split("/"))
-        files = sorted({item.path for item in items})[index::count]
-        items[:] = [item for item in items if item.path in files]
     private = os.path.exists("/run/private-node")
     emulated = os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1"
     for item in items:
@@ -39,7 +35,7 @@ def node(request):
     # Imported late, so that tests which fork can run without grpcio in the process.
     from .standins import Node
 
-    with Node() as node:
+    with Node(keep_template=True) as node:
         yield node
         try:
             if request.node.stash.get(PASSED, False):

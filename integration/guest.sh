@@ -46,7 +46,7 @@ mkdir -p "$cache"
 
 # The guest forgets what it compiles, and compiles some fifteen times slower than the host.
 python=$here/../.venv/bin/python
-[ ! -x "$python" ] || "$python" -m compileall -qq "$here"/../{csupervisor,cgroup,integration} || true
+[ ! -x "$python" ] || "$python" -m compileall -qq "$here"/../{csupervisor,cgroup,integration,tests} || true
 
 run=$(mktemp -d)
 qemu=

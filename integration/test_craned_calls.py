@@ -7,8 +7,6 @@ import pytest
 
 from .standins import ERR_CGROUP, ERR_INVALID_PARAM, HOME, PROBE, SUCCESS, cgroups, pb, until
 
-pytestmark = pytest.mark.native
-
 UNKNOWN_FIELD = b"\xd2\x3e\x03abc"
 
 

@@ -21,6 +21,7 @@ def limits(name):
     return int(quota), int((memory / ("memory.max" if V2 else "memory.limit_in_bytes")).read_text())
 
 
+@pytest.mark.v1_guest
 def test_a_step_and_each_task_get_their_own_limits(node):
     job = node.job(res=resources(1.0)).start()
     gate = node.gate()
@@ -43,7 +44,6 @@ def test_a_step_and_each_task_get_their_own_limits(node):
     assert step.finish() == ("Completed", 0)
 
 
-@pytest.mark.native
 def test_a_step_has_at_least_50_mib(node, job):
     gate = node.gate()
     step = job.launch(job.crun(str(gate), res=resources(memory=40 * MIB)))
@@ -73,6 +73,7 @@ def test_a_job_of_64_mib_and_a_tenth_of_a_cpu_runs(node):
     assert job.run(job.batch("true")) == ("Completed", 0)
 
 
+@pytest.mark.v1_guest
 def test_only_the_step_that_overran_its_memory_is_out_of_memory(node, job):
     gate = node.gate()
     innocent = job.launch(job.batch(f"{gate}; exit 1"))
@@ -96,6 +97,7 @@ def test_a_reused_job_id_starts_with_fresh_counters(node):
         job.end()
 
 
+@pytest.mark.v1_guest
 @pytest.mark.parametrize("cancelled", [True, False], ids=["cancelled", "exits"])
 def test_every_descendant_is_gone_before_the_result_is_sent(node, job, cancelled):
     gate, orphans = node.gate(), node.gate()
@@ -116,6 +118,7 @@ def test_a_task_that_keeps_forking_is_killed_whole(node, job):
     assert step.finish() == ("Cancelled", 265)
 
 
+@pytest.mark.v1_guest
 def test_no_hook_or_task_inherits_the_supervisors_oom_score(node):
     # A raised score stands in for the immunity that only a more privileged root may grant.
     node.craned.program = node.script(
@@ -128,6 +131,7 @@ def test_no_hook_or_task_inherits_the_supervisors_oom_score(node):
     assert [node.seen[name].oom_score_adj for name in [*names, "task"]] == [0] * 5
 
 
+@pytest.mark.v1_guest
 def test_logins_are_adopted_under_the_jobs_limits_and_end_with_it(node):
     job = node.job(res=resources([CPUS[-1]], 200 * MIB)).start()
     gate = node.gate()

@@ -13,8 +13,6 @@ import pytest
 from .standins import ALICE, HOME, MIB, PROBE, alive, pb, until
 from .standins.tls import Certificate
 
-native = pytest.mark.native
-
 SPEAK = "echo out $CRANE_PROCID; echo err $CRANE_PROCID >&2"
 
 
@@ -31,7 +29,7 @@ def finish(node, step):
     return result, crun
 
 
-@native
+@pytest.mark.native
 def test_the_stand_in_drops_a_burst_as_the_real_cfored_does(node):
     statuses = [pb.ToCfored(type="EXIT_STATUS", exit_status={"task_id": n}) for n in range(200)]
     register = pb.ToCfored(type="REGISTER", register={"job_id": 1, "step_id": 1})
@@ -51,7 +49,7 @@ def test_the_stand_in_drops_a_burst_as_the_real_cfored_does(node):
     assert crun.dropped > 0 and crun.dropped + len(crun.exits) == 200
 
 
-@native
+@pytest.mark.native
 def test_thirty_two_tasks_that_end_at_once_lose_no_line_and_no_status(node, job):
     result, crun = play(node, job, job.crun(f"{SPEAK}; exit $CRANE_PROCID", tasks=32))
     assert result == ("Failed", 31)
@@ -60,7 +58,7 @@ def test_thirty_two_tasks_that_end_at_once_lose_no_line_and_no_status(node, job)
     assert crun.exits == {n: (n, False) for n in range(32)}
 
 
-@native
+@pytest.mark.native
 def test_a_hundred_thousand_lines_and_every_byte_value_arrive_before_the_status(node, job):
     Path(HOME, "bytes").write_bytes(data := bytes(range(256)) * 4096)
     _, crun = play(node, job, job.crun("for n in $(seq 100000); do echo $n; done; cat bytes >&2"))
@@ -69,7 +67,6 @@ def test_a_hundred_thousand_lines_and_every_byte_value_arrive_before_the_status(
     assert crun.events[-1] == ("exit_status", 0)
 
 
-@native
 def test_nothing_is_sent_before_the_registration_is_answered(node, job):
     node.cfored.registering.clear()
     step = job.launch(frame := job.crun("echo early"))
@@ -80,7 +77,6 @@ def test_nothing_is_sent_before_the_registration_is_answered(node, job):
     assert finish(node, step)[1].stdout[0] == b"early\n"
 
 
-@native
 def test_input_goes_to_the_task_named_or_else_to_all(node, job):
     step = job.launch(frame := job.crun("cat", tasks=2))
     crun = node.crun(frame)
@@ -93,7 +89,6 @@ def test_input_goes_to_the_task_named_or_else_to_all(node, job):
     assert crun.stdout == {0: b"both zero last", 1: b"both one"}
 
 
-@native
 def test_input_is_taken_while_a_task_is_not_reading_and_another_has_closed_its_end(node, job):
     gate, data = node.gate(), os.urandom(4 * MIB)
     step = job.launch(
@@ -107,7 +102,6 @@ def test_input_is_taken_while_a_task_is_not_reading_and_another_has_closed_its_e
     assert finish(node, step)[1].stdout[0] == data
 
 
-@native
 def test_unknown_messages_from_cfored_are_passed_over(node, job):
     step = job.launch(frame := job.crun("cat"))
     node.crun(frame).send(pb.FromCfored(type=77))
@@ -117,7 +111,6 @@ def test_unknown_messages_from_cfored_are_passed_over(node, job):
     assert finish(node, step)[1].stdout[0] == b"still here"
 
 
-@native
 @pytest.mark.parametrize(
     ("patterns", "stdout", "stderr"),
     [
@@ -134,14 +127,12 @@ def test_patterns_choose_what_is_forwarded(node, job, patterns, stdout, stderr):
     assert list(Path(HOME).glob("out-*")) == []
 
 
-@native
 def test_only_the_task_named_gets_input(node, job):
     step = job.launch(frame := job.crun("cat", tasks=2, stdin="1"))
     node.crun(frame).type(b"typed", eof=True)
     assert finish(node, step)[1].stdout == {1: b"typed"}
 
 
-@native
 def test_per_task_files_are_opened_on_the_node_as_the_user(node, job):
     for n in range(2):
         Path(HOME, f"in{n}").write_text(f"in {n}\n")
@@ -155,7 +146,6 @@ def test_per_task_files_are_opened_on_the_node_as_the_user(node, job):
         assert Path(HOME, f"out{n}").stat().st_uid == ALICE
 
 
-@native
 @pytest.mark.parametrize(
     ("spec", "code", "words"),
     [
@@ -172,13 +162,11 @@ def test_crun_hears_why_a_task_never_started_and_does_not_exit_0(node, job, spec
     assert not Path("/etc/crane/out0").exists()
 
 
-@native
 def test_a_background_process_that_holds_the_pipes_does_not_hold_the_step(node, job):
     result, crun = play(node, job, job.crun("setsid sleep 300 & echo done"))
     assert (result, crun.stdout[0]) == (("Completed", 0), b"done\n")
 
 
-@native
 def test_a_task_may_reopen_its_streams_by_name(node, job):
     result, crun = play(node, job, job.crun("echo out >/dev/stdout && echo err >/dev/stderr"))
     assert (result, crun.stdout[0], crun.stderr) == (("Completed", 0), b"out\n", b"err\n")
@@ -204,7 +192,6 @@ def test_a_pty_is_the_tasks_own_controlling_terminal(node, job):
     assert (crun.stderr, crun.exits) == (b"", {0: (130, True)})
 
 
-@native
 def test_a_pty_step_always_ends_with_all_of_its_output(node, job):
     lines = "".join(f"{n}\r\n" for n in range(1, 5001)).encode()
     for background in ["", "", "", "(trap '' HUP; sleep 300) &", "setsid sleep 300 &"]:
@@ -212,7 +199,6 @@ def test_a_pty_step_always_ends_with_all_of_its_output(node, job):
         assert (result, crun.stdout[0]) == (("Completed", 0), lines)
 
 
-@native
 @pytest.mark.parametrize("issued", [False, True], ids=["self-signed", "issued"])
 def test_the_stream_uses_the_clusters_certificate(node, issued):
     certificate = Certificate.make(issued=issued)
@@ -221,7 +207,6 @@ def test_the_stream_uses_the_clusters_certificate(node, issued):
     assert play(node, job, job.crun("echo secret"))[1].stdout[0] == b"secret\n"
 
 
-@native
 @pytest.mark.parametrize("wrong", ["signer", "name"])
 def test_a_cfored_with_the_wrong_certificate_is_told_nothing(node, wrong):
     node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
@@ -233,7 +218,6 @@ def test_a_cfored_with_the_wrong_certificate_is_told_nothing(node, wrong):
     assert node.crun(frame).registrations == []
 
 
-@native
 @pytest.mark.parametrize("outage", ["stream", "server"])
 def test_after_a_reconnect_the_output_made_meanwhile_arrives_and_input_works(node, job, outage):
     away, back = node.gate(), node.gate()
@@ -252,7 +236,6 @@ def test_after_a_reconnect_the_output_made_meanwhile_arrives_and_input_works(nod
     assert (crun.stdout[0], crun.registrations) == (b"before\nduring\nafter\n", ["node1", "node1"])
 
 
-@native
 def test_a_cfored_that_stays_away_hangs_the_task_up(node):
     node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
     job = node.job(task_epilogs=[node.probed("epilog")]).start()
@@ -263,7 +246,7 @@ def test_a_cfored_that_stays_away_hangs_the_task_up(node):
     assert node.seen.names == ["task", "epilog"] and not alive(node.seen["task"].pid)
 
 
-@native
+@pytest.mark.native
 @pytest.mark.parametrize("reads", [True, False], ids=["reads-later", "never-reads"])
 def test_input_beyond_the_buffer_waits_in_bounded_memory(node, job, reads):
     gate, chunks, sent = node.gate(), 100, []

@@ -8,8 +8,6 @@ import pytest
 
 from .standins import MIB, PATIENCE, until
 
-pytestmark = pytest.mark.native
-
 PIECE = 1 << 16
 
 
@@ -23,6 +21,7 @@ def type_bulk(crun, mebibytes):
     return checksum
 
 
+@pytest.mark.native
 def test_a_filter_gets_all_its_input_from_a_cfored_that_takes_no_output_while_it_sends(node, job):
     frame = job.crun("cat")
     crun = node.crun(frame)
@@ -35,6 +34,7 @@ def test_a_filter_gets_all_its_input_from_a_cfored_that_takes_no_output_while_it
     assert (crun.stdout_size, crun.stdout_crc, crun.stderr) == (40 * MIB, checksum, b"")
 
 
+@pytest.mark.native
 def test_a_task_that_reads_nothing_does_not_starve_the_one_that_does(node, job):
     gate = node.gate()
     frame = job.crun(f"[ $CRANE_PROCID = 0 ] || {gate}; wc -c", tasks=2)

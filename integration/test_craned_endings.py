@@ -8,8 +8,6 @@ import pytest
 
 from .standins import HOME, NO_DEADLINE, PROBE, alive, until
 
-pytestmark = pytest.mark.native
-
 UNKNOWN_SOURCE = 99
 SLEEP = f"{PROBE} task; exec sleep 300"
 
@@ -150,6 +148,7 @@ def test_a_job_suspended_past_its_old_limit_goes_on_when_resumed(node, job):
     assert step.finish() == ("Completed", 0)
 
 
+@pytest.mark.v1_guest
 def test_a_suspended_job_can_be_cancelled(node, job):
     step = running(node, job, job.batch(SLEEP))
     job.suspend()
@@ -161,6 +160,7 @@ def before_the_end(number, seconds, flag):
     return {"signal_number": number, "signal_time": seconds, "signal_flag": flag}
 
 
+@pytest.mark.native
 def test_a_batch_only_signal_reaches_the_shell_alone_and_others_miss_it(job):
     signals = [
         before_the_end(signal.SIGUSR2, 3600, "BATCH_ONLY"),  # not in the future, so dropped
@@ -172,6 +172,7 @@ def test_a_batch_only_signal_reaches_the_shell_alone_and_others_miss_it(job):
     assert Path(HOME, "Crane-42.out").read_text() == "USR1\nchild 143\n"
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("step_type", ["PRIMARY", "COMMON"])
 def test_a_plain_signal_reaches_every_task_of_a_crun(node, job, step_type):
     signals = [before_the_end(signal.SIGUSR1, 3599, "NONE")]

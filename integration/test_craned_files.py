@@ -12,8 +12,6 @@ import pytest
 from .standins import ALICE, BOB, HOME, PROBE
 from .standins.tls import Certificate
 
-pytestmark = pytest.mark.native
-
 SOCKETS = Path("/tmp/crane")
 SCRIPTS = Path("/var/crane/craned/scripts")
 LOGS = Path("/var/crane/supervisor")
@@ -152,6 +150,7 @@ def test_the_log_level_is_honoured_and_an_unknown_one_does_no_harm(node, job):
     assert sizes["trace"] > 0 == sizes["error"] == sizes["off"]
 
 
+@pytest.mark.native
 def test_the_log_is_rotated_by_size_and_count(node):
     epilogs = [node.script(f"failing-{n:02}", "exit 1") for n in range(60)]
     job = node.job(task_epilogs=epilogs, init={"max_log_file_size": 1000, "max_log_file_num": 2}).start()

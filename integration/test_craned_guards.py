@@ -10,8 +10,6 @@ import pytest
 from .standins import BOB, MIB, PROBE, cgroups, pb, resources, until
 from .standins.cranectld import Cranectld
 
-native = pytest.mark.native
-
 
 def may_bob_rename(path):
     argv = ["mv", path, f"{path}.old"]
@@ -28,7 +26,6 @@ def test_a_memory_limit_too_small_for_a_supervisor_still_runs_the_job(node):
     assert (step.finish(), job.end()) == (("Completed", 0), ("Completed", 0))
 
 
-@native
 @pytest.mark.parametrize("cwd", ["/a\0b", "/" + "a" * 140_000], ids=["nul", "long"])
 def test_a_submitters_value_that_exec_refuses_is_left_out_for_roots_hooks(node, cwd):
     job = node.job(prologs=[node.probed("Prolog")], epilogs=[node.probed("Epilog")], name="n" * 140_000)
@@ -39,7 +36,6 @@ def test_a_submitters_value_that_exec_refuses_is_left_out_for_roots_hooks(node, 
         assert told["CRANE_JOB_ID"] == "42" and not {"CRANE_JOB_WORK_DIR", "CRANE_JOB_NAME"} & told.keys()
 
 
-@native
 def test_no_user_may_swap_the_script_or_log_directory_under_an_open_parent(node):
     for parent in ("/var/crane/craned", "/var/crane/logs"):
         os.makedirs(parent, exist_ok=True)
@@ -52,7 +48,6 @@ def test_no_user_may_swap_the_script_or_log_directory_under_an_open_parent(node)
     assert step.finish() == ("Failed", 7)
 
 
-@native
 def test_no_script_is_written_below_a_directory_that_a_user_got_to_first(node):
     theirs = Path(node.scratch, "craned")
     theirs.mkdir()
@@ -62,7 +57,6 @@ def test_no_script_is_written_below_a_directory_that_a_user_got_to_first(node):
     assert (node.seen.names, list(theirs.iterdir())) == ([], [])
 
 
-@native
 def test_a_step_is_not_handed_to_the_fallback_after_a_failed_prolog(node):
     node.craned.env["CSUPERVISOR_FALLBACK"] = node.probed("upstream")
     node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "0"
@@ -85,7 +79,6 @@ class SlowCranectld(Cranectld):
         return reply
 
 
-@native
 def test_a_slow_cranectld_hears_of_a_failed_prolog_once(node):
     node.cranectld.stop()
     node.cranectld = SlowCranectld(node.craned)

@@ -10,8 +10,6 @@ import pytest
 
 from .standins import PROBE, V2, alive, cgroups, until
 
-native = pytest.mark.native
-
 OWED = Path("/var/lib/csupervisor/owed")
 
 
@@ -59,6 +57,7 @@ def test_no_step_runs_after_the_epilog_of_a_killed_extern_supervisor(node):
     assert again.run(again.batch("true")) == ("Completed", 0)
 
 
+@pytest.mark.v1_guest
 def test_the_watcher_leaves_craneds_systemd_unit(node):
     mounts = [cgroups.MOUNT / name for name in ("", "unified", "systemd")]
     if not (tracked := [mount for mount in mounts if (mount / "cgroup.procs").exists()]):
@@ -86,7 +85,6 @@ def test_the_watcher_leaves_craneds_systemd_unit(node):
                 path.rmdir()
 
 
-@native
 @pytest.mark.parametrize("next_id", [43, 42], ids=["another", "requeued"])
 def test_the_next_job_first_runs_an_epilog_whose_watcher_and_supervisor_were_lost(node, next_id):
     lose_watcher_and_supervisor(node.job(42, **node_hooks(node, "-lost", "exit 3")).start())
@@ -100,7 +98,6 @@ def test_the_next_job_first_runs_an_epilog_whose_watcher_and_supervisor_were_los
     assert (node.leftovers(), node.seen.names[3:]) == ([], ["Epilog"])
 
 
-@native
 def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
     lose_watcher_and_supervisor(node.job(**node_hooks(node)).start())
     assert node.command("run", "--", "true").returncode == 0
@@ -110,7 +107,6 @@ def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
     assert node.seen.names == ["Prolog", "Epilog"]
 
 
-@native
 def test_a_killed_watcher_is_replaced_and_the_epilog_runs_once(node):
     job = node.job(**node_hooks(node)).start()
     kill_watcher(job)
@@ -120,7 +116,6 @@ def test_a_killed_watcher_is_replaced_and_the_epilog_runs_once(node):
     assert node.seen["Epilog"].env["CRANE_PROLOG_RAN"] == "1"
 
 
-@native
 def test_an_epilog_whose_watcher_is_killed_under_it_is_run_again_before_the_next_job(node):
     gate = node.gate()
     job = node.job(**node_hooks(node, epilog=f"{gate}; {PROBE} finished")).start()
@@ -135,7 +130,6 @@ def test_an_epilog_whose_watcher_is_killed_under_it_is_run_again_before_the_next
     assert node.seen.names == ["Prolog", "Epilog", "Epilog", "finished", "next"]
 
 
-@native
 def test_an_epilog_that_is_killed_once_outside_the_job_drains_and_is_not_run_again(node):
     gate = node.gate()
     job = node.job(epilogs=[node.script("held", gate)]).start()
@@ -147,7 +141,6 @@ def test_an_epilog_that_is_killed_once_outside_the_job_drains_and_is_not_run_aga
     assert "SIGKILL" in reason
 
 
-@native
 def test_the_epilog_waits_for_a_step_that_is_still_in_its_task_epilog(node):
     gate = node.gate()
     slow = node.script("slow", f"{gate}; {PROBE} TaskEpilog; true")
@@ -162,7 +155,6 @@ def test_the_epilog_waits_for_a_step_that_is_still_in_its_task_epilog(node):
     assert node.seen.names == ["TaskEpilog", "Epilog"]
 
 
-@native
 def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
     gate = node.gate()
     job = node.job(task_epilogs=[node.script("held", gate), node.probed("later")]).start()
@@ -184,7 +176,6 @@ def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
     assert (node.seen.names, node.cranectld.drains) == (["later"], [])
 
 
-@native
 def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node):
     running, gate = node.gate(), node.gate()
     slow = node.script("slow", f"{gate}; {PROBE} finished; true")
@@ -199,7 +190,6 @@ def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node):
     assert len(gate.arrivals) == 1
 
 
-@native
 def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job):
     step = job.start_step(job.batch("true"), wait=False)
     step.kill()
@@ -208,7 +198,6 @@ def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job):
     assert node.leftovers() == []
 
 
-@native
 @pytest.mark.parametrize("cleared_by", ["recover", "the next job"])
 def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared_by):
     job = node.job().start(wait=False)
@@ -222,7 +211,6 @@ def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared
     assert node.leftovers() == []
 
 
-@native
 def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, job):
     step = job.start_step(job.batch("true"))
     node.craned.refusals = 1000
@@ -234,7 +222,6 @@ def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, jo
     assert node.leftovers() == []
 
 
-@native
 @pytest.mark.parametrize("cleared_by", ["its job", "recover", "the next job"])
 def test_a_killed_steps_script_is_removed_although_its_user_touched_it(node, job, cleared_by):
     gate = node.gate()

@@ -9,8 +9,6 @@ from .standins import HOME, MIB, PROBE, alive, cgroups, pb, until
 from .standins.node import CONFIG
 from .standins.tls import Certificate
 
-native = pytest.mark.native
-
 FAIL = "echo first words >&2; echo disk is full >&2; echo on stdout; exit 3"
 
 
@@ -26,6 +24,7 @@ def failed_in_its_prolog(node, job):
     assert job.extern.sequence == ["Completing(Failed, 329)"]
 
 
+@pytest.mark.v1_guest
 def test_both_hooks_run_as_root_inside_the_job_and_are_told_about_it(node):
     node.craned.popen["umask"] = 0
     job = node.job(prologs=[node.probed("Prolog")], epilogs=[node.probed("Epilog")]).start()
@@ -51,7 +50,7 @@ def test_both_hooks_run_as_root_inside_the_job_and_are_told_about_it(node):
     assert (node.leftovers(), node.cranectld.calls) == ([], [])
 
 
-@native
+@pytest.mark.native
 def test_a_quick_epilog_runs_inside_the_job_before_the_result_and_hears_no_guesses(node):
     hooks = {"prologs": [node.probed("Prolog")], "epilogs": [node.probed("Epilog")]}
     job = node.job(init={"enable_slurm_compatible_env": True}, **hooks).start()
@@ -69,7 +68,6 @@ def test_a_quick_epilog_runs_inside_the_job_before_the_result_and_hears_no_guess
     job.extern.finish()
 
 
-@native
 def test_the_job_is_configuring_until_its_prolog_has_ended(node):
     gate = node.gate()
     job = node.job(prologs=[node.script("held", gate)]).start(wait=False)
@@ -90,7 +88,6 @@ def test_a_failed_prolog_drains_then_fails_the_job_and_the_epilog_runs(node):
     assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
 
 
-@native
 def test_a_drain_reason_is_one_short_line_of_text(node):
     script = node.script("noisy", r"printf '\033[2J\a\377\r你%05000d\n' 0 >&2; exit 1")
     job = node.job(prologs=[script], name="evil\n\x1b[31m").start(wait=False)
@@ -99,7 +96,6 @@ def test_a_drain_reason_is_one_short_line_of_text(node):
     assert all(line.isprintable() for line in job.extern.log.read_text().split("\n"))
 
 
-@native
 def test_a_shutdown_stops_the_prolog_without_a_drain_and_the_epilog_runs(node):
     gate = node.gate()
     prolog = node.script("stubborn", f"trap '' TERM; {gate}")
@@ -110,7 +106,6 @@ def test_a_shutdown_stops_the_prolog_without_a_drain_and_the_epilog_runs(node):
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], ["Epilog"], [])
 
 
-@native
 def test_a_prologs_daemon_lives_and_writes_until_the_job_ends(node):
     speak, spoke = node.gate(), node.gate()
     daemon = node.script("daemon", f"{speak}; head -c 1000000 /dev/zero && {spoke}")
@@ -121,7 +116,6 @@ def test_a_prologs_daemon_lives_and_writes_until_the_job_ends(node):
     assert not alive(pid)
 
 
-@native
 def test_an_epilog_list_runs_to_its_end_and_the_first_failure_drains(node):
     first = node.script("first", FAIL)
     job = node.job(epilogs=[first, node.probed("second", "exit 4"), node.probed("third")]).start()
@@ -132,7 +126,6 @@ def test_an_epilog_list_runs_to_its_end_and_the_first_failure_drains(node):
     assert node.cranectld.statuses == []
 
 
-@native
 @pytest.mark.parametrize("hook", ["prologs", "epilogs"])
 def test_a_script_marked_warn_neither_drains_nor_stops_its_list(node, hook):
     script = node.script("ruled", "#CHOOK --timeout 1 --on-failure warn\nsleep 300")
@@ -141,14 +134,12 @@ def test_a_script_marked_warn_neither_drains_nor_stops_its_list(node, hook):
     assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["later"], [])
 
 
-@native
 def test_a_prolog_marked_fail_fails_the_job_without_a_drain(node):
     job = node.job(prologs=[node.script("ruled", "#CHOOK --on-failure fail\nexit 3")]).start(wait=False)
     failed_in_its_prolog(node, job)
     assert node.cranectld.drains == []
 
 
-@native
 def test_the_config_is_read_only_when_a_drain_needs_it(node):
     CONFIG.write_text("{ broken")
     node.craned.env["CSUPERVISOR_CONFIG"] = "/etc/crane/other.yaml"
@@ -161,7 +152,6 @@ def test_the_config_is_read_only_when_a_drain_needs_it(node):
     failed_in_its_prolog(node, job)
 
 
-@native
 @pytest.mark.parametrize("issued", [False, True], ids=["self-signed", "issued"])
 def test_drains_use_the_clusters_certificate(node, issued):
     certificate = Certificate.make(issued=issued)
@@ -171,7 +161,6 @@ def test_drains_use_the_clusters_certificate(node, issued):
     until(lambda: len(node.cranectld.drains) == 2, "the Epilog's drain")
 
 
-@native
 def test_a_cranectld_that_comes_back_in_time_hears_everything(node):
     node.cranectld.stop()
     job = node.job(prologs=[node.script("check", FAIL)]).start(wait=False)
@@ -181,7 +170,6 @@ def test_a_cranectld_that_comes_back_in_time_hears_everything(node):
     assert "exited 3" in the_drain(node)
 
 
-@native
 @pytest.mark.parametrize("trouble", ["down", "wrong-certificate", "no-config"])
 def test_without_cranectld_a_failed_prolog_still_lets_no_task_start(node, trouble):
     node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
@@ -200,6 +188,7 @@ def test_without_cranectld_a_failed_prolog_still_lets_no_task_start(node, troubl
     assert again.run(again.batch("true")) == ("Completed", 0)
 
 
+@pytest.mark.v1_guest
 def test_a_long_epilog_is_carried_out_of_the_job_and_may_still_drain(node):
     gate = node.gate()
     script = node.probed("Epilog", f"{gate} && {PROBE} carried; {FAIL}")
@@ -215,7 +204,6 @@ def test_a_long_epilog_is_carried_out_of_the_job_and_may_still_drain(node):
     assert "/crane" not in node.seen["carried"].membership + node.seen["next"].membership
 
 
-@native
 def test_a_long_epilog_after_a_failed_prolog_does_not_requeue_the_job_and_keeps_its_timeout(node):
     gate = node.gate()
     hooks = {"prologs": [node.script("check", FAIL)], "epilogs": [node.script("held", gate)]}
@@ -227,7 +215,7 @@ def test_a_long_epilog_after_a_failed_prolog_does_not_requeue_the_job_and_keeps_
     assert not alive(gate.reached())
 
 
-@pytest.mark.parametrize("next_id", [43, pytest.param(42, marks=native)], ids=["another-job", "requeued"])
+@pytest.mark.parametrize("next_id", [43, 42], ids=["another-job", "requeued"])
 def test_the_next_job_waits_for_a_long_epilog(node, next_id):
     gate = node.gate()
     node.job(42, epilogs=[node.script("held", f"{gate}; {PROBE} Epilog; exit")]).start().end()
@@ -250,7 +238,6 @@ def test_the_epilog_is_run_once_when_the_extern_supervisor_is_killed(node):
     assert node.seen["Epilog"].env["CRANE_JOB_USER"] == "alice"
 
 
-@native
 def test_the_epilog_is_owed_from_the_moment_that_the_prolog_starts(node):
     gate = node.gate()
     job = node.job(prologs=[node.script("held", gate)], epilogs=[node.probed("Epilog")]).start(wait=False)
@@ -260,7 +247,6 @@ def test_the_epilog_is_owed_from_the_moment_that_the_prolog_starts(node):
     assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
 
 
-@native
 def test_a_running_epilog_outlives_a_killed_supervisor(node):
     gate = node.gate()
     job = node.job(epilogs=[node.script("held", f"{gate} && {PROBE} finished; exit")]).start()
@@ -272,7 +258,6 @@ def test_a_running_epilog_outlives_a_killed_supervisor(node):
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], ["finished"], [])
 
 
-@native
 def test_the_epilog_of_a_killed_supervisor_waits_for_the_jobs_other_steps(node):
     gate = node.gate()
     job = node.job(epilogs=[node.probed("Epilog")]).start()
@@ -287,7 +272,6 @@ def test_the_epilog_of_a_killed_supervisor_waits_for_the_jobs_other_steps(node):
     assert (node.leftovers(), node.seen.names) == ([], ["task", "Epilog"])
 
 
-@native
 def test_recovery_leaves_a_live_job_alone(node):
     gate = node.gate()
     job = node.job(epilogs=[node.probed("Epilog")], task_epilogs=[node.probed("TaskEpilog")]).start()
@@ -302,7 +286,6 @@ def test_recovery_leaves_a_live_job_alone(node):
     assert (node.leftovers(), node.seen.names) == ([], ["TaskEpilog", "Epilog"])
 
 
-@native
 def test_an_epilogs_drain_waits_for_cranectld_without_holding_the_job(node):
     node.cranectld.stop()
     job = node.job(epilogs=[node.script("check", FAIL)]).start()

@@ -15,7 +15,7 @@ import pytest
 
 from .standins import MIB, PATIENCE, V2, Node, alive, until
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.together
 
 MEMORY_BOUND = 64 * MIB
 LONG = 60 + PATIENCE
@@ -133,7 +133,7 @@ def forgive_the_user_cgroup(step):
 
 
 SCENARIOS = [
-    a_gigabyte_of_output_arrives_whole_in_bounded_memory,
+    pytest.param(a_gigabyte_of_output_arrives_whole_in_bounded_memory, marks=pytest.mark.native),
     a_cfored_that_stops_reading_slows_the_task_and_a_cancel_still_ends_it,
     a_task_that_ignores_its_time_limit_is_killed_after_the_grace,
     a_prolog_that_ignores_its_timeout_is_killed_with_its_descendants,
@@ -149,7 +149,7 @@ needs_v1 = pytest.mark.skipif(V2, reason="v2 kills frozen processes")
 def outcomes(request):
     """Plays the scenarios that were selected, then checks what they left."""
     items = [item for item in request.session.items if item.path == request.path]
-    selected = [item.callspec.params["scenario"] for item in items]
+    selected = [item.callspec.params["scenario"] for item in items if not item.get_closest_marker("skip")]
     scenarios = [scenario for scenario in selected if not (V2 and scenario in NEED_V1)]
     with Node() as node:
         jobs = [node.job().start() for _ in scenarios]

@@ -7,8 +7,6 @@ import pytest
 
 from .standins import ALICE, HOME, LAB, MIB, PROBE, alive, cgroups, until
 
-pytestmark = pytest.mark.native
-
 OUTPUT = Path(HOME, "Crane-42.out")
 TASK = f"{PROBE} task; exit"
 HOOKS = ["TaskProlog", "user-prolog", "user-epilog", "TaskEpilog"]
@@ -123,6 +121,7 @@ def test_a_cancel_never_cuts_an_epilog_short_and_the_result_waits_for_it(node):
     assert node.seen.names == ["finished"]
 
 
+@pytest.mark.native
 def test_hooks_of_different_tasks_run_at_once_and_wait_for_no_other_task(node):
     prolog, epilog, straggler = node.gate(), node.gate(), node.gate()
     job = node.job(task_prologs=[node.script("p", prolog)], task_epilogs=[node.script("e", epilog)]).start()
@@ -137,6 +136,7 @@ def test_hooks_of_different_tasks_run_at_once_and_wait_for_no_other_task(node):
     assert step.finish() == ("Completed", 0)
 
 
+@pytest.mark.native
 def test_no_prologs_exit_status_is_lost_while_other_tasks_end(node):
     job = node.job(task_prologs=[node.script("most", "[ $CRANE_PROCID -ge 200 ] || exit 3")]).start()
     frame = job.crun("echo ran", tasks=230)
@@ -205,6 +205,7 @@ def test_a_timeout_of_zero_is_none(node):
     assert job.run(job.batch("true")) == ("Completed", 0)
 
 
+@pytest.mark.native
 def test_the_joint_timeout_overrides_and_applies_to_each_script(node):
     brief = node.script("brief", "sleep 0.4")
     job = node.job(task_prologs=[brief] * 3, hook_settings={"prolog_epilog_timeout": 1}).start()

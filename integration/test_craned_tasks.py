@@ -7,8 +7,6 @@ import pytest
 
 from .standins import ALICE, HOME, LAB, PROBE, resources
 
-pytestmark = pytest.mark.native
-
 OUTPUT = Path(HOME, "Crane-42.out")
 TASK = f"{PROBE} task; exit"
 
@@ -126,6 +124,7 @@ def test_a_script_that_cannot_be_stored_fails_the_step(node):
     assert job.run(job.batch("true")) == ("Failed", 323)
 
 
+@pytest.mark.native
 def test_a_step_of_too_many_tasks_is_refused_through_a_status(node, job):
     frame = job.batch(TASK, task_res_map=dict.fromkeys(range(65537), resources(1.0, memory=0)))
     step = job.launch(frame)

@@ -9,30 +9,45 @@ PATH=$PWD/.venv/bin:$PATH:/usr/sbin:/sbin
 unset PYTHONDONTWRITEBYTECODE
 
 pytest=(.venv/bin/python -m pytest -q)
-integration=(integration/private-node.sh "${pytest[@]}" integration)
+on_node=(integration/private-node.sh "${pytest[@]}")
+# Of tests/, the promises that `run` and `alloc` keep with cgroups.
+promises=(tests/test_{alloc,recovery,run_cancel,run_order,run_tasks}.py)
 
 suite_lint() { ruff check && ruff format --check; }
 suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
-suite_v1() { in_guest v1 "${integration[@]}"; }
-suite_v2() { in_guest v2 "${integration[@]}"; }
+suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
+suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
 suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
 
-# A node takes one test at a time, and most tests wait, so several nodes share them.
-suite_host() {
-  local shard pid pids=() status=0
-  for shard in 0 1 2 3; do
-    CSUPERVISOR_TEST_SHARD=$shard/4 "${integration[@]}" >"$results/host.$shard" 2>&1 &
+suite_v1() {
+  local marks=v1_guest
+  [ ! -e /sys/fs/cgroup/cgroup.controllers ] || marks="not native" # The host suite has not met v1.
+  in_guest v1 "${on_node[@]}" -m "$marks" integration
+}
+
+host_node() { PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" integration; }
+
+v2_guest() {
+  OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out in_guest v2 "${on_node[@]}" -m "not native" integration "${promises[@]}"
+}
+
+# Usage: share COUNT FUNCTION. Runs so many at once, each given the directory in which they claim tests.
+share() {
+  local number pid pids=() status=0
+  mkdir "$results/$2"
+  for number in $(seq "$1"); do
+    "$2" "$results/$2" >"$results/$2.$number" 2>&1 &
     pids+=($!)
   done
   for pid in "${pids[@]}"; do wait "$pid" || status=1; done
-  cat "$results"/host.?
-  return $status
+  cat "$results/$2".*
+  return "$status"
 }
 
 in_guest() {
   # Leaves pytest's rewritten modules on disk, so that the guest does not have to compile them.
-  "${pytest[@]}" --collect-only integration >/dev/null
+  "${pytest[@]}" --collect-only integration "${promises[@]}" >/dev/null
   TIMEOUT=${TIMEOUT:-1800} integration/guest.sh "$@"
 }
 
@@ -69,10 +84,10 @@ done
 results=$(mktemp -d)
 trap 'rm -rf "$results"' EXIT
 
-# An emulated guest keeps one core busy, so v1 and v2 run side by side, after the others.
+# The two short guests run side by side, after the others.
 guests=()
 for suite in "${suites[@]}"; do
-  case $suite in v1 | v2) guests+=("$suite") ;; *) run "$suite" ;; esac
+  case $suite in v1 | systemd) guests+=("$suite") ;; *) run "$suite" ;; esac
 done
 for suite in "${guests[@]}"; do
   run "$suite" 2>&1 | sed -u "s/^/$suite: /" &
