@@ -6,15 +6,16 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from integration.standins import CSUPERVISOR
 
 from . import machine, report, slurm
-from .craned import UnderCraned
 from .hooks import Failure, Hooks
-from .local import Local, has_run
-from .rounds import LONG, QUICK, play, samplers
+from .rounds import play
+from .section import BASELINE, OURS, PEER, SLURM, Bench
+from .sections import SECTIONS
 
 
 def positive(text: str) -> int:
@@ -32,28 +33,28 @@ def executable(text: str) -> str:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="benchmarks/run.sh",
-        description="Measures csupervisor. benchmarks/__init__.py defines each span.",
+        description="Measures csupervisor. The modules of benchmarks/sections define each span.",
+        allow_abbrev=False,
     )
-    quick, long = ", ".join(QUICK), ", ".join(LONG)
-    add = parser.add_argument
-    add("measures", nargs="*", metavar="MEASURE", help=f"any of {quick}, {long} (default: all)")
-    add("--rounds", type=positive, default=20, metavar="N", help=f"of {quick} (default: %(default)s)")
-    add("--long-rounds", type=positive, metavar="N", help=f"of {long} (default: 3, or --rounds if fewer)")
-    add("--tasks", type=positive, default=100, metavar="N", help="of a wide step (default: %(default)s)")
-    add(
-        "--idle-seconds",
-        type=positive,
-        default=3,
-        metavar="N",
-        help="to count wake-ups (default: %(default)s)",
-    )
+    names = [section.name for section in SECTIONS]
+    add, number = parser.add_argument, {"type": positive, "metavar": "N"}
+    add("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(names)} (default: all)")
+    add("--rounds", **number, help="of every section (default: each has its own, from 1 to 20)")
+    add("--tasks", **number, default=100, help="of a wide step (default: %(default)s)")
+    add("--jobs", **number, default=200, help="of a burst (default: %(default)s)")
+    add("--idle-seconds", **number, default=3, help="to count wake-ups (default: %(default)s)")
+    add("--baseline", metavar="COMMIT", help="install this commit too, and measure it beside the tree")
     add("--peer", type=executable, metavar="PATH", help="another csupervisor binary to measure")
     add("--no-slurm", action="store_true", help="leave Slurm out even if it is installed")
     add("--json", action="store_true", help="print JSON, with every sample")
+    # What run.sh has installed.
     add("--program", type=executable, default=CSUPERVISOR, help=argparse.SUPPRESS)
+    add("--baseline-program", type=executable, help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
-    if unknown := set(options.measures) - {*QUICK, *LONG}:
-        parser.error(f"no measure is named {min(unknown)}; choose from {quick}, {long}")
+    if unknown := set(options.sections) - set(names):
+        parser.error(f"no section is named {min(unknown)}; choose from {', '.join(names)}")
+    if bool(options.baseline) != bool(options.baseline_program):
+        parser.error("--baseline needs benchmarks/run.sh, which installs it")
     if not os.path.exists("/run/private-node"):
         parser.error("this runs only inside integration/private-node.sh")
     return options
@@ -62,37 +63,37 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     options = parse()
     os.umask(0o022)
-    long_rounds = options.long_rounds or min(3, options.rounds)
-    rounds = {
-        name: options.rounds if name in QUICK else long_rounds for name in options.measures or QUICK + LONG
-    }
+    sections = [section for section in SECTIONS if section.name in options.sections or not options.sections]
     python = str(Path(options.program).with_name("python"))
     facts = machine.describe(python)
+    programs = {OURS: options.program, BASELINE: options.baseline_program, PEER: options.peer}
+    titles = {OURS: "csupervisor", BASELINE: options.baseline, PEER: options.peer and "Peer", SLURM: None}
+    if options.peer:
+        facts["Peer"] = options.peer
 
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench.", dir="/tmp")))
         directory.chmod(0o755)
-        hooks = Hooks(directory)
-
-        def supervisor(program):
-            local = [Local(program, hooks, options.tasks, directory)] if has_run(program) else []
-            return samplers(UnderCraned(program, hooks, options.idle_seconds), *local)
-
-        subjects = {report.OURS: supervisor(options.program)}
-        if options.peer:
-            subjects[report.PEER], facts["Peer"] = supervisor(options.peer), options.peer
-        srun = slurm.Slurm(hooks, options.tasks, options.idle_seconds, directory)
+        bench = Bench(directory, Hooks(directory), options.tasks, options.jobs, options.idle_seconds)
         if not slurm.installed():
             facts["Slurm"] = "not installed (Debian's slurm-wlm)"
-        elif not options.no_slurm and rounds.keys() & samplers(srun):
-            subjects[report.SLURM] = samplers(stack.enter_context(srun.cluster()))
-            facts["Slurm"] = srun.version()
-        results = play(subjects, rounds, python)
+        elif not options.no_slurm and any(section.slurm for section in sections):
+            cluster = stack.enter_context(slurm.Slurm(bench.hooks, directory).cluster())
+            titles[SLURM], facts["Slurm"] = "Slurm", cluster.version()
+        played = {}
+        for section in sections:
+            samplers = {
+                subject: partial(section.supervisor, bench, program)
+                for subject, program in programs.items()
+                if program and (section.baseline or subject != BASELINE)
+            }
+            if titles[SLURM] and section.slurm:
+                samplers[SLURM] = partial(section.slurm, bench, cluster)
+            played[section] = play(section.name, samplers, options.rounds or section.rounds, python)
 
-    facts["Rounds"] = ", ".join(f"{name} {count}" for name, count in rounds.items())
-    found = report.build(results, rounds, options.tasks, facts)
+    found = report.build(played, bench, {subject: title for subject, title in titles.items() if title}, facts)
     print(json.dumps(found, indent=1) if options.json else report.markdown(found))
-    return 1 if results.failures else 0
+    return 1 if found["failures"] else 0
 
 
 if __name__ == "__main__":

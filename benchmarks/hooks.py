@@ -1,6 +1,6 @@
 """The hooks that every subject runs. Each counts its runs, so that nothing wins by skipping one."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 
@@ -11,17 +11,29 @@ class Failure(Exception):
 class Hook:
     def __init__(self, path: Path, body: str = "") -> None:
         self.path, self._tally = str(path), path.with_suffix(".tally")
-        self._tally.touch()
+        self._tally.write_bytes(b"")
         self._tally.chmod(0o666)
         path.write_text(f"#!/bin/sh\necho >>{self._tally}\n{body}\n")
         path.chmod(0o755)
 
+    @property
+    def runs(self) -> int:
+        return self._tally.stat().st_size
+
     @contextmanager
     def expected(self, times: int = 1):
-        before = self._tally.stat().st_size
+        before = self.runs
         yield
-        if (runs := self._tally.stat().st_size - before) != times:
+        if (runs := self.runs - before) != times:
             raise Failure(f"{Path(self.path).name} ran {runs} times, not {times}")
+
+
+@contextmanager
+def each_runs(*hooks: Hook, times: int = 1):
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(hook.expected(times))
+        yield
 
 
 class Hooks:
@@ -29,4 +41,5 @@ class Hooks:
         self.task_prolog = Hook(directory / "task-prolog")
         self.task_epilog = Hook(directory / "task-epilog")
         self.slow_task_epilog = Hook(directory / "slow-task-epilog", "exec /bin/sleep 0.1")
+        self.prolog = Hook(directory / "prolog")
         self.epilog = Hook(directory / "epilog")

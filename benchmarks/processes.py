@@ -10,7 +10,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from integration.standins import alive, until
+from integration.standins import V2, alive, until
 
 from .hooks import Failure
 
@@ -39,6 +39,12 @@ def timed(argv, env=()) -> float:
     return seconds
 
 
+def duration(call) -> float:
+    started = time.monotonic()
+    call()
+    return time.monotonic() - started
+
+
 @contextmanager
 def _few_open_files():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -54,18 +60,37 @@ def others() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit() and alive(name)} - {os.getpid()}
 
 
-def reaped_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+def of_root(pids: set[int]) -> set[int]:
+    return {pid for pid in pids if _status(pid).get("Uid", "").startswith("0\t")}
+
+
+def named(name: str, pids: set[int]) -> set[int]:
+    return {pid for pid in pids if _status(pid).get("Name") == name}
+
+
+def _status(pid: int) -> dict[str, str]:
+    """Empty once the process has gone."""
+    try:
+        return dict(re.findall(r"^(\w+):\t(.*)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE))
+    except OSError:
+        return {}
+
+
+def cpu_seconds() -> float:
+    """Used so far by every process of the private node, living or dead, but this one."""
+    own = time.process_time()  # first, since it brings this thread's share of the cgroup's count up to date
+    if V2:
+        return _total("usage_usec", Path("/sys/fs/cgroup/cpu.stat").read_text()) / 1e6 - own
+    return int(Path("/sys/fs/cgroup/cpuacct/cpuacct.usage").read_text()) / 1e9 - own
 
 
 def settle() -> None:
     """Returns once the node's other processes are asleep, and have used next to no CPU for a moment."""
 
     def quiet():
-        before = _cpu_seconds()
+        before = _cpu_by_process()
         time.sleep(QUIET_SECONDS)
-        after = _cpu_seconds()
+        after = _cpu_by_process()
         return (
             before.keys() == after.keys()
             and sum(after.values()) - sum(before.values()) < QUIET_CPU_SECONDS
@@ -75,7 +100,7 @@ def settle() -> None:
     until(quiet, "the node to go quiet")
 
 
-def _cpu_seconds() -> dict[int, float]:
+def _cpu_by_process() -> dict[int, float]:
     found = {}
     for pid in others():
         with suppress(OSError):
@@ -90,21 +115,25 @@ def _busy(pid: int) -> bool:
         return True
 
 
-def idle_figures(roles: dict[str, set[int]], seconds: float) -> dict[str, float]:
-    """Wake-ups per second, and bytes of memory, summed over the processes of each role."""
+def wakeups(groups: list[set[int]], seconds: float) -> list[float]:
+    """Per second, of all the threads in each group of processes."""
     settle()
     time.sleep(1)
-    before = {role: _context_switches(pids) for role, pids in roles.items()}
+    before = _context_switches(set().union(*groups))
     time.sleep(seconds)
-    figures = {}
-    for role, pids in roles.items():
-        after = _context_switches(pids)
-        wakeups = sum(count - before[role].get(thread, 0) for thread, count in after.items())
-        memory = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-        figures[f"{role}_wakeups"] = wakeups / seconds
-        figures[f"{role}_rss"] = 1024 * _total("Rss", memory)
-        figures[f"{role}_private"] = 1024 * _total("Private_(?:Clean|Dirty)", memory)
-    return figures
+    return [
+        sum(count - before.get(thread, 0) for thread, count in _context_switches(pids).items()) / seconds
+        for pids in groups
+    ]
+
+
+def memory(pids: set[int], field: str) -> int:
+    """Bytes in the fields of smaps_rollup that match."""
+    return 1024 * sum(_total(field, Path(f"/proc/{pid}/smaps_rollup").read_text()) for pid in pids)
+
+
+def peak_memory(pids: set[int]) -> int:
+    return 1024 * sum(_total("VmHWM", Path(f"/proc/{pid}/status").read_text()) for pid in pids)
 
 
 def _context_switches(pids: set[int]) -> dict[Path, int]:
@@ -113,4 +142,4 @@ def _context_switches(pids: set[int]) -> dict[Path, int]:
 
 
 def _total(field: str, text: str) -> int:
-    return sum(map(int, re.findall(rf"^{field}:\s+(\d+)", text, re.MULTILINE)))
+    return sum(map(int, re.findall(rf"^{field}:?\s+(\d+)", text, re.MULTILINE)))

@@ -1,21 +1,19 @@
 #!/bin/bash
-# Usage: run.sh [--help] [OPTION...] [MEASURE...]
-# Installs the tree into build/bench/venv as a user would, and measures that copy in a private node.
+# Usage: run.sh [--help] [OPTION...] [SECTION...]
+# Installs the tree, and the commit of --baseline, under build/bench as a user would, and measures those
+# copies in a private node.
 # Needs root, and the .venv that `scripts/setup.sh integration` makes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-home=$PWD/build/bench
+top=$PWD/build/bench
 unset PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX
 
-# pip builds in place and never prunes build/lib, so it is given a fresh copy.
-copy_tree() {
+archive_tree() {
   local name others=()
   for name in '.?*' '*.egg-info' benchmarks build dist docs examples integration tests; do
     others+=(--exclude "./$name")
   done
-  rm -rf "$home/source"
-  mkdir "$home/source"
-  tar -c --exclude __pycache__ --no-wildcards-match-slash "${others[@]}" . | tar -x -C "$home/source"
+  tar -c --exclude __pycache__ --no-wildcards-match-slash "${others[@]}" .
 }
 
 # Remakes the venv if WANTED differs from what it was made for.
@@ -32,13 +30,18 @@ pip_install() {
   "$home/venv/bin/python" -m pip install --quiet --disable-pip-version-check --use-pep517 --compile "$@" >&2
 }
 
-install_tree() {
+# Usage: install_into DIRECTORY COMMAND..., where COMMAND prints the sources as a tar archive.
+install_into() {
+  local home=$1 python extra sources
   python=$(readlink -f .venv/bin/python)
   extra=
   if .venv/bin/python -c 'import prctl' 2>/dev/null; then extra='[prctl]'; fi
-  copy_tree
+  # pip builds in place and never prunes build/lib, so it is given a fresh copy.
+  rm -rf "$home/source"
+  mkdir -p "$home/source"
+  "${@:2}" | tar -x -C "$home/source"
   sources=$(cd "$home/source" && find . -type f -print0 | sort -z | xargs -0 cksum | cksum)
-  make_venv "$python $extra $home $(cksum <pyproject.toml)"
+  make_venv "$python $extra $home $(cksum <"$home/source/pyproject.toml")"
   if [ "$(<"$home/venv/sources")" != "$sources" ]; then
     pip_install --force-reinstall --no-deps "$home/source"
     echo "$sources" >"$home/venv/sources"
@@ -47,9 +50,25 @@ install_tree() {
 
 case " $* " in *" -h "* | *" --help "*) exec .venv/bin/python -m benchmarks --help ;; esac
 
+baseline='' previous=''
+for argument; do
+  [ "$previous" != --baseline ] || baseline=$argument
+  [[ $argument != --baseline=* ]] || baseline=${argument#*=}
+  previous=$argument
+done
+if [ -n "$baseline" ] && ! commit=$(git rev-parse -q --verify --end-of-options "$baseline^{commit}"); then
+  echo "bench: --baseline: this repository has no commit $baseline" >&2
+  exit 2
+fi
+
 # Held to the end: a second run would replace the installation, and spoil the figures.
-mkdir -p "$home"
-exec 9>"$home/lock"
+mkdir -p "$top"
+exec 9>"$top/lock"
 flock -n 9 || { echo "bench: waiting for another run to end" >&2 && flock 9; }
-install_tree
-integration/private-node.sh .venv/bin/python -m benchmarks --program "$home/venv/bin/csupervisor" "$@" 9>&-
+install_into "$top/tree" archive_tree
+programs=(--program "$top/tree/venv/bin/csupervisor")
+if [ -n "$baseline" ]; then
+  install_into "$top/baseline" git archive "$commit"
+  programs+=(--baseline-program "$top/baseline/venv/bin/csupervisor")
+fi
+integration/private-node.sh .venv/bin/python -m benchmarks "${programs[@]}" "$@" 9>&-

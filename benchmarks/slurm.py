@@ -1,4 +1,4 @@
-"""A one-node Slurm cluster inside the private node, and the measures that are taken from its srun."""
+"""A one-node Slurm cluster inside the private node."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from integration.standins import PATIENCE, V2, until
 
 from .hooks import Failure, Hook, Hooks
-from .processes import ENVIRONMENT, idle_figures, others, settle, timed
+from .processes import ENVIRONMENT, settle
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "salloc", "scancel", "sinfo", "squeue")
 SLICE = Path("/sys/fs/cgroup/system.slice")
@@ -50,14 +50,12 @@ def installed() -> bool:
 
 
 class Slurm:
-    def __init__(self, hooks: Hooks, tasks: int, idle_seconds: float, directory: Path) -> None:
-        self._hooks, self._tasks, self._idle_seconds = hooks, tasks, idle_seconds
+    def __init__(self, hooks: Hooks, directory: Path) -> None:
+        self._hooks = hooks
         self._home = directory / "slurm"
-        self._env = ENVIRONMENT | {"SLURM_CONF": str(self._home / "slurm.conf")}
+        self.env = ENVIRONMENT | {"SLURM_CONF": str(self._home / "slurm.conf")}
         self._conf = ""
         self._daemons = {}
-
-    # The cluster
 
     @contextmanager
     def cluster(self):
@@ -92,7 +90,7 @@ class Slurm:
     @contextmanager
     def _daemon(self, *argv):
         with (self._home / f"{argv[0]}.log").open("ab") as log:
-            process = subprocess.Popen(argv, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = subprocess.Popen(argv, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         self._daemons[argv[0]] = process
         try:
             yield
@@ -105,7 +103,7 @@ class Slurm:
 
     def _ask(self, *argv) -> str:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.run(argv, env=self._env, text=True, timeout=PATIENCE, **streams).stdout.strip()
+        return subprocess.run(argv, env=self.env, text=True, timeout=PATIENCE, **streams).stdout.strip()
 
     def _wait(self, condition, what: str) -> None:
         def holds():
@@ -123,7 +121,7 @@ class Slurm:
         return "\n".join((self._home / f"{daemon}.log").read_text().splitlines()[-5:])
 
     @contextmanager
-    def _configured(self, tasks: int = 1, **hooks: Hook):
+    def configured(self, tasks: int = 1, **hooks: Hook):
         """For one job, in which these hooks must run once per task and no other at all.
 
         They go in slurm.conf: a script given as `srun --task-epilog` costs Slurm a second per task.
@@ -145,45 +143,14 @@ class Slurm:
         self._wait(lambda: not self._ask("squeue", "-h"), "Slurm's queue to empty")
 
     @contextmanager
-    def _allocation(self):
+    def allocation(self):
         """Yields the command for a step in it, with both task hooks."""
-        with self._configured(TaskProlog=self._hooks.task_prolog, TaskEpilog=self._hooks.task_epilog):
+        with self.configured(TaskProlog=self._hooks.task_prolog, TaskEpilog=self._hooks.task_epilog):
             answer = self._ask("salloc", "--no-shell")
             if not (granted := re.search(r"Granted job allocation (\d+)", answer)):
                 raise Failure(answer)
             settle()
             yield ["srun", "--jobid", granted[1]]
-
-    # The measures
-
-    def step(self):
-        with self._allocation() as srun:
-            return {"step": timed([*srun, "true"], self._env)}
-
-    def run(self):
-        with self._configured():
-            return {"run": timed(["srun", "true"], self._env)}
-
-    def wide(self):
-        with self._configured(self._tasks, TaskEpilog=self._hooks.slow_task_epilog):
-            return {"wide": timed(["srun", "--overcommit", "-n", str(self._tasks), "true"], self._env)}
-
-    def idle(self):
-        with self._allocation() as srun:
-            earlier = others()
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-            with subprocess.Popen([*srun, "cat"], env=self._env, **pipes):
-                self._wait(lambda: _named("cat", others() - earlier), "the task to start")
-                return idle_figures({"step": _named("slurmstepd", others() - earlier)}, self._idle_seconds)
-
-
-def _named(name: str, pids: set[int]) -> set[int]:
-    found = set()
-    for pid in pids:
-        with suppress(OSError):
-            if Path(f"/proc/{pid}/comm").read_text().strip() == name:
-                found.add(pid)
-    return found
 
 
 def _remove_cgroups() -> None:

@@ -1,0 +1,18 @@
+"""The sections, in the order of the table. To add one, write a module with a `Section` and list it here."""
+
+from . import idle, jobs, local, steps, tight, width
+
+SECTIONS = [
+    steps.STEP,
+    steps.COLD,
+    steps.LAUNCH,
+    steps.STATUS,
+    jobs.JOB,
+    jobs.BURST,
+    idle.IDLE,
+    tight.TIGHT,
+    width.WIDTH,
+    local.RUN,
+    local.WIDE,
+    local.SCALING,
+]

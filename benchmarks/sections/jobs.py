@@ -1,0 +1,68 @@
+"""Whole jobs under craned: an extern step with a RunInJob Prolog and Epilog, and a batch script of `true`.
+
+job    One, from before its cgroup is made until the node is quiet again.
+burst  --jobs of them, with 64 under way at any time, until the last has ended and run its Epilog. The
+       stand-in craned shares the CPUs, so the wall time includes its work and the CPU time does not.
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from integration.standins import until
+
+from ..craned import COMPLETED, expect, paths, warm_node
+from ..hooks import each_runs
+from ..processes import cpu_seconds, settle
+from ..section import BASELINE, CPU, Row, Section, Target, floors
+
+AT_A_TIME = 64
+A_THIRD = Target("≤ ⅓ of the baseline", 1 / 3, BASELINE)
+
+
+def _play(job) -> list:
+    return [job.start().run(job.batch("true")), job.end()]
+
+
+def _play_all(bench, program, count):
+    """Returns the wall time, the CPU time, and the result of every step."""
+    prolog, epilog = bench.hooks.prolog, bench.hooks.epilog
+    with (
+        warm_node(program) as node,
+        each_runs(prolog, epilog, times=count),
+        ThreadPoolExecutor(AT_A_TIME) as pool,
+    ):
+        jobs = [node.job(**paths(prologs=prolog, epilogs=epilog)) for _ in range(count)]
+        due, cpu, started = epilog.runs + count, cpu_seconds(), time.monotonic()
+        results = [result for both in pool.map(_play, jobs) for result in both]
+        until(lambda: epilog.runs >= due, "the last Epilog")
+        seconds = time.monotonic() - started
+        settle()
+        return seconds, cpu_seconds() - cpu, results
+
+
+def _job(bench, program):
+    _, cpu, results = _play_all(bench, program, 1)
+    expect(results, [COMPLETED] * 2, "the steps")
+    return {"cpu": cpu}
+
+
+def _burst(bench, program):
+    seconds, cpu, results = _play_all(bench, program, bench.jobs)
+    return {"burst": seconds, "cpu": cpu, "wrong": len(results) - results.count(COMPLETED)}
+
+
+def _job_rows(_):
+    label = "CPU time of a whole job, with a Prolog, an Epilog and one step"
+    return [Row("cpu", label, (floors(13), A_THIRD), floor=CPU)]
+
+
+def _burst_rows(bench):
+    return [
+        Row("burst", f"{bench.jobs} such jobs, {AT_A_TIME} at a time", (A_THIRD,)),
+        Row("cpu", "CPU time of those jobs"),
+        Row("wrong", "Their steps that did not end Completed", (Target("0", 0),), "count", summary=max),
+    ]
+
+
+JOB = Section("job", 15, _job_rows, _job, baseline=True)
+BURST = Section("burst", 1, _burst_rows, _burst, baseline=True)
