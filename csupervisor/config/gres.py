@@ -1,0 +1,69 @@
+"""A node's GPUs, from the `Nodes` section."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice, product
+from math import prod
+from typing import NamedTuple
+
+from ..rules.devices import GPU
+from ..rules.errors import Problem
+from .document import Document, Node
+
+MAX_NAMES = 100_000  # in the whole section, for hosts; in one entry, for devices
+VISIBLE_VARIABLES = {
+    "nvidia": ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"),
+    "hip": ("HIP_VISIBLE_DEVICES",),
+    "ascend": ("ASCEND_RT_VISIBLE_DEVICES", "ASCEND_VISIBLE_DEVICES"),
+}
+
+
+class Gpu(NamedTuple):
+    path: str
+    type: str
+    variables: tuple[str, ...]  # in which craned counts a job's GPUs
+
+
+def gpus(document: Document, host: str) -> list[Gpu]:
+    """Those of the entry that names this host, by its full name or its short one."""
+    ours, room = {host, host.partition(".")[0]}, MAX_NAMES
+    for entry in document.root.child("Nodes").items:
+        names = _expand(document, entry.child("name"), room)
+        room -= len(names)
+        if ours.intersection(names):
+            return list(islice(_gpus_of(document, entry), MAX_NAMES))
+    return []
+
+
+def _gpus_of(document: Document, entry: Node) -> Iterator[Gpu]:
+    for gres in entry.child("gres").items:
+        if gres.get("name") == GPU:
+            kind, variables = gres.get("type"), VISIBLE_VARIABLES.get(gres.get("EnvInjector"), ())
+            for path in _expand(document, gres.child("DeviceFileRegex"), MAX_NAMES):
+                yield Gpu(path, kind, variables)
+            for files in gres.child("DeviceFileList").items:  # each item is one device
+                for path in _expand(document, files, MAX_NAMES)[:1]:
+                    yield Gpu(path, kind, variables)
+
+
+def _expand(document: Document, node: Node, room: int) -> list[str]:
+    """A list such as `cn[01-03,07],login`."""
+    text, names = node.text.replace(" ", ""), list[str]()
+    place = f"{document.path}:{node.line}: '{node.text[:60]}'"
+    span = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
+    if not re.fullmatch(rf"(?:[^\[\]\0]|\[{span}(?:,{span})*\])*+", text):
+        raise Problem(f"{place} is not a list such as cn[01-03,07]")
+    for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
+        parts = re.split(r"[\[\]]", item)
+        spans = [_spans(part) for part in parts[1::2]]
+        if len(names) + prod(sum(len(numbers) for numbers, _ in group) for group in spans) > room:
+            raise Problem(f"{place} takes Nodes past the limit of {MAX_NAMES} names")
+        choices = [[part] for part in parts]
+        choices[1::2] = [[f"{n:0{width}}" for numbers, width in group for n in numbers] for group in spans]
+        names += map("".join, product(*choices))
+    return names
+
+
+def _spans(text: str) -> list[tuple[range, int]]:
+    ends = (span.split("-") for span in text.split(","))
+    return [(range(int(span[0]), max(map(int, span)) + 1), len(span[0])) for span in ends]
