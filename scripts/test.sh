@@ -1,7 +1,7 @@
 #!/bin/bash
-# Usage: test.sh [lint] [types] [unit] [host] [v1] [v2] [systemd]
+# Usage: test.sh [lint] [types] [unit] [host] [conda] [v1] [v2] [systemd]
 # Runs the named suites, or all, and ends with a line for each. A suite that cannot run on this machine is
-# skipped with the reason; with CI=true that is a failure.
+# skipped with the reason; with CI=true that is a failure, unless only micromamba is missing.
 # shellcheck disable=SC2317  # suites are called by name
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
@@ -12,11 +12,14 @@ pytest=(.venv/bin/python -m pytest -q)
 on_node=(integration/private-node.sh "${pytest[@]}")
 # Of tests/, the promises that `run` and `alloc` keep with cgroups.
 promises=(tests/test_{alloc,recovery,run_cancel,run_order,run_tasks}.py)
+# Of craned's door, what leans on the interpreter: starting, TLS, signals, terminals and recovery.
+door=(integration/test_craned_{calls,crun,fallback,recovery,runinjob,startup,tasks}.py)
 
 suite_lint() { ruff check && ruff format --check; }
 suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
+suite_conda() { scripts/conda.sh && share 4 conda_node; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
 suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
 
@@ -27,6 +30,11 @@ suite_v1() {
 }
 
 host_node() { PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" integration; }
+
+conda_node() {
+  PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 CSUPERVISOR_TEST_PROGRAM=$PWD/build/conda/bin/csupervisor \
+    "${on_node[@]}" "${door[@]}"
+}
 
 v2_guest() {
   OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out in_guest v2 "${on_node[@]}" -m "not native" integration "${promises[@]}"
@@ -56,7 +64,7 @@ obstacle() {
   case $1 in lint | types | unit) return ;; esac
   if [ $EUID != 0 ]; then
     echo "needs root"
-  elif [ "$1" = host ]; then
+  elif [[ $1 == host || $1 == conda ]]; then
     integration/private-node.sh true 2>&1 | tail -n 1
   elif [ "$(uname -m)" != x86_64 ]; then
     echo "the guests need an x86_64 host"
@@ -66,7 +74,9 @@ obstacle() {
 run() {
   local reason started=$SECONDS verdict
   reason=$(obstacle "$1")
-  if [ -n "$reason" ]; then
+  if [ "$1" = conda ] && ! command -v micromamba >/dev/null; then
+    verdict="skipped: needs micromamba"
+  elif [ -n "$reason" ]; then
     [ "${CI:-}" = true ] && verdict="FAILED: $reason" || verdict="skipped: $reason"
   else
     echo "== $1"
@@ -77,7 +87,7 @@ run() {
 }
 
 suites=("$@")
-[ $# -gt 0 ] || suites=(lint types unit host v1 v2 systemd)
+[ $# -gt 0 ] || suites=(lint types unit host conda v1 v2 systemd)
 for suite in "${suites[@]}"; do
   declare -F "suite_$suite" >/dev/null || { echo "test.sh: no suite is named $suite" >&2; exit 2; }
 done

@@ -17,7 +17,7 @@ from .job import HOME, Job
 from .probes import PROBE, SCRATCH, Gate, Probes
 from .waiting import PATIENCE, SLOWDOWN, until
 
-CSUPERVISOR = str(Path(sys.executable).with_name("csupervisor"))
+CSUPERVISOR = os.environ.get("CSUPERVISOR_TEST_PROGRAM") or str(Path(sys.executable).with_name("csupervisor"))
 CONFIG = Path("/etc/crane/config.yaml")
 RUN = Path("/run/csupervisor")
 
