@@ -1,7 +1,18 @@
 """Linux control groups, v1 and v2 behind one interface. This package knows nothing of jobs."""
 
-from .base import Cgroup, Limits, Usage
-from .files import CgroupError
+from .base import Cgroup, Limits, Strain, Usage
+from .files import CgroupError, online_cores
 from .mounts import current, locate, reopen, version
 
-__all__ = ["Cgroup", "CgroupError", "Limits", "Usage", "current", "locate", "reopen", "version"]
+__all__ = [
+    "Cgroup",
+    "CgroupError",
+    "Limits",
+    "Strain",
+    "Usage",
+    "current",
+    "locate",
+    "online_cores",
+    "reopen",
+    "version",
+]

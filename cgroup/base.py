@@ -3,6 +3,7 @@
 import errno
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import suppress
 from signal import SIGKILL
 from typing import NamedTuple, Self
@@ -33,6 +34,18 @@ class Usage(NamedTuple):
     peak_memory: int | None = None
 
 
+class Strain(NamedTuple):
+    """The kernel's counts of limits getting in the way."""
+
+    oom_kills: int = 0
+    memory_stalls: int = 0
+    throttled_seconds: float = 0.0
+    refused_forks: int = 0
+
+    def since(self, before: "Strain") -> "Strain":
+        return Strain._make(max(0, now - then) for now, then in zip(self, before, strict=True))
+
+
 class Cgroup(ABC):
     """One cgroup: a directory on v2, and one in each of several hierarchies on v1.
 
@@ -54,6 +67,12 @@ class Cgroup(ABC):
 
     def child(self, name: str) -> Self:
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
+
+    def inode(self) -> int | None:
+        """Of `directory`, if it exists."""
+        with suppress(FileNotFoundError):
+            return os.stat(self.directory).st_ino
+        return None
 
     def inodes(self) -> list[int]:
         """Tells this cgroup from a later one of the same name. Empty if it does not exist."""
@@ -105,23 +124,56 @@ class Cgroup(ABC):
 
     def kill(self) -> None:
         """Send SIGKILL to everything in it, frozen first so that no fork slips past."""
-        self._freeze(True)
+        self._freeze()
         try:
             for pid in self.pids():
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, SIGKILL)
         finally:
-            self._freeze(False)
+            self.thaw()
+
+    def refused_forks(self) -> int:
+        """Kernels count them where the fork was, or else where the limit is."""
+        path, counts = self.paths.get("pids") or self.paths.get(""), list[int]()
+        while path and os.path.exists(f"{path}/cgroup.procs"):
+            limit = files.read(f"{path}/pids.max")
+            if limit and (not counts or limit != "max\n"):
+                counts.append(files.counter(f"{path}/pids.events", "max") or 0)
+            path = os.path.dirname(path)
+        return sum(counts)
+
+    def cores(self) -> set[int]:
+        """Those that its cpuset names."""
+        return files.cores(f"{self.paths.get('cpuset') or self.directory}/cpuset.cpus")
+
+    def memory_stalls(self) -> int:
+        """How often it was slowed for being over `memory.high`, which only v2 has."""
+        return 0
 
     @abstractmethod
-    def _freeze(self, frozen: bool) -> None: ...
+    def throttled_seconds(self) -> float:
+        """For how long its own CPU quota has held it back."""
+
+    @abstractmethod
+    def _freeze(self) -> None: ...
+
+    @abstractmethod
+    def thaw(self) -> None:
+        """Itself, and all below it that were frozen on their own."""
+
+    @abstractmethod
+    def is_frozen(self) -> bool:
+        """On its own, or from above."""
+
+    @abstractmethod
+    def has_cpuset(self) -> bool: ...
 
     @abstractmethod
     def join_files(self) -> list[str]:
         """A single-threaded process enters the cgroup by writing `0` to each of these."""
 
     @abstractmethod
-    def delegate(self) -> None:
+    def delegate(self, only: Collection[str] = ()) -> None:
         """Let its children have limits and counters. On v2 it can then hold no process itself."""
 
     @abstractmethod

@@ -66,6 +66,16 @@ def counter(path: str, key: str) -> int | None:
     return None
 
 
+def cores(path: str) -> set[int]:
+    """A list such as `0-3,8`."""
+    ranges = (part.split("-") for part in read(path).strip().split(",") if part)
+    return {core for ends in ranges for core in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def online_cores() -> set[int]:
+    return cores("/sys/devices/system/cpu/online")
+
+
 def subtree(directory: str) -> list[str]:
     """The directory and all below it, children before parents; empty if it is gone."""
     try:

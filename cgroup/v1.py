@@ -1,8 +1,11 @@
 """cgroup v1: one directory in each hierarchy. cgroupspy writes the limits."""
 
 import os
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
+
+from cgroupspy import controllers
 
 from . import files
 from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
@@ -21,7 +24,7 @@ class CgroupV1(Cgroup):
         # Moving the calling thread through `tasks` skips a global lock that can stall `cgroup.procs`.
         return [f"{directory}/tasks" for directory in self.directories]
 
-    def delegate(self) -> None:
+    def delegate(self, only: Collection[str] = ()) -> None:
         path = self.paths.get("memory")
         # Before Linux 5.11 a memory limit does not cover children unless asked to.
         if path and files.number(f"{path}/memory.use_hierarchy") == 0:
@@ -41,8 +44,6 @@ class CgroupV1(Cgroup):
                 files.write_if_present(swap_file, max(limits.memory, limits.memory_and_swap))
 
     def _set(self, controller: str, kind: str, **values: Any) -> None:
-        from cgroupspy import controllers  # only a cgroup with limits pays for the import
-
         path = self.paths.get(controller)
         if path is None:
             raise files.CgroupError(f"the {controller} controller is not available for {self.directory}")
@@ -67,11 +68,20 @@ class CgroupV1(Cgroup):
         paths = files.subtree(self.paths["memory"]) if "memory" in self.paths else []
         return sum(files.counter(f"{path}/memory.oom_control", "oom_kill") or 0 for path in paths)
 
-    def _freeze(self, frozen: bool) -> None:
-        top = self.paths.get("freezer")
-        if top and frozen:
+    def throttled_seconds(self) -> float:
+        path = self.paths.get("cpu")
+        return ((path and files.counter(f"{path}/cpu.stat", "throttled_time")) or 0) / 1e9
+
+    def has_cpuset(self) -> bool:
+        return "cpuset" in self.paths
+
+    def _freeze(self) -> None:
+        if top := self.paths.get("freezer"):
             files.write_if_present(f"{top}/freezer.state", "FROZEN")
-        elif top:
-            # A frozen process does not die on v1, so thaw children that were frozen on their own too.
-            for path in files.subtree(top):
-                files.write_if_present(f"{path}/freezer.state", "THAWED")
+
+    def thaw(self) -> None:
+        for path in files.subtree(self.paths["freezer"]) if "freezer" in self.paths else []:
+            files.write_if_present(f"{path}/freezer.state", "THAWED")
+
+    def is_frozen(self) -> bool:
+        return "freezer" in self.paths and files.read(f"{self.paths['freezer']}/freezer.state")[:2] == "FR"

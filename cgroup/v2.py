@@ -1,5 +1,7 @@
 """cgroup v2: one directory in the unified hierarchy."""
 
+from collections.abc import Collection
+
 from . import files
 from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
 
@@ -18,8 +20,8 @@ class CgroupV2(Cgroup):
         """Those of our controllers that its children get."""
         return set(CONTROLLERS).intersection(files.read(self._file("cgroup.subtree_control")).split())
 
-    def delegate(self) -> None:
-        self._control("+", self.available() - self.delegated())
+    def delegate(self, only: Collection[str] = ()) -> None:
+        self._control("+", self.available().intersection(only or CONTROLLERS) - self.delegated())
 
     def undelegate(self) -> None:
         self._control("-", self.delegated())
@@ -61,5 +63,21 @@ class CgroupV2(Cgroup):
         if not files.write_if_present(self._file("cgroup.kill"), 1):  # Linux 5.14
             super().kill()
 
-    def _freeze(self, frozen: bool) -> None:
-        files.write_if_present(self._file("cgroup.freeze"), int(frozen))
+    def memory_stalls(self) -> int:
+        return files.counter(self._file("memory.events"), "high") or 0
+
+    def throttled_seconds(self) -> float:
+        return (files.counter(self._file("cpu.stat"), "throttled_usec") or 0) / 1e6
+
+    def has_cpuset(self) -> bool:
+        return "cpuset" in self.available()
+
+    def _freeze(self) -> None:
+        files.write_if_present(self._file("cgroup.freeze"), 1)
+
+    def thaw(self) -> None:
+        for path in files.subtree(self.directory):
+            files.write_if_present(f"{path}/cgroup.freeze", 0)
+
+    def is_frozen(self) -> bool:
+        return bool(files.counter(self._file("cgroup.events"), "frozen"))

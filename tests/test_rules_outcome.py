@@ -14,7 +14,7 @@ from csupervisor.rules.outcome import (
     Signalled,
     Stage,
     Status,
-    Stopped,
+    TimedOut,
     combine,
     natural,
 )
@@ -24,7 +24,7 @@ MISSING = NotStarted(Stage.EXEC, "/x", errno.ENOENT)
 
 def test_every_way_to_end_has_a_verdict_of_its_own():
     assert list(
-        map(str, [OK, Exited(143), Signalled(15), Signalled(40), Stopped(1), CANCELLED, MISSING])
+        map(str, [OK, Exited(143), Signalled(15), Signalled(40), TimedOut(1), CANCELLED, MISSING])
     ) == [
         "ok",
         "exited 143",

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from csupervisor.craned.handshake import Start
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -13,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from csupervisor.craned import scanner
-from csupervisor.craned.handshake import Start
 from csupervisor.craned.wire import frame
 from csupervisor.craned.wire.messages import kind, make
 

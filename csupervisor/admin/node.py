@@ -3,13 +3,13 @@
 from argparse import Namespace
 
 from ..rules.text import printable
-from ..store.directory import Directory
 from ..store.ledger import census
 from ..store.node import Node
+from ..store.state import State
 from .output import emit, emit_json, paint
 
 
-def node(arguments: Namespace, state: Directory) -> int:
+def node(arguments: Namespace, state: State) -> int:
     stored = Node(state)
     if arguments.action == "drain":
         stored.drain(arguments.reason, by_administrator=True)

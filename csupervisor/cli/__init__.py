@@ -7,10 +7,21 @@ import sys
 
 def main() -> None:
     gc.disable()  # until the imports are done; see procs.loop
+    isolate()
     words = sys.argv[1:]
     if words and words[0].partition("=")[0] in ("--input-fd", "--output-fd", "-i", "-o"):
-        from ..craned.handshake import main as door
+        from ..craned.start.front import main as door
     else:
         from .commands import main as door
     # Nothing is buffered by now, and tearing the interpreter down costs as much as starting it.
     os._exit(door(words))
+
+
+def isolate() -> None:
+    """Python's variables and the locale are for the tasks. If either would reach us, start again without."""
+    obeyed = not sys.flags.ignore_environment and any(name.startswith("PYTHON") for name in os.environ)
+    if obeyed or sys.getfilesystemencoding() != "utf-8":
+        with open("/proc/self/environ", "rb") as file:  # os.environ may have gained an LC_CTYPE
+            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
+        env = {name: value for name, equals, value in entries if name and equals}
+        os.execve(sys.executable, [sys.executable, "-E", "-Xutf8", *sys.orig_argv[1:]], env)

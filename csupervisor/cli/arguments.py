@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..local.request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
+from ..procs import inheritance
 from ..rules.errors import Problem
 from ..rules.patterns import check_widths
 from ..rules.spec import MAX_TASKS
@@ -185,9 +186,8 @@ def request(arguments: argparse.Namespace, env: Mapping[str, str]) -> Request:
         cwd = os.getcwd()
     except OSError as error:
         raise Problem(f"cannot find the current directory: {error.strerror}") from error
-    umask = os.umask(0o022)
     values = {name: value for name, value in vars(arguments).items() if name != "command"}
     for name in ("chdir", "prolog", "epilog", "task_prolog", "task_epilog", "config", "state_dir"):
         if values[name]:
             values[name] = os.path.join(cwd, values[name]).replace("/./", "/")
-    return Request(env=env, cwd=cwd, umask=umask | 0o022, **values)
+    return Request(env=env, cwd=cwd, inherited=inheritance.take(), **values)

@@ -1,14 +1,21 @@
-"""Picks a command of the local door, and imports only what it needs."""
+"""Picks a command of the local door, or of the administrators'."""
 
-import os
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 
+from ..admin.check import check
+from ..admin.node import node
+from ..admin.recover import recover
+from ..admin.show import show
+from ..engine.context import open_state
+from ..local.client import run_step
+from ..local.play import play_job
 from ..local.request import ALLOCATION_VARIABLE
 from ..local.terminal import fill_closed_streams
 from ..procs.linux import original_environment
+from ..procs.loop import run
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
 from ..rules.text import message
@@ -36,34 +43,15 @@ def main(words: list[str]) -> int:
 def _job(parsed: Namespace, env: Mapping[str, str]) -> int:
     request = arguments.request(parsed, env)
     if parsed.command == "run" and (name := env.get(ALLOCATION_VARIABLE)):
-        from ..local.client import run_step
-
         return run_step(name, request)
-    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio then does without OpenSSL
-    from ..local.play import play_job
-    from ..procs.loop import run
-
     return run(play_job(request, hold=parsed.command == "alloc"))
 
 
 def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
     if parsed.command == "check":
-        from ..admin.check import check
-
         return check(parsed, env)
-    from ..engine.context import open_state
-
-    os.umask(0o022)
-    state = open_state(parsed.state_dir, env)
     if parsed.command == "recover":
-        from ..local.play import recover_jobs
-        from ..procs.loop import run
+        from ..craned.recover import ClusterNode  # gRPC, which would double the start of every other command
 
-        return run(recover_jobs(state))
-    if parsed.command == "show":
-        from ..admin.show import show
-
-        return show(parsed, state)
-    from ..admin.node import node
-
-    return node(parsed, state)
+        return run(recover(open_state(parsed.state_dir, env), ClusterNode))
+    return (show if parsed.command == "show" else node)(parsed, open_state(parsed.state_dir, env))

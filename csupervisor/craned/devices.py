@@ -6,18 +6,17 @@ craned keeps its rules in a pinned BPF map, by cgroup id. We only read it.
 import os
 import struct
 
-from cgroup import Cgroup, CgroupError, version
+from cgroup import Cgroup, CgroupError, bpf, version
 
 MAP = "/sys/fs/bpf/craned_dev_map"
 KEY, VALUE = struct.Struct("=QII"), struct.Struct("=IIihh")
 DENY = 1
 
 
-def confine(step: Cgroup) -> None:
-    """Apply the job's rules to the step's whole subtree, or raise CgroupError."""
+def confine(step: Cgroup) -> list[bpf.Device]:
+    """Apply the job's rules to the step's whole subtree and return what they deny, or raise CgroupError."""
     if version() != 2 or not os.path.exists(MAP):
-        return
-    from cgroup import bpf
+        return []
 
     job, denied = step.parent.inodes(), []
     for key, value in bpf.read_map(MAP).items():
@@ -29,3 +28,4 @@ def confine(step: Cgroup) -> None:
             denied.append(bpf.Device(kind, major, minor, access))
     if denied:
         bpf.deny(step.directory, denied)
+    return denied

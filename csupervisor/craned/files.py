@@ -1,31 +1,48 @@
-"""Making root's files in directories that a user may have got to first. Imported before the handshake."""
+"""Making root's files in directories that a user may have got to first."""
 
 import os
+import socket
 import stat
+from contextlib import suppress
 
-from ..store import sockets
-
-
-def gate_path(job_id: int) -> str:
-    """See `gate`."""
-    return f"{sockets.DIRECTORY}/job_{job_id}.prolog"
+from . import sockets
 
 
 def script_path(directory: str, job_id: int, step_id: int) -> str:
     return os.path.join(directory, f"Crane-{job_id}.{step_id}.sh")
 
 
-def remove_leftovers(job_id: int, script_dir: str, live_jobs: set[int] | None) -> None:
-    """The sockets and scripts of dead supervisors: this job's, and any job's that is not live."""
-    for ids in sockets.remove_dead(live_jobs, job_id):
-        remove(script_path(script_dir, *ids))
-
-
 def remove(path: str) -> None:
-    try:  # noqa: SIM105 (contextlib is slow to import)
+    with suppress(OSError):
         os.unlink(path)
+
+
+class Own:
+    """A file that we have made. We may outlive our job, and a requeued one makes files of the same names."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.fd = path, -1
+        with suppress(OSError, ValueError):
+            self.fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # so no other file can get its inode
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self.fd), os.lstat(self.path)):
+                os.unlink(self.path)
+
+
+def listen(path: str) -> socket.socket:
+    """A socket that only we can reach, at a free name."""
+    listener, umask = socket.socket(socket.AF_UNIX), os.umask(0o177)
+    try:
+        listener.bind(path)
     except OSError:
-        pass
+        listener.close()
+        raise
+    finally:
+        os.umask(umask)
+    listener.listen(socket.SOMAXCONN)
+    return listener
 
 
 def make_way(path: str) -> None:
@@ -47,7 +64,7 @@ def make_way(path: str) -> None:
             os.chmod(place, stat.S_IMODE(mode) | stat.S_ISVTX)
 
 
-def own_directory(path: str) -> None:
+def own_directory(path: str, mode: int = 0o755) -> None:
     """Make it, or take it over, so that nobody else can replace what we put in it.
 
     A daemonised craned has umask 0, so an earlier supervisor may have left it open to all.
@@ -57,11 +74,11 @@ def own_directory(path: str) -> None:
     try:
         found = os.lstat(path)
     except FileNotFoundError:
-        os.makedirs(path, 0o755, exist_ok=True)
+        os.makedirs(path, mode, exist_ok=True)
     else:
         if not stat.S_ISDIR(found.st_mode) and found.st_uid != us:
             os.unlink(path)
-            os.makedirs(path, 0o755, exist_ok=True)
+            os.makedirs(path, mode, exist_ok=True)
     # A link is followed only if it is our own; in a sticky directory nobody else can then swap it.
     found = os.lstat(path)
     ours_to_follow = stat.S_ISLNK(found.st_mode) and found.st_uid == us

@@ -4,11 +4,11 @@ import os
 import stat
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 from ..rules.events import Activity, Observer
 from ..rules.text import printable
 from . import files
-from .wire.settings import LogSettings
 
 LEVELS = {
     "trace": 0,
@@ -21,6 +21,13 @@ LEVELS = {
     "critical": 5,
     "off": 6,
 }
+
+
+class LogSettings(NamedTuple):
+    path: str = ""
+    level: str = "info"
+    max_bytes: int = 0
+    max_files: int = 0
 
 
 class Log(Observer):

@@ -1,38 +1,29 @@
-"""What the supervisors of the extern step and of ordinary steps have in common."""
+"""What the supervisors of the extern step and of ordinary steps have in common: craned's calls, and the front."""
 
 import asyncio
+import fcntl
 import os
+import signal
 import socket
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
-import cgroup
-from cgroup import CgroupError, Usage
-
-from ..engine.context import Context, open_state
-from ..procs.containment import CgroupContainer
-from ..procs.linux import boot_id
-from ..procs.reaper import Reaper
-from ..rules.errors import Problem
-from ..rules.events import Observers
+from ..procs import linux
+from ..procs.scopes import CgroupScope
+from ..procs.waiting import first, resolve
+from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, Status, failure
-from ..store.ledger import HEAD, Head, Ledger, leftover
-from ..store.records import Recorder
-from ..store.state import State
-from . import devices, files
-from .handshake import Start
-from .log import Log
+from ..rules.spec import Inherited
+from . import files, sockets
+from .parts import Node
 from .wire import rpc
-from .wire.ctld import Ctld
-from .wire.frame import decode
+from .wire.frame import Frame
 from .wire.reporter import Reporter
 
-SERVICE = "/crane.grpc.supervisor.Supervisor"
-# On v1 a job's processes share one cpuset, which has no step or task level.
-STEP_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "devices", "blkio", "pids")
+POLL_SECONDS = 5  # for the loss of our cgroup, on a kernel without dnotify
 
 Reply = Mapping[str, object]
 
@@ -43,106 +34,99 @@ class ErrCode(IntEnum):
     CGROUP = 61
 
 
+class Front:
+    """The pid that craned spawned; see `start.front`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self.pid = connection, linux.peer(connection)[0]
+        self._loop = asyncio.get_running_loop()
+        self.died: asyncio.Future[None] = self._loop.create_future()
+        self._loop.add_reader(connection, self._on_end)
+
+    def _on_end(self) -> None:
+        self._loop.remove_reader(self._connection)
+        resolve(self.died)
+
+    def release(self) -> None:
+        """Let it exit. craned then clears the step's cgroup."""
+        self._loop.remove_reader(self._connection)
+        with suppress(OSError):
+            self._connection.send(b"0\n")
+
+
+class Start(NamedTuple):
+    """What the handshake hands on."""
+
+    frame: Frame
+    front: Front
+    listener: socket.socket | None
+    inherited: Inherited
+    notes: list[str]  # for the log
+
+
 class Supervisor(ABC):
     """Every call has an answer in every state, and none waits. These are the answers of a step it is not for."""
 
-    def __init__(self, start: Start) -> None:
-        self.start = start
-        self.frame = frame = decode(start)
-        start.frame = start.step = b""
-        self.log = Log(frame.node.log)
-        asyncio.get_running_loop().set_exception_handler(self._log_stray_error)
-        for note in start.notes:
-            self.log.notice(note)
-        self.status = Status.Configuring
-        self.usage = Usage()
-        self.reporter = Reporter(start.craned_socket, start.job_id, start.step_id, self.log)
-
-        group = cgroup.locate(start.step_cgroup, STEP_CONTROLLERS)
-        cpuset = cgroup.locate(frame.cpuset_cgroup, ["cpuset"]) if frame.cpuset_cgroup else None
-        self.container = CgroupContainer(group, cpuset if cgroup.version() == 1 else None) if group else None
-        self.no_cgroup = failure(Code.CGROUP, f"craned's cgroup {start.step_cgroup} does not exist")
-        try:
-            if group:
-                devices.confine(group)
-        except CgroupError as error:  # then nothing may run in it
-            self.container, self.no_cgroup = None, failure(Code.CGROUP, str(error))
-        self.job = frame.spec.job._replace(cgroup=group.parent.directory if group else None)
-
-        self.state: State | None = None
-        ledger = Ledger(None, self.job.id, 0, self.log)
-        try:
-            state = open_state(None, os.environ)
-            ledger = Ledger.begin(state, self.job.id, self.log)
-            self.state = state
-        except Problem as problem:
-            self.log.notice(f"{problem}; this step keeps no record")
-        self.recorder = Recorder.begin(self.state, self.job, str(start.step_id), self.log)
-        reaper = Reaper()
-        self.ctld = Ctld(reaper, frame.node, self.log)
-        self.context = Context(reaper, Observers(self.log, self.recorder, ledger, self.ctld), ledger)
-        self._files = [start.socket_path] if start.listener else []
-
-    def own(self, *paths: str) -> None:
-        """Write down our cgroup and files, for whoever clears up if we are killed."""
-        self._files += paths
-        ledger, group = self.context.ledger, self.container.group if self.container else None
-        head = Head(
-            job=self.job,
-            boot=boot_id(),
-            families=(ledger.family,),
-            under_craned=True,
-            cgroup=group.paths if group else {},
-            inodes=tuple(group.inodes() if group else ()),
-            record=self.recorder.file,
-            files=tuple(found for path in self._files for found in leftover(path)),
+    def __init__(self, start: Start, node: Node, reporter: Reporter) -> None:
+        self.frame, self.front, self.node, self.log, self.reporter = (
+            start.frame,
+            start.front,
+            node,
+            node.log,
+            reporter,
         )
-        ledger.try_put(HEAD, head)
+        self.status = Status.Configuring
+        self.socket = files.Own(sockets.path_of(self.frame.spec.job.id, self.frame.spec.id))
+        self.deaf = None if start.listener else failure(Code.SPAWN, f"cannot listen on {self.socket.path}")
+        # Once this is set, craned is told nothing more.
+        self.lost: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
+        self.front.died.add_done_callback(lambda _: self._lose(Event.FRONT_LOST, "the front was killed"))
 
-    def _log_stray_error(self, _: object, details: dict[str, Any]) -> None:
-        self.log.write("error", f"internal error: {details['message']}: {details.get('exception')!r}")
+    @abstractmethod
+    async def work(self) -> None:
+        """The step, from its first report until nothing more is owed."""
 
-    @classmethod
-    async def serve(cls, start: Start) -> int:
-        self = cls(start)
-        self.log.write("info", f"supervising step {start.job_id}.{start.step_id} of uid {self.job.user.uid}")
-        try:
-            if start.listener:
-                await rpc.serve(socket.socket(fileno=start.listener.detach()), self._methods())
-            result = await self.work()
-        except Exception as error:  # craned must hear of the end all the same
-            for line in traceback.format_tb(error.__traceback__):
-                self.log.write("error", line)
-            result = failure(Code.SPAWN, f"internal error: {error!r}")
-        await self._finish(result)
-        return 0
+    def _lose(self, event: Event, why: str) -> None:
+        if not self.lost.done():
+            self.log.write("error", f"{why}; ending what is left, and running what is owed")
+            self.lost.set_result(event)
 
-    async def _finish(self, result: Result | None) -> None:
-        """Report last: craned kills us 2 s after the report."""
+    def watch(self, step: CgroupScope | None) -> None:
+        """craned gives a job up by removing its cgroups, without a word to us."""
+
+        def look(again: bool = False) -> None:
+            if self.status is not Status.Completing and system.lost:
+                self._lose(Event.CGROUP_LOST, "craned has removed the step's cgroup")
+            elif again:
+                asyncio.get_running_loop().call_later(POLL_SECONDS, look, True)
+
+        if step:
+            system, polled = step.child("system"), False
+            self.node.reaper.signals.handle(signal.SIGIO, lambda _: look())
+            try:  # not inotify, of which root has only 128 for the whole node
+                fd = os.open(step.group.directory, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.fcntl(fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+            except OSError:
+                polled = True
+            look(polled)
+
+    async def report(self, result: Result | None) -> None:
+        """The last report, if there is one. craned kills the front 2 s after it."""
         self.status = Status.Completing
-        for path in self._files:
-            if path != self.start.socket_path:
-                files.remove(path)
-        self.recorder.finish(result or Result(Status.Cancelled, 0, 0, "it was never started"), self.usage)
-        self.context.ledger.close()
-        if result:
+        if result and not self.lost.done():
             self.log.write(
                 "info", f"ended {result.status.name}, code {int(result.code)} {result.reason}".rstrip()
             )
-            await self.reporter.send(Status.Completing, result)
-            await self.after_report()
-        if self.start.listener:
-            files.remove(self.start.socket_path)
-        self.recorder.prune()
+            await first(self.reporter.send(Status.Completing, result), self.lost)
 
-    @abstractmethod
-    async def work(self) -> Result | None:
-        """The step, from its first report to its result. None ends it with no report."""
+    def leave(self) -> None:
+        """Have done with craned."""
+        self.status = Status.Completing
+        self.reporter.stop()
+        self.socket.remove()
+        self.front.release()
 
-    async def after_report(self) -> None:  # noqa: B027 (most have nothing to do)
-        """Has well under craned's 2 s."""
-
-    def _methods(self) -> dict[str, rpc.Method]:
+    def methods(self) -> dict[str, rpc.Method]:
         methods: dict[str, rpc.Method] = {
             "ExecuteStep": ("Empty", "Code", self.execute),
             "TerminateStep": ("Terminate", "Ok", self.terminate),
@@ -153,7 +137,7 @@ class Supervisor(ABC):
             "QueryEnvMap": ("Empty", "EnvReply", self._query_env),
             "ReceivePmixPort": ("Empty", "Ok", lambda _: {"ok": False}),
         }
-        return {f"{SERVICE}/{name}": method for name, method in methods.items()}
+        return {f"{rpc.SUPERVISOR}/{name}": method for name, method in methods.items()}
 
     def execute(self, _: Any) -> Reply:
         return {"code": ErrCode.INVALID_PARAM}
@@ -174,14 +158,16 @@ class Supervisor(ABC):
         # A restarted craned passes on a status that is ahead of cranectld's. Our report would then be a
         # second one, which cranectld takes for the step's end.
         held_back = self.status is not Status.Completing and self.reporter.unheard is self.status
-        ids = {"job_id": self.start.job_id, "step_id": self.start.step_id, "supervisor_pid": os.getpid()}
+        ids = {
+            "job_id": self.frame.spec.job.id,
+            "step_id": self.frame.spec.id,
+            "supervisor_pid": self.front.pid,
+        }
         return {"ok": True, "status": Status.Configuring if held_back else self.status, **ids}
 
     def _query_env(self, _: Any) -> Reply:
         env = []
         for name, value in self.frame.spec.env.items():
-            try:
+            with suppress(UnicodeError):  # craned would refuse the whole reply
                 env.append({"name": name.encode(), "value": value.encode()})
-            except UnicodeError:  # craned would refuse the whole reply
-                continue
         return {"ok": True, "env": env}

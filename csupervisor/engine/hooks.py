@@ -1,62 +1,73 @@
 """Running a list of hook scripts.
 
-A prolog list stops at its first failure, and a cancel stops it. An epilog list runs to its end. A script is
-over when it exits; what it started lives on unless it timed out or was cancelled.
+A prolog list stops at its first failure, and a cancel stops it. An epilog list runs to its end, and
+`rules.verdict` says where a run that was inconclusive is repeated.
 """
 
 import asyncio
 import errno
 import os
-import signal
 import stat
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..procs import marks
 from ..procs.capture import Capture
-from ..procs.containment import Attempts, Container, kill_all
+from ..procs.ending import EndRequest
 from ..procs.launch import Launch
-from ..procs.offload import call, first
-from ..procs.reaper import Child, send
+from ..procs.offload import call
+from ..procs.scopes import Scope
+from ..procs.spool import Spool
+from ..procs.waiting import Backoff
 from ..rules import text
+from ..rules.environment import outside_job
 from ..rules.events import Activity
 from ..rules.header import MAX_HEADER_BYTES, parse_header
-from ..rules.hooks import GRACE_SECONDS, TRAITS, Header, Policy, Script, policy
-from ..rules.outcome import CANCELLED, OK, Code, NotStarted, Outcome, Result, Stage, Stopped, failure
+from ..rules.hooks import TRAITS, Header, Hook, Policy, Script, policy
+from ..rules.outcome import OK, Code, NotStarted, Result, Stage, failure
 from ..rules.spec import User
+from ..rules.verdict import Excuse, Place, Verdict, consequences, judge, rerun
+from ..store.ledger import HookList
 from .context import Context
+from .run import Run, fitted, is_too_big
 
 KEPT_LINES = 10
 HEADER_SECONDS = 10
-SAFE_ENV_BYTES = 120_000  # exec takes this much whatever the stack limit
+RERUN_SECONDS = 5  # in which a rerun that is inconclusive too is repeated
+MOST_ANNEXES = 8  # at once, for a step
 
 
+@dataclass
 class Setting:
-    """As whom and where scripts run. `container` may change between one script and the next."""
+    """As whom and where scripts run. `scope` is None outside the job, and may change while a list runs."""
 
-    def __init__(
-        self,
-        user: User,
-        cwd: str = "/",
-        umask: int = 0o022,
-        container: Container | None = None,
-        step: int | None = None,
-        task: int | None = None,
-    ) -> None:
-        self.user, self.cwd, self.umask, self.container = user, cwd, umask, container
-        self.step, self.task = step, task
+    user: User
+    env: Callable[[Script], Mapping[str, str]]
+    cwd: str = "/"
+    umask: int = 0o022
+    scope: Scope | None = None
+    step: int | None = None
+    task: int | None = None
 
-    def launch(self, mark: int = 0) -> Launch:
-        launch = Launch(user=self.user, cwd=self.cwd, umask=self.umask, mark=mark)
-        return self.container.place(launch) if self.container else launch
+    @classmethod
+    def of(cls, hooks: HookList, scope: Scope | None) -> "Setting":
+        return cls(hooks.user, lambda _: hooks.env, hooks.cwd, hooks.umask, scope, hooks.step_id)
+
+
+class Reading(NamedTuple):
+    """What to do with the stdout of a script that succeeds."""
+
+    most_bytes: int
+    spool: Spool
+    obey: Callable[[Script, Capture], Awaitable[None]]
 
 
 class Failure(NamedTuple):
     """The first script of a list whose failure fails the task or job."""
 
     activity: Activity
-    outcome: Outcome
+    verdict: Verdict
 
     def result(self, job_id: int) -> Result:
         return failure(Code.PROLOG, self.activity.reason(job_id))
@@ -78,146 +89,150 @@ class Runner:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._headers: dict[Script, asyncio.Task[Header]] = {}
+        self._headers: dict[Script, Header] = {}
+        self._reading_header, self._annexes = asyncio.Lock(), asyncio.Semaphore(MOST_ANNEXES)
+        self.running: set[Run] = set()
 
     async def run(
         self,
         scripts: Sequence[Script],
         setting: Setting,
-        env: Callable[[Script], Mapping[str, str]],
-        *,
-        cancel: asyncio.Future[Any] | None = None,
-        keep: int = 0,
-        on_success: Callable[[Script, Capture], None] | None = None,
+        request: EndRequest | None = None,
+        reading: Reading | None = None,
     ) -> Failure | None:
-        """After a cancel the caller must not go on, whatever this returns."""
+        """Once `request` has an ending the caller must not go on, whatever this returns."""
         failed = None
         for script in scripts:
-            if script not in self._headers:
-                self._headers[script] = asyncio.create_task(self._read_header(script, setting))
-            header = self._headers[script]
-            if not header.done():
-                await first(header, cancel)
+            rules = policy(script, await self._header(script, setting.user, request))
             async with self._context.reaper.hook_slots:
-                if cancel and cancel.done():
+                await self._context.reaper.turn()
+                if request and request.ending.done():
                     break
-                rules = policy(script, header.result())
-                activity, outcome, capture = await self._run(
-                    script, rules, setting, env(script), cancel, keep
-                )
-            if outcome == OK and on_success:
-                on_success(script, capture)
-            elif outcome not in (OK, CANCELLED) and rules.fails:
-                failed = failed or Failure(activity, outcome)
-                if TRAITS[script.hook].is_prolog:
-                    break
+                this = await self._until_conclusive(script, rules, setting, request, reading)
+            failed = failed or this
+            if failed and TRAITS[script.hook].is_prolog:
+                break
         return failed
 
-    async def _read_header(self, script: Script, setting: Setting) -> Header:
-        if script.from_user:  # so it is not ours to open
-            as_user = Launch(user=setting.user)
-            try:
-                head = await call(
-                    self._context.reaper, lambda: read_head(script.path), as_user, HEADER_SECONDS
-                )
-            except OSError:
-                head = b""
-        else:
-            head = read_head(script.path)
-        header = parse_header(head)
-        for number, fault in header.faults[:KEPT_LINES]:
-            self._context.observer.notice(f"{script.path}:{number}: #CHOOK {fault}; it is ignored")
-        return header
+    async def _header(self, script: Script, user: User, request: EndRequest | None) -> Header:
+        async with self._reading_header:
+            if script not in self._headers:
+                self._headers[script] = header = parse_header(await self._head(script, user, request))
+                for number, fault in header.faults[:KEPT_LINES]:
+                    self._context.observer.notice(f"{script.path}:{number}: #CHOOK {fault}; it is ignored")
+        return self._headers[script]
 
-    async def _run(
+    async def _head(self, script: Script, user: User, request: EndRequest | None) -> bytes:
+        if not script.from_user:
+            return read_head(script.path)
+        try:  # it is not ours to open
+            reaper, cancel = self._context.reaper, request.ending if request else None
+            return await call(
+                reaper, lambda: read_head(script.path), Launch(user=user), HEADER_SECONDS, cancel
+            )
+        except OSError:
+            return b""
+
+    async def _until_conclusive(
         self,
         script: Script,
         rules: Policy,
         setting: Setting,
-        env: Mapping[str, str],
-        cancel: asyncio.Future[Any] | None,
-        keep: int,
-    ) -> tuple[Activity, Outcome, Capture]:
+        request: EndRequest | None,
+        reading: Reading | None,
+    ) -> Failure | None:
         context = self._context
-        activity = Activity(script.hook, script.path, setting.user.name, setting.step, setting.task)
-        activity.mark = marks.new_mark(in_job=setting.container is not None)
-        context.observer.began(activity)
-        ooms = setting.container.oom_kills() if setting.container else 0
-        launch = setting.launch(activity.mark)._replace(argv=[script.path], env=env)
-        outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
-        # An epilog is owed even if its directory or cgroup is gone, or its prologs have overfilled its environment.
-        placed = launch.join
-        while not TRAITS[script.hook].is_prolog and (plainer := _plainer(launch, outcome)) != launch:
-            launch = plainer
-            outcome, capture = await self._attempt(activity, launch, rules.timeout, cancel, keep)
+        place: Place | None = Place.JOB if setting.scope else Place.OUTSIDE
+        reruns: Backoff | None = None
+        while place:
+            activity = Activity(script.hook, script.path, setting.user.name, setting.step, setting.task)
+            activity.from_user = script.from_user
+            async with AsyncExitStack() as stack:
+                scope = await self._enter(stack, place, setting)
+                context.observer.began(activity)
+                verdict, run = await self._start(script, rules.timeout, setting, scope, request, reading)
+            if run:
+                activity.output = text.lines(run.capture.tail, 300)[-KEPT_LINES:]
+                activity.errors = text.lines(run.capture.error_tail, 300)[-KEPT_LINES:]
+            place = rerun(script, verdict, Place.OUTSIDE if run and run.carried else place)
+            if reruns and reruns.left <= 0:
+                place = None
+            effects = consequences(script, rules, verdict)
+            activity.end(verdict, failed=verdict.outcome != OK)
+            if verdict.failed:
+                activity.effect = "it runs again" if place else effects.effect(script.hook)
+                activity.over_limits = verdict.over_limits
+            context.observer.ended(activity)
+            if place:
+                reruns = reruns or Backoff(RERUN_SECONDS, shortest=0.01, longest=2)
+                await reruns.pause()
+        if effects.drains:
+            context.observer.drain(activity.reason(context.job_id))
+        if verdict.outcome == OK and reading and run:
+            await reading.obey(script, run.capture)
+        return Failure(activity, verdict) if effects.fails else None
 
-        if placed and not launch.join:  # so no cgroup will take what it has left
-            await self._stop(capture.child, launch.mark)
+    async def _enter(self, stack: AsyncExitStack, place: Place, setting: Setting) -> Scope:
+        context = self._context
+        if place is Place.ANNEX:
+            await stack.enter_async_context(self._annexes)
+            return await stack.enter_async_context(context.outside.annex(setting.scope, context.left_behind))
+        return (place is Place.JOB and setting.scope) or context.outside
 
-        verdict = str(outcome)
-        if outcome != OK and setting.container and setting.container.oom_kills() > ooms:
-            verdict = f"out of memory ({verdict})"
-        activity.end(text.printable(verdict), failed=outcome != OK)
-        activity.output = text.lines(capture.tail, 300)[-KEPT_LINES:]
-        activity.errors = text.lines(capture.error_tail, 300)[-KEPT_LINES:]
-        if outcome not in (OK, CANCELLED):
-            if _lacks_directory(outcome):  # the user's mistake, not the node's
-                rules = rules._replace(drains=False)
-            activity.effect = rules.effect(script.hook)
-        context.observer.ended(activity)
-        if activity.effect and rules.drains:
-            context.observer.drain(activity.reason(context.ledger.job_id))
-        return activity, outcome, capture
-
-    async def _attempt(
+    async def _start(
         self,
-        activity: Activity,
-        launch: Launch,
+        script: Script,
         timeout: float,
-        cancel: asyncio.Future[Any] | None,
-        keep: int,
-    ) -> tuple[Outcome, Capture]:
-        capture = Capture(self._context.reaper, launch, keep)
-        child = capture.child
-        activity.pids = tuple(child.live)
-        try:
-            await first(child.ended, cancel, timeout=timeout or None)
-            if child.ended.done():
-                return child.ended.result(), capture
-            outcome = CANCELLED if cancel and cancel.done() else Stopped(timeout)
-            await self._stop(child, launch.mark)
-            return outcome, capture
-        finally:
-            capture.finish()
+        setting: Setting,
+        scope: Scope,
+        request: EndRequest | None,
+        reading: Reading | None,
+    ) -> tuple[Verdict, Run | None]:
+        """An epilog is owed even with its directory gone, its environment overfilled, or no room."""
+        context, cwd, too_big = self._context, setting.cwd, False
 
-    async def _stop(self, child: Child, mark: int) -> None:
-        def family() -> set[int]:
-            return marks.find(mark.__eq__, child.live)
+        def start(launch: Launch) -> Capture:
+            env = setting.env(script)
+            # An Epilog can be carried out of the job as it runs.
+            if script.hook is Hook.EPILOG or (script.hook is Hook.PROLOG and scope is context.outside):
+                env = outside_job(env)
+            launch = launch._replace(argv=[script.path], env=fitted(env) if too_big else env)
+            return Capture(context.reaper, launch, *(reading[:2] if reading else ()))
 
-        send(family(), signal.SIGTERM, signal.SIGCONT)
-        async for _ in Attempts(GRACE_SECONDS):
-            if not family():
-                return
-        if survivors := await kill_all(family):
-            self._context.left_behind(marks.describe(survivors))
+        room = Backoff(shortest=0.05, longest=1)
+        while not scope.lost:
+            verdict, run = await self._once(setting, cwd, scope, start, timeout, request)
+            if TRAITS[script.hook].is_prolog:
+                return verdict, run
+            if verdict.excuse is Excuse.DIRECTORY and cwd != "/":
+                cwd = "/"
+            elif is_too_big(verdict.outcome) and not too_big:
+                too_big = True
+            elif verdict.excuse is Excuse.NO_ROOM:
+                if setting.task is not None:  # what the task left running may be what takes the room
+                    await scope.empty()
+                await room.pause()
+            else:
+                return verdict, run
+        directory = scope.group.directory if scope.group else ""
+        return judge(NotStarted(Stage.CGROUP, directory, errno.ENOENT), scope.strain()), None
 
-
-def _plainer(launch: Launch, outcome: Outcome) -> Launch:
-    """The launch without what kept it from starting, where that can be done without."""
-    if _lacks_directory(outcome):
-        return launch._replace(cwd="/")
-    if (
-        isinstance(outcome, NotStarted)
-        and outcome.stage is Stage.CGROUP
-        and outcome.errno in (errno.ENOENT, errno.ENODEV)
-    ):
-        return launch._replace(join=())
-    if isinstance(outcome, NotStarted) and outcome.errno == errno.E2BIG:
-        smallest_first = sorted(launch.env.items(), key=lambda item: len(item[0]) + len(item[1]))
-        totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)
-        return launch._replace(env=dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)]))
-    return launch
-
-
-def _lacks_directory(outcome: Outcome) -> bool:
-    return isinstance(outcome, NotStarted) and outcome.stage is Stage.CHDIR
+    async def _once(
+        self,
+        setting: Setting,
+        cwd: str,
+        scope: Scope,
+        start: Callable[[Launch], Capture],
+        timeout: float,
+        request: EndRequest | None,
+    ) -> tuple[Verdict, Run]:
+        context = self._context
+        launch = Launch(user=setting.user, cwd=cwd, inherited=context.inherited._replace(umask=setting.umask))
+        if setting.task is None:  # it is outside the job, or may end up there
+            launch = launch._replace(mark=context.reaper.marks.new(in_job=scope is not context.outside))
+        with context.ledger.running(launch.mark):
+            self.running.add(run := Run(context, scope, launch, start))
+            try:
+                return await run.wait(timeout, request), run
+            finally:
+                self.running.remove(run)

@@ -1,175 +1,231 @@
-"""Settling for a supervisor that was killed: end what it left, run the epilogs that it owed.
+"""The job of a supervisor that was killed: ending what it left, and running the epilogs that it owed.
 
 Nothing here goes by pid. A cgroup is touched only if it is the very one that was written down, and a
-process outside one only if it wears the dead supervisor's mark.
+process outside one only if it has the dead supervisor's mark.
 """
 
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
 
 import cgroup
-from cgroup import CgroupError, Usage
+from cgroup import Cgroup, CgroupError, Usage
 
-from ..procs import linux, marks
+from ..procs import marks
 from ..procs.base import leave_base
-from ..procs.containment import CgroupContainer, Container, kill_all
+from ..procs.ending import end
+from ..procs.outside import Outside
 from ..procs.reaper import Reaper
-from ..rules.directives import changed
-from ..rules.environment import epilog_facts, task_hook_env
+from ..procs.scopes import CgroupScope, Scope
+from ..rules.directives import changed, unpack
+from ..rules.environment import task_hook_env
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
-from ..rules.hooks import Hook
-from ..rules.outcome import Code, failure
-from ..store import ledger as books
-from ..store.ledger import HEAD, RUNNING, Debt, Head, Ledger, Running, TaskDebt
+from ..rules.hooks import Hook, Script
+from ..rules.lifecycle import Event
+from ..rules.outcome import Code, Result, failure
+from ..rules.spec import Inherited, Job, User
+from ..store.ledger import (
+    HEAD,
+    RUNNING,
+    Head,
+    HookList,
+    Ledger,
+    OwedTask,
+    Running,
+    leftover,
+    others,
+    task_key,
+)
 from ..store.records import Recorder
 from ..store.state import State
+from . import job as lifecycle
 from .context import Context
-from .debts import pay
 from .hooks import Runner, Setting
+from .locks import end_running_hooks
 
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 
-async def recover(
-    reaper: Reaper, state: State, observer: Observer, wanted: Callable[[Head], bool] | None = None
-) -> tuple[int, int]:
-    """Returns how many supervisors were settled for, and how many could not be.
+class Recovery(NamedTuple):
+    reaper: Reaper
+    state: State
+    inherited: Inherited
+    log: Observer
+    home: Cgroup | None = None  # for hooks outside the job
 
-    Unless `wanted` chooses, a job under craned is left alone while any of its supervisors lives.
-    """
-    settled = stuck = 0
-    for ledger in books.abandoned(state, observer):
-        try:
-            head = ledger.get(HEAD, Head)
-            if head is None:  # its owner finished as we looked, or died before it had begun
+    async def run(
+        self, node_of: Callable[[Head], Observer | None], job_id: int | None = None
+    ) -> tuple[int, int]:
+        """Returns how many supervisors were recovered, and how many could not be.
+
+        `node_of` gives whatever hears of a job's drains, or None to leave the job alone.
+        """
+        recovered = stuck = 0
+        dead = [ledger for ledger in others(self.state, self.log, job_id) if not ledger.is_live()]
+        for ledger in sorted(
+            dead, key=lambda ledger: not ((head := ledger.head()) and head.step)
+        ):  # steps first
+            if not ledger.take_over():
+                continue
+            try:
+                recovered += await self._recover(ledger, node_of)
+            except (Problem, CgroupError) as problem:
+                self.log.notice(f"cannot recover job {ledger.job_id}: {problem}")
+                stuck += 1
+            finally:
+                ledger.unlock()
+        return recovered, stuck
+
+    def is_live(self, job_id: int) -> bool:
+        return any(ledger.is_live() for ledger in others(self.state, self.log, job_id))
+
+    async def _recover(self, ledger: Ledger, node_of: Callable[[Head], Observer | None]) -> bool:
+        head = ledger.head()
+        if not head and not ledger.unreadable:
+            if not ledger.keys_like(".*"):  # its owner finished as we looked, or died before it had begun
                 ledger.close()
-            elif wanted(head) if wanted else not (head.under_craned and is_live(state, head)):
-                await _Estate(reaper, state, observer, ledger, head).settle()
-                settled += 1
-        except (Problem, CgroupError) as problem:
-            observer.notice(f"cannot recover job {ledger.job_id}: {problem}")
-            stuck += 1
-    return settled, stuck
+                return False
+            nobody = Job(ledger.job_id, "", User("", 0, 0, ()), "", {})  # each list knows its own user
+            head = Head(nobody, self.state.owner.boot, (ledger.owner,), under_craned=False, cgroup={})
+        if head:
+            if not (node := node_of(head)):
+                return False
+            await _DeadJob(self, ledger, head, node).recover()
+        if ledger.unreadable:
+            owed = ", ".join(key[1] for key in ledger.keys_like(".*") if key[1] not in (HEAD, RUNNING))
+            raise Problem(
+                "; ".join([*map(str, ledger.unreadable.values()), f"still owed: {owed or 'nothing'}"])
+            )
+        return True
 
 
-def is_live(state: State, head: Head) -> bool:
-    return head.job.id in books.census(state)[0]
-
-
-class _Estate:
-    def __init__(self, reaper: Reaper, state: State, observer: Observer, ledger: Ledger, head: Head) -> None:
-        self._state, self._ledger, self._head = state, ledger, head
-        self._recorder = Recorder.resume(state, head.record, head.job, observer)
-        self._context = Context(reaper, Observers(observer, self._recorder, ledger), ledger)
-        self._same_boot = head.boot == linux.boot_id()
-        self._tree = Container(reaper)
-        self._whole = True
-        self._hooks = self._running_hooks()
-        self._group = None
+class _DeadJob(lifecycle.Door):
+    def __init__(self, recovery: Recovery, ledger: Ledger, head: Head, node: Observer) -> None:
+        self._recovery, self._ledger, self._head = recovery, ledger, head
+        self._recorder = Recorder.resume(recovery.state, head.record, head.job, recovery.log)
+        reaper, self._same_boot = recovery.reaper, head.boot == recovery.state.owner.boot
+        annexes = cgroup.reopen(head.annexes) if head.annexes and self._same_boot else None
+        outside = Outside(reaper, recovery.home, annexes, head.denied)
+        observer = Observers(recovery.log, self._recorder, node)
+        self._context = Context(head.job.id, reaper, observer, ledger, outside, recovery.inherited)
+        self._tree = Scope(reaper)
+        self._lost: list[str] = []
+        self._scope: CgroupScope | None = None
         if head.cgroup and self._same_boot:
             # A kill in the midst of removal leaves it in only some hierarchies.
             inodes = dict(zip(cgroup.reopen(head.cgroup).directories, head.inodes, strict=False))
-            ours = {key: path for key, path in head.cgroup.items() if _inode(path) == inodes.get(path, 0)}
-            self._group = cgroup.reopen(ours) if ours else None
+            if ours := {
+                k: at for k, at in head.cgroup.items() if cgroup.reopen({k: at}).inode() == inodes.get(at, 0)
+            }:
+                self._scope = CgroupScope(reaper, cgroup.reopen(ours), swept=head.under_craned)
 
-    async def settle(self) -> None:
-        context, ledger, head = self._context, self._ledger, self._head
-        if self._holds_us():
+    async def recover(self) -> None:
+        ledger, head, owner = self._ledger, self._head, self._recovery.state.owner
+        mark, running = marks.worn_by(os.getpid()), ledger.get(RUNNING, Running) or Running(())
+        if (
+            self._is_theirs(mark)
+            or mark in running.marks
+            or (self._scope and os.getpid() in self._scope.pids())
+        ):
             raise Problem("this process is a survivor of it; run `csupervisor recover` from outside")
-        context.observer.notice(f"recovering job {head.job.id}: {LOST.reason}")
-        await self._end_processes()
-        ledger.try_put(HEAD, head._replace(families=(*head.families, marks.FAMILY)), durable=True)
-        usage = self._group.usage() if self._group else Usage()
-        if self._group and head.under_craned:  # craned is about to empty it, so epilogs run outside
-            context.left_behind(await CgroupContainer(self._group).destroy())
-            self._group = None
-        for key in [*ledger.entries("step-"), *ledger.entries("crun-"), Hook.EPILOG, Hook.CTLD_EPILOG]:
-            try:
-                if debt := ledger.get(key, Debt):
-                    await self._pay(key, debt, usage)
-            except Problem as problem:  # the other lists are still owed
-                context.observer.notice(str(problem))
-                self._whole = False
-        context.left_behind(await self._tree.destroy())
-        if self._group:
-            context.left_behind(await CgroupContainer(self._group).destroy())
-        elif head.cgroup and self._same_boot and not head.inodes:
-            with suppress(CgroupError):  # killed as it made it; a live job's would have children
-                cgroup.reopen(head.cgroup).remove(recursive=False)
-        if head.cgroup and self._same_boot and not head.under_craned:
-            leave_base(cgroup.reopen(head.cgroup).parent.parent, vacated=head.vacated)
-        for file in head.files:
-            # Its user can touch a script, so that is known by name once no job has the id.
-            if books.leftover(file.path) == (file,) or (
-                file.path.endswith(".sh") and not is_live(self._state, head)
-            ):
-                with suppress(OSError):
-                    os.unlink(file.path)
-        self._recorder.finish(LOST, usage)
+        self._context.observer.notice(f"recovering job {head.job.id}: {LOST.reason}")
+        ledger.try_put(HEAD, head._replace(families=(*head.families, owner.id)), durable=True)
+        hooks = {
+            hook: found for hook in (Hook.EPILOG, Hook.CTLD_EPILOG) if (found := ledger.get(hook, HookList))
+        }
+        inside = {
+            hook: self._within(found.cgroup) or self._tree for hook, found in hooks.items() if found.cgroup
+        }
+        job = lifecycle.Job(self._context, self, self._recorder, hooks, inside)
+        async with job.life():
+            job.tell(Event.RECOVER)
         self._recorder.prune()
-        if not self._whole:
-            raise Problem("some of its files could not be read")
-        ledger.close()
+        if self._lost:
+            raise Problem(
+                f"the epilogs of {', '.join(self._lost[:10])} were not run: the file that lists them is gone"
+            )
 
-    def _running_hooks(self) -> tuple[int, ...]:
-        try:
-            return (self._ledger.get(RUNNING, Running) or Running(())).marks
-        except Problem as problem:
-            self._context.observer.notice(str(problem))
-            self._whole = False
-            return ()
+    def recorded(self, result: Result) -> Result:
+        return LOST
+
+    def usage(self) -> Usage:
+        return self._scope.usage() if self._scope else Usage()
 
     def _is_theirs(self, mark: int) -> bool:
-        in_job = any(marks.is_in_job(mark, family) for family in self._head.families)
-        return self._same_boot and (in_job or mark in self._hooks)
+        return self._same_boot and any(marks.is_in_job(mark, owner) for owner in self._head.families)
 
-    def _holds_us(self) -> bool:
-        return self._is_theirs(marks.worn_by(os.getpid())) or bool(
-            self._group and os.getpid() in self._group.pids()
-        )
-
-    async def _end_processes(self) -> None:
-        if self._group:
-            await kill_all(self._group.pids, self._group.kill)  # survivors are named when it is destroyed
-        if survivors := await kill_all(lambda: marks.find(self._is_theirs, anywhere=True)):
-            self._context.left_behind(marks.describe(survivors))
-
-    def _container(self, paths: dict[str, str] | None, child: str = "") -> Container:
+    def _within(self, paths: dict[str, str] | None, *names: str) -> Scope | None:
         """That cgroup, if it is still there to be joined."""
-        if self._group and paths:
-            group = cgroup.reopen(paths).child(child) if child else cgroup.reopen(paths)
-            if len(group.inodes()) == len(group.directories):
-                return CgroupContainer(group)
-        return self._tree
+        if not (self._scope and paths):
+            return None
+        scope = self._scope
+        for name in (
+            *os.path.relpath(cgroup.reopen(paths).directory, scope.group.directory).split("/"),
+            *names,
+        ):
+            scope = scope.child(name)
+        return None if scope.lost else scope
 
-    async def _pay(self, key: str, debt: Debt, usage: Usage) -> None:
-        if key.startswith("step-"):
-            keys = self._ledger.entries(f"task-{debt.step_id}-")
-            tasks = {key: self._ledger.get(key, TaskDebt) for key in keys}
-            runner = Runner(self._context)
-            await asyncio.gather(*(self._pay_task(runner, debt, key, t) for key, t in tasks.items() if t))
-            self._ledger.drop(key)
-            return
-        if key == Hook.EPILOG:
-            debt = debt._replace(env={**epilog_facts(False, None, usage), **debt.env})
-        await pay(
-            self._context, self._state, key, debt, self._container(debt.cgroup) if debt.cgroup else None
-        )
+    async def end_steps(self) -> None:
+        context, ledger = self._context, self._ledger
+        if self._scope:
+            await self._scope.empty()  # survivors are named when it is destroyed
+        for annex in context.outside.annexes_of(self._head.families):
+            context.left_behind(await annex.destroy())
+        context.left_behind(marks.describe(await end(lambda: marks.find_anywhere(self._is_theirs))))
+        if self._same_boot:
+            await end_running_hooks(context, ledger)
+        runner = Runner(context)
+        for step in ledger.keys_like("step-([0-9]+)"):
+            if hooks := ledger.get(step[1], HookList):
+                async with asyncio.TaskGroup() as tasks:
+                    for task in ledger.keys_like(f"task-{step[2]}-([0-9]+)"):
+                        tasks.create_task(self._run_task_epilogs(runner, hooks, int(step[2]), int(task[2])))
+                ledger.drop(step[1])
+        for task in ledger.keys_like("task-([0-9]+)-[0-9]+"):
+            if f"step-{task[2]}" not in ledger.unreadable:
+                ledger.drop(task[1])
+                self._lost.append(task[1])
+        for crun in ledger.keys_like("crun-[0-9]+"):
+            if hooks := ledger.get(crun[1], HookList):
+                await runner.run(hooks.scripts, Setting.of(hooks, None))
+                ledger.drop(crun[1])
 
-    async def _pay_task(self, runner: Runner, debt: Debt, key: str, task: TaskDebt) -> None:
-        container = self._container(debt.cgroup, f"task_{task.task_id}")
-        setting = Setting(debt.user, debt.cwd, debt.umask, container, debt.step_id, task.task_id)
-        env = changed(debt.env, task.changes)
-        await runner.run(
-            debt.scripts, setting, lambda script: task_hook_env(self._head.job, script.hook, env)
-        )
-        self._ledger.drop(key)
+    async def _run_task_epilogs(self, runner: Runner, hooks: HookList, step_id: int, task_id: int) -> None:
+        context, ledger, key = self._context, self._ledger, task_key(step_id, task_id)
+        task = ledger.get(key, OwedTask) or OwedTask(task_id, {"CRANE_PROCID": str(task_id)})
+        if problem := ledger.unreadable.get(key):
+            context.observer.notice(f"{problem}; its epilogs run with what else is known, and it is removed")
+        job = self._head.job._replace(user=hooks.user)
 
+        def env(script: Script) -> dict[str, str]:
+            return task_hook_env(
+                job, script.hook, changed(hooks.env, task.changes | unpack(ledger.exports(key)))
+            )
 
-def _inode(path: str) -> int | None:
-    with suppress(OSError):
-        return os.stat(path).st_ino
-    return None
+        async with AsyncExitStack() as stack:
+            scope = self._within(hooks.cgroup, f"task_{task_id}") or await stack.enter_async_context(
+                context.outside.annex(None, context.left_behind)
+            )
+            await runner.run(
+                hooks.scripts, Setting(hooks.user, env, hooks.cwd, hooks.umask, scope, step_id, task_id)
+            )
+        ledger.drop(key)
+
+    async def clean_up(self) -> None:
+        context, head = self._context, self._head
+        for scope in filter(None, (self._tree, self._scope)):
+            context.left_behind(await scope.destroy())
+        if head.cgroup and self._same_boot and not head.inodes:
+            with suppress(CgroupError):  # killed as it made it; a live job's would have children
+                cgroup.reopen(head.cgroup).remove(recursive=False)
+        if self._same_boot and (base := head.base):
+            leave_base(base, vacated=head.vacated)
+        for file in head.files:
+            reused = file.touchable and self._scope is None and self._recovery.is_live(head.job.id)
+            if leftover(file.path, touchable=file.touchable) == (file,) or (file.touchable and not reused):
+                with suppress(OSError):
+                    os.unlink(file.path)

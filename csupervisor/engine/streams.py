@@ -33,13 +33,24 @@ class Streams:
             s for s, n in users.items() if isinstance(s, File) and s.flags & os.O_TRUNC and n > 1
         }
 
-    def open(self, task_id: int) -> Stdio:
-        """Called at most once, just before the task's process is forked."""
+    def planned(self, task_id: int) -> Stdio:
         stdin, stdout, stderr = (
             s._replace(flags=s.flags & ~os.O_TRUNC) if isinstance(s, File) and s in self.to_truncate else s
             for s in self._plan.get(task_id, (None, None, None))
         )
         return stdin, stdout, stderr
+
+    def stderr(self, task_id: int) -> object:
+        """Where it leads: the same for tasks that share it, and None if nowhere."""
+        return self.planned(task_id)[2]
+
+    def open(self, task_id: int) -> Stdio:
+        """Called at most once, just before the task's process is forked."""
+        return self.planned(task_id)
+
+    def say(self, task_id: int, words: bytes) -> bool:
+        """Add to the task's stderr, if that can be done without opening a file of the user's."""
+        return False
 
     def spawned(self, task_id: int) -> None:
         """The process has its copies of what `open` returned."""

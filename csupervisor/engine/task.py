@@ -1,30 +1,34 @@
 """One task: its prologs, its process, its epilogs, and the end of all that they started."""
 
-import asyncio
 import os
 import shlex
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..procs.capture import Capture
-from ..procs.containment import Attempts, Container, kill_all
-from ..procs.launch import Launch
-from ..procs.offload import first
-from ..procs.reaper import Child, send, unborn
+from ..procs.ending import EndRequest, send
+from ..procs.launch import File, Launch, Stream
+from ..procs.reaper import Child
+from ..procs.scopes import Scope
+from ..procs.spool import Kept, Spool
+from ..procs.waiting import first
 from ..rules import text
-from ..rules.directives import Changes, changed, parse_directives
+from ..rules.directives import changed, pack, parse_directives, unpack
 from ..rules.environment import rank_env, task_hook_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
-from ..rules.outcome import Ending, NotStarted, Result, Signalled, Stage, Status, natural
+from ..rules.outcome import NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
-from ..store.ledger import TaskDebt
+from ..store.ledger import OwedTask, task_key
 from .context import Context
-from .hooks import Failure, Runner, Setting
+from .hooks import Failure, Reading, Runner, Setting
+from .kinds import Kind, Running
 from .streams import Streams
 
-LAST_WORDS_SECONDS = 2
+TELL_SECONDS, LAST_WORDS_SECONDS = 30, 2
+OPENED = (Stage.OPEN, Stage.CHDIR, Stage.EXEC)  # a process that failed here has made its files
 
 
 class Shared(NamedTuple):
@@ -34,166 +38,222 @@ class Shared(NamedTuple):
     spec: StepSpec
     streams: Streams
     runner: Runner
-    ending: asyncio.Future[Ending]
-    hurry: asyncio.Future[None]
+    request: EndRequest
+    kind: Kind
+    spool: Spool
+    told: set[tuple[object, str]]  # so that tasks which share a stderr and a fate share one line
 
 
 class Task:
-    def __init__(self, step: Shared, task_id: int, container: Container) -> None:
-        self._step, self._spec, self.id, self._container = step, step.spec, task_id, container
-        self._setting = Setting(
-            step.spec.job.user, step.spec.cwd, step.spec.umask, container, step.spec.id, task_id
+    def __init__(self, step: Shared, task_id: int, scope: Scope) -> None:
+        self._step, self._context, self._spec, self.id, self._scope = (
+            step,
+            step.context,
+            step.spec,
+            task_id,
+            scope,
         )
-        self._changes: Changes = dict(rank_env(step.spec, task_id))
-        self._preamble: list[tuple[int, bytes]] = []
-        self._child: Child | None = None
+        spec, umask = step.spec, step.context.inherited.umask
+        self._setting = Setting(spec.job.user, self._hook_env, spec.cwd, umask, scope, spec.id, task_id)
+        self._key = task_key(spec.id, task_id)
+        self._own_env: dict[str, str | None] = {}
+        self._exports: list[Kept] = []
+        self._preamble: list[tuple[int, Kept]] = []
+        self._process: Running | None = None
         self._exit_status: int | None = None
-        self._debt = f"task-{step.spec.id}-{task_id}"
 
     async def run(self) -> Result:
+        step, spec, ledger = self._step, self._spec, self._context.ledger
         try:
-            self._owe()
+            self._own_env = {**rank_env(spec, self.id), **step.kind.environment(self.id)}
+            if spec.epilogs:
+                ledger.try_put(self._key, OwedTask(self.id, self._own_env))
             try:
                 result = await self._prologs() or await self._main()
             finally:
-                failed = await self._epilogs()
+                failed = await step.runner.run(spec.epilogs, self._setting)
+                if spec.epilogs:
+                    ledger.drop(self._key)
             if failed and result.status is Status.Completed:
-                return failed.result(self._spec.job.id)
+                result = failed.result(spec.job.id)
+                await self._remark(failed.activity.summary(), logged=True)
             return result
         finally:
-            self._step.context.left_behind(await self._container.destroy())
+            self._context.left_behind(await self._scope.destroy())
 
     def signal(self, number: int, *, root_only: bool) -> None:
-        if self._child and (root := self._child.live):
-            send(root if root_only else self._container.pids(root), number)
+        if self._process:
+            self._process.signal(number, root_only=root_only)
 
-    async def refuse(self, result: Result) -> Result:
-        """Fail without running anything, and tell the user why."""
-        self._step.context.observer.notice(f"task {self.id}: {result.reason}")
-        await self._tell(text.message(result.reason))
-        return result
-
-    def _owe(self) -> None:
-        if self._spec.epilogs:
-            self._step.context.ledger.try_put(self._debt, TaskDebt(self.id, self._changes))
+    def _env(self) -> dict[str, str]:
+        return changed(self._spec.env, self._own_env | unpack(b"".join(kept() for kept in self._exports)))
 
     def _hook_env(self, script: Script) -> Mapping[str, str]:
-        env = changed(self._spec.env, self._changes)
-        return task_hook_env(self._spec.job, script.hook, env, self._exit_status)
+        return task_hook_env(self._spec.job, script.hook, self._env(), self._exit_status)
 
-    def _obey(self, script: Script, capture: Capture) -> None:
-        changes, printed, warnings = parse_directives(bytes(capture.stdout), cut=capture.cut)
+    async def _obey(self, script: Script, capture: Capture) -> None:
+        await self._context.reaper.turn()
+        changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
+        warned = b"".join(text.message(f"{script.hook} {script.path}: {warning}") for warning in warnings)
         self._preamble += [
-            (2, text.message(f"{script.hook} {script.path}: {warning}")) for warning in warnings
+            (fd, self._step.spool.keep(data)) for fd, data in ((2, warned), (1, printed)) if data
         ]
-        self._preamble.append((1, printed))
-        if changes:
-            self._changes |= changes
-            self._owe()
+        if packed := pack(changes):
+            self._exports.append(self._step.spool.keep(packed))
+            if self._spec.epilogs:
+                self._context.ledger.add_exports(self._key, packed)
 
     async def _prologs(self) -> Result | None:
         """The task's result, if it is not to be started."""
         step, spec = self._step, self._spec
-        failed = await step.runner.run(
-            spec.prologs,
-            self._setting,
-            self._hook_env,
-            cancel=step.ending,
-            keep=spec.max_output,
-            on_success=self._obey,
-        )
-        if failed:
+        reading = Reading(spec.max_output, step.spool, self._obey)
+        if failed := await step.runner.run(spec.prologs, self._setting, step.request, reading):
             return await self._prolog_failed(failed)
-        return step.ending.result().judge(None) if step.ending.done() else None
+        await self._context.reaper.turn()
+        if not step.request.ending.done():
+            return None
+        ending = step.request.ending.result()
+        return (
+            await self.refuse(ending.judge(None), f"{self._title}: {ending}")
+            if spec.argv
+            else ending.judge(None)
+        )
 
     async def _prolog_failed(self, failed: Failure) -> Result:
-        activity, outcome = failed
-        if isinstance(outcome, NotStarted) and outcome.stage is not Stage.EXEC:
-            result = natural(outcome)  # the task itself would have failed in the same way
-        else:
-            result = failed.result(self._spec.job.id)
-        own_words = "".join(f"{line}\n" for line in activity.errors)
-        await self._tell(text.message(activity.summary()) + os.fsencode(own_words))
+        activity, verdict = failed
+        result = failed.result(self._spec.job.id)
+        if isinstance(verdict.outcome, NotStarted) and verdict.outcome.stage is not Stage.EXEC:
+            result = natural(verdict.outcome)  # the task itself would have failed in the same way
+        await self._tell(activity.summary(), "".join(f"{line}\n" for line in activity.errors))
         return result
 
-    def _spawn(self, launch: Launch, words: Sequence[tuple[int, bytes]] = ()) -> Child:
-        streams = self._step.streams
-        try:
-            stdin, stdout, stderr = streams.open(self.id)
-            explain = stderr != streams.watched
-            launch = launch._replace(
-                streams=(stdin if launch.argv else None, stdout, stderr),
-                preamble=[*self._preamble, *(words if explain else ())],
-                explain=explain,
-            )
-            return self._step.context.reaper.spawn(launch)
-        except OSError as error:
-            return unborn(error)
-        finally:
-            streams.spawned(self.id)
-            self._preamble = []
-
-    async def _tell(self, words: bytes) -> None:
-        """Write to the task's stderr. It takes a process, since only the user may open the user's files."""
-        child = self._spawn(Launch(user=self._setting.user, umask=self._spec.umask), [(2, words)])
-        await first(child.ended, self._step.ending)
-        await first(child.ended, timeout=LAST_WORDS_SECONDS)
-        send(child.live, signal.SIGKILL)
-
     async def _main(self) -> Result:
-        step, spec, container = self._step, self._spec, self._container
-        observer = step.context.observer
+        step, spec, observer = self._step, self._spec, self._context.observer
         activity = Activity(None, shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
-        earlier_ooms = container.oom_kills() if spec.prologs else 0
-        env = changed(spec.env, self._changes)
-        child = self._child = self._spawn(
-            self._setting.launch()._replace(
-                argv=spec.argv, env=env, search=True, session=step.streams.session
-            )
-        )
         observer.began(activity)
-        await first(child.ended, step.ending)
-        ending = step.ending.result() if step.ending.done() else None
-        if ending:
-            await self._stop(child, ending)
-        outcome = child.ended.result() if child.ended.done() else Signalled(signal.SIGKILL)
-        out_of_memory = container.oom_kills() > earlier_ooms
+        outcome, out_of_memory = await self._start_and_wait()
+        ending = step.request.ending.result() if step.request.ending.done() else None
         result = natural(outcome, out_of_memory=out_of_memory)
         self._exit_status = result.exit_status
-        activity.end(text.printable(result.reason or "ok"), failed=result.status is not Status.Completed)
+        activity.end(result.reason or "ok", failed=result.status is not Status.Completed)
         if ending:
             result, activity.effect = ending.judge(result), ending.reason
         observer.ended(activity)
         if isinstance(outcome, NotStarted):
-            observer.notice(f"task {self.id}: {outcome}")
+            await self._remark(f"task {self.id}: {outcome}", outcome)
+        elif ending:
+            await self._remark(f"{self._title}: {ending}")
         elif out_of_memory:
-            observer.notice(f"task {self.id}: out of memory: the kernel killed a process of it")
+            await self._remark(
+                f"task {self.id}: out of memory: the kernel killed a process of it{self._memory()}"
+            )
         return result
 
-    async def _stop(self, child: Child, ending: Ending) -> None:
-        """The grace is for all of the task's processes: a shell dies at once while its program saves its work."""
-        container, hurry = self._container, self._step.hurry
+    async def _start_and_wait(self) -> tuple[Outcome, bool]:
+        step, spec = self._step, self._spec
+        try:
+            with self._streams(Launch(spec.argv, self._env(), cwd=spec.cwd, search=True)) as launch:
+                launch = launch._replace(session=step.streams.session)
+                process = self._process = await step.kind.start(self._context, self.id, launch, self._scope)
+            del launch
+        except OSError as error:
+            return NotStarted(Stage.FORK, "", error.errno or 0), False
+        await first(process.ended, step.request.ending)
+        if step.request.ending.done():
+            await process.end(step.request.ending.result(), step.request.hurry)
+            self._context.reaper.reap()
+        return process.ended.result() if process.ended.done() else Signalled(9), process.out_of_memory()
 
-        def pids() -> set[int]:
-            return container.pids(child.live)
+    @contextmanager
+    def _streams(self, launch: Launch) -> Iterator[Launch]:
+        """The launch, as the user and with the task's streams. A task has these once."""
+        try:
+            stdin, stdout, stderr = self._step.streams.open(self.id)
+            yield launch._replace(
+                user=self._spec.job.user,
+                inherited=self._context.inherited,
+                streams=(stdin if launch.argv else None, stdout, stderr),
+                preamble=[*((fd, kept()) for fd, kept in self._preamble), *launch.preamble],
+            )
+        finally:
+            self._step.streams.spawned(self.id)
+            self._preamble = []
 
-        def kill() -> None:
-            send(child.live, signal.SIGKILL)
-            container.kill()
+    # Telling the user why, since they cannot read our logs
 
-        if ending.grace:
-            send(pids(), ending.signal, signal.SIGCONT)
-            loop = asyncio.get_running_loop()
-            end = loop.time() + ending.grace
-            await first(child.ended, hurry, timeout=ending.grace)
-            async for _ in Attempts(end - loop.time()):
-                if hurry.done() or not pids():
-                    break
-        await kill_all(pids, kill)
+    @property
+    def _title(self) -> str:
+        return f"step {self._spec.job.id}.{self._spec.id}"
 
-    async def _epilogs(self) -> Failure | None:
-        if not self._spec.epilogs:
-            return None
-        failed = await self._step.runner.run(self._spec.epilogs, self._setting, self._hook_env)
-        self._step.context.ledger.drop(self._debt)
-        return failed
+    def _memory(self) -> str:
+        limit = min(filter(None, (self._spec.tasks[self.id].memory, self._spec.limits.memory)), default=0)
+        figures = {"limit": limit or self._spec.job_memory, "peak": self._scope.usage().peak_memory}
+        known = [f"{name} {text.size(count)}" for name, count in figures.items() if count]
+        return f" ({', '.join(known)})" if known else ""
+
+    def _is_news(self, to: object, line: str) -> bool:
+        news = (to, line) not in self._step.told
+        self._step.told.add((to, line))
+        return news
+
+    def _note(self, line: str) -> None:
+        if self._is_news(self._context.observer, line):
+            self._context.observer.notice(line)
+
+    def _is_to_be_told(self, line: str) -> bool:
+        streams = self._step.streams
+        return streams.stderr(self.id) not in (None, streams.watched) and self._is_news(
+            streams.stderr(self.id), line
+        )
+
+    async def refuse(self, result: Result, line: str = "") -> Result:
+        """Fail without running anything."""
+        self._note(line := line or f"{self._title}: {result.reason}")
+        await self._tell(line)
+        return result
+
+    async def _tell(self, line: str, quoted: str = "") -> None:
+        """In place of the task's process. It takes one, since only the user may open the user's files."""
+        words = text.message(line) + quoted.encode() if self._is_to_be_told(line) else b""
+        if words or self._preamble:
+            try:
+                with self._streams(Launch(preamble=[(2, words)])) as launch:
+                    child = self._context.reaper.spawn(launch)
+            except OSError:
+                self._step.streams.say(self.id, words)
+            else:
+                await self._wait_for(child)
+
+    async def _remark(self, line: str, failure: NotStarted | None = None, *, logged: bool = False) -> None:
+        """After the task's process."""
+        if not logged:
+            self._note(line)
+        streams, words = self._step.streams, text.message(line)
+        if not self._is_to_be_told(line) or streams.say(self.id, words):
+            return
+        _, stdout, stderr = streams.planned(self.id)
+        if (
+            failure
+            and isinstance(stderr, File)
+            and (failure.stage, failure.subject) == (Stage.OPEN, stderr.path)
+        ):
+            stderr = stdout
+        elif not failure or failure.stage in OPENED:
+            stderr = _again(stderr)
+        launch = Launch(user=self._spec.job.user, inherited=self._context.inherited, preamble=[(2, words)])
+        await self._context.reaper.turn()
+        await self._wait_for(self._context.reaper.spawn(launch._replace(streams=(None, None, stderr))))
+
+    async def _wait_for(self, child: Child) -> None:
+        await first(child.ended, self._step.request.ending, timeout=TELL_SECONDS)
+        await first(child.ended, timeout=LAST_WORDS_SECONDS)
+        send(child.live, signal.SIGKILL)
+
+
+def _again(stream: Stream) -> Stream:
+    """To add to what the task wrote. A FIFO may have lost its reader by now."""
+    return (
+        stream._replace(flags=stream.flags & ~os.O_TRUNC | os.O_NONBLOCK)
+        if isinstance(stream, File)
+        else stream
+    )

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from cgroup import Cgroup, CgroupError
 
 from ..config.hooks import Config
-from ..procs.containment import CgroupContainer, Container
-from ..procs.linux import boot_id
 from ..procs.reaper import Reaper
+from ..procs.scopes import CgroupScope, Scope
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import Job, User
 from ..store import records
-from ..store.ledger import HEAD, Head, Ledger, owners
+from ..store.ledger import HEAD, Head, Ledger, others
 from ..store.node import Node
 from ..store.state import State
 from . import plan
@@ -29,7 +28,7 @@ NO_CGROUPS = "no cgroup can be made here (that needs root or delegation)"
 
 class Admitted(NamedTuple):
     job: Job
-    container: Container
+    scope: Scope
     ledger: Ledger
     recorder: records.Recorder
 
@@ -65,35 +64,37 @@ async def admit(
             ledger = Ledger.begin(state, job_id, log)
             head = Head(
                 job=job,
-                boot=boot_id(),
-                families=(ledger.family,),
+                boot=state.owner.boot,
+                families=(state.owner.id,),
                 under_craned=False,
                 cgroup=group.paths if group else {},
                 record=recorder.file,
                 vacated=bool(placement and placement.vacated),
+                process=state.owner.process,
+                annexes=group.parent.paths if group else None,
             )
             if not (placement and group) or _claim(placement, group, ledger, head):
                 break
         else:
             raise Problem(f"--job-id: {request.job_id} is taken by a job that has not ended")
-        container = CgroupContainer(group) if group else Container(reaper)
+        scope = CgroupScope(reaper, group) if group else Scope(reaper)
         try:
             ledger.put(HEAD, head._replace(inodes=tuple(group.inodes() if group else ())), durable=True)
-            container.create(limits, shared=True)
-            container.child("step_0").create()
+            scope.create(limits, shared=True)
+            scope.child("step_0").create()
             recorder.save()
-            return Admitted(job, container, ledger, recorder)
+            return Admitted(job, scope, ledger, recorder)
         except Problem as error:
             problem = error
         except CgroupError as error:
             problem = Problem(f"{flags} cannot be enforced: {error}" if flags else str(error))
-    await container.destroy()
+    await scope.destroy()
     ledger.close()
     raise problem
 
 
 def _free_ids(state: State, wanted: int | None) -> Iterator[int]:
-    busy = {job_id for job_id, _ in owners(state.child("owed"))}
+    busy = {ledger.job_id for ledger in others(state, Observer())}
     start = (records.last_job_id(state, FIRST_JOB_ID) or FIRST_JOB_ID - 1) + 1
     candidates = [wanted] if wanted else chain(range(start, 2**32), range(FIRST_JOB_ID, start))
     return (job_id for job_id in candidates if job_id not in busy)

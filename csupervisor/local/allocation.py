@@ -9,29 +9,26 @@ import asyncio
 import json
 import os
 import shlex
-import signal
 import socket
 from contextlib import suppress
 
 from ..config.hooks import Flag
 from ..engine.console import Console
-from ..engine.step import out_of_time
-from ..procs import marks
-from ..procs.containment import kill_all
+from ..engine.step import time_limit_reached
+from ..procs.ending import end
 from ..procs.launch import Launch
-from ..procs.offload import first, readable
-from ..procs.reaper import send
+from ..procs.lineage import Lineage
+from ..procs.linux import peer
+from ..procs.waiting import first, readable
 from ..rules.errors import Problem
 from ..rules.events import Activity
+from ..rules.lifecycle import Event, Phase
 from ..rules.outcome import EXIT_FAILURE, NotStarted, Result, Status, natural
-from ..rules.text import printable
 from ..store import schema
 from . import plan
-from .client import peer
 from .job import LocalJob
 from .request import ALLOCATION_VARIABLE, JOB_OPTIONS, Request
 from .steps import Cancellation, play_step
-from .terminal import foreground_kept
 
 MAX_REQUEST_BYTES = 64 << 20
 
@@ -43,29 +40,34 @@ class Allocation:
         self._steps: set[asyncio.Task[None]] = set()
 
     async def hold(self) -> Result:
-        job, stop = self._job, self._stop
-        await (job.prepare_node() if Flag.CONTAIN in job.config.flags else job.allocate())
+        job, stop = self._job.job, self._stop
+        job.tell(Event.ALLOCATE)
+        await job.until(lambda: job.phase not in (Phase.ALLOCATING, Phase.CANCELLING))
+        if Flag.CONTAIN in self._job.config.flags:
+            await job.admit()
         if job.failure or stop.ending.done():
             return job.failure or stop.judge(None)
-        name = f"csupervisor-{job.spec.id}-{os.urandom(8).hex()}"
+        name = f"csupervisor-{self._job.spec.id}-{os.urandom(8).hex()}"
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
             listener.bind(f"\0{name}")  # abstract, so no file can be left behind
             listener.listen(socket.SOMAXCONN)
             self._loop.add_reader(listener, self._accept, listener)
             try:
-                with foreground_kept():
-                    return await self._run_command(name)
+                return await self._run_command(name)
             finally:
                 self._loop.remove_reader(listener)
                 stop.cancel("the allocation ended")
-                await asyncio.gather(*self._steps, return_exceptions=True)
+                await self._steps_end()
+
+    def _steps_end(self) -> asyncio.Future[list[BaseException | None]]:
+        return asyncio.gather(*self._steps, return_exceptions=True)
 
     async def _run_command(self, name: str) -> Result:
-        job, request, stop = self._job, self._request, self._stop
-        caller, user, observer = plan.Caller(os.getpid()), job.spec.user, job.context.observer
+        job, request, stop, context = self._job, self._request, self._stop, self._job.context
+        caller, user = plan.Caller(os.getpid()), job.spec.user
         if request.time:
             self._loop.call_later(
-                request.time, stop.end, out_of_time(Status.ExceedTimeLimit, caller.stop_signal)
+                request.time, stop.end, time_limit_reached(caller.stop_signal, request.time)
             )
         launch = Launch(
             argv=request.argv,
@@ -73,36 +75,32 @@ class Allocation:
             user=user,
             cwd=job.spec.work_dir,
             streams=caller.streams,
-            mark=marks.new_mark(in_job=False),
-            umask=request.umask,
+            mark=context.reaper.marks.new(in_job=False),
+            inherited=request.inherited,
             session=caller.session(user),
             search=True,
         )
-        activity = Activity(None, shlex.join(request.argv), user.name)
-        activity.mark = launch.mark
-        observer.began(activity)
-        child = job.context.reaper.spawn(launch)
-
-        def family() -> set[int]:
-            return marks.find(launch.mark.__eq__, child.live)
-
-        await first(child.ended, stop.ending)
-        if stop.ending.done():
-            ending = stop.ending.result()
-            observer.notice(f"job {job.spec.id}: {ending.reason}")
-            send(family(), ending.signal, signal.SIGCONT)
-            await first(child.ended, stop.hurry, timeout=ending.grace)
-            await first(
-                asyncio.gather(*self._steps, return_exceptions=True)
-            )  # their callers are in the family
-            await kill_all(family)
-            result = stop.judge(None)
-        else:
-            result = natural(outcome := child.ended.result())
-            if isinstance(outcome, NotStarted):
-                observer.notice(str(outcome))
-        activity.end(printable(result.reason or "ok"), failed=result.status is not Status.Completed)
-        observer.ended(activity)
+        activity, lineage = (
+            Activity(None, shlex.join(request.argv), user.name),
+            Lineage(context.outside, launch),
+        )
+        context.observer.began(activity)
+        with context.ledger.running(launch.mark):
+            child = lineage.child = context.reaper.spawn(launch)
+            await first(child.ended, stop.ending)
+            if stop.ending.done():
+                ending = stop.ending.result()
+                context.observer.notice(f"job {job.spec.id}: {ending}")
+                # The callers of the steps are among its processes, and wait for their last lines.
+                steps = self._steps_end()
+                await end(lineage.pids, ending.signal, ending.grace, hurry=stop.hurry, before_kill=steps)
+                result = stop.judge(None)
+            else:
+                result = natural(outcome := child.ended.result())
+                if isinstance(outcome, NotStarted):
+                    context.observer.notice(str(outcome))
+        activity.end(result.reason or "ok", failed=result.status is not Status.Completed)
+        context.observer.ended(activity)
         return result
 
     def _accept(self, listener: socket.socket) -> None:
@@ -192,10 +190,10 @@ class Allocation:
 
         helpers = [asyncio.create_task(listen()), asyncio.create_task(follow_job())]
         try:
-            result = await play_step(self._job, request, caller, console, stop, self._request.time)
+            result = await play_step(self._job, request, caller, console, stop, self._request)
         finally:
             for helper in helpers:
                 helper.cancel()
-        if result is self._job.failure:  # its details went to alloc's own stderr
+        if result is self._job.job.failure:  # its details went to alloc's own stderr
             console.notice(f"job {self._job.spec.id} has failed; this step was not started")
         return result.exit_status

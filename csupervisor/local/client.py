@@ -8,20 +8,15 @@ import json
 import os
 import signal
 import socket
-import struct
 from contextlib import suppress
 
+from ..procs.linux import peer
+from ..procs.signals import cancel_signals
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
 from ..store import schema
 from .request import ALLOCATION_VARIABLE, Request
-from .terminal import cancel_signals, foreground_kept
-
-
-def peer(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end."""
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
+from .terminal import foreground_kept
 
 
 def run_step(name: str, request: Request) -> int:

@@ -8,13 +8,11 @@ import cgroup
 from cgroup import Cgroup, CgroupError
 from cgroup.v2 import CgroupV2
 
-from ..procs import marks
 from ..procs.base import JOBS, leave_base, vacate
 from ..procs.capture import Capture
-from ..procs.containment import Attempts
 from ..procs.launch import Launch
-from ..procs.offload import first
 from ..procs.reaper import Reaper
+from ..procs.waiting import Backoff, first
 from ..rules.errors import Problem
 from ..rules.outcome import OK
 
@@ -87,7 +85,7 @@ def _vacate(own: Cgroup) -> Placement | None:
 async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:
     if not os.path.isdir("/run/systemd/system"):
         return None
-    unit = f"csupervisor-{marks.FAMILY:x}.scope"
+    unit = f"csupervisor-{reaper.marks.owner:x}.scope"
     manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
     properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed".split()
     bus = "--user" if os.geteuid() else "--system"
@@ -98,7 +96,7 @@ async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:
     await first(capture.child.ended, timeout=2 * SYSTEMD_SECONDS)
     capture.finish()
     if capture.child.ended.done() and capture.child.ended.result() == OK:
-        async for _ in Attempts(SYSTEMD_SECONDS):  # the call only queues the move
+        async for _ in Backoff(SYSTEMD_SECONDS):  # the call only queues the move
             if (own := cgroup.current()) and own.directory.endswith(unit):
                 return own
     return None

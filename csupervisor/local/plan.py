@@ -130,7 +130,7 @@ def within(step: Request, allocation: Request) -> Request:
         raise Problem(f"-n and -c ask for {asked.cpus:g} CPUs, but the allocation holds {held.cpus:g}")
     if 0 < held.memory < asked.memory:
         raise Problem(f"--mem asks for {size(asked.memory)}, but the allocation holds {size(held.memory)}")
-    return step._replace(umask=step.umask & 0o777 | 0o022)
+    return step._replace(inherited=step.inherited._replace(umask=step.inherited.umask & 0o777))
 
 
 def crun_scripts(hook: Hook, request: Request, config: Config) -> tuple[Script, ...]:
@@ -138,9 +138,7 @@ def crun_scripts(hook: Hook, request: Request, config: Config) -> tuple[Script, 
     return config.hooks.user_script(hook, path) or config.hooks.scripts(hook)
 
 
-def step(
-    job: Job, step_id: int, request: Request, config: Config, caller: Caller, job_time: int | None
-) -> StepSpec:
+def step(job: Job, step_id: int, request: Request, config: Config, caller: Caller, held: Request) -> StepSpec:
     tasks = dict.fromkeys(range(request.ntasks or 1), Limits(cpus=request.cpus_per_task or 0))
     return StepSpec(
         job=job,
@@ -148,13 +146,13 @@ def step(
         name=request.job_name or job.name,
         argv=request.argv,
         cwd=request.chdir or request.cwd,
-        env=step_env(job, step_id, request.env, request.time or job_time, tasks, len(tasks)),
+        env=step_env(job, step_id, request.env, request.time or held.time, tasks, len(tasks)),
         tasks=tasks,
         limits=limits(request),
         prologs=config.hooks.task_prologs(request.task_prolog),
         epilogs=config.hooks.task_epilogs(request.task_epilog),
         max_output=config.hooks.max_output,
-        umask=request.umask,
+        job_memory=limits(held).memory,
         stop_signal=caller.stop_signal,
         time_limit=request.time,
         host=os.uname().nodename,

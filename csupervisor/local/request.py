@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..rules.spec import Inherited
+
 ALLOCATION_VARIABLE = "CSUPERVISOR_ALLOCATION"
 MAX_CPUS = 65536
 MAX_MEMORY = 1 << 62
@@ -15,7 +17,7 @@ class Request(NamedTuple):
     argv: tuple[str, ...]
     env: Mapping[str, str]
     cwd: str
-    umask: int
+    inherited: Inherited
     chdir: str
     ntasks: int | None
     cpus_per_task: float | None

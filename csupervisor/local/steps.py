@@ -4,16 +4,18 @@ import time
 
 from cgroup import CgroupError
 
-from ..engine.debts import pay, setting_for
-from ..engine.hooks import Runner
-from ..engine.quarters import Quarters
-from ..engine.step import Step
-from ..engine.stop import Stop
-from ..procs.offload import first
+from ..engine.context import Context
+from ..engine.hooks import Runner, Setting
+from ..engine.step import Step, owed_by
+from ..engine.streams import Streams
+from ..procs.ending import EndRequest
+from ..procs.scopes import Scope
+from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.hooks import GRACE_SECONDS, Hook
-from ..rules.outcome import Code, Ending, Result, Signalled, Status, failure
-from ..store.ledger import Debt
+from ..rules.outcome import Code, Ending, Result, Status, failure, signal_name
+from ..rules.spec import StepSpec
+from ..store.ledger import HookList, crun_key, step_key
 from . import plan
 from .job import LocalJob
 from .request import Request
@@ -21,7 +23,7 @@ from .request import Request
 ECHO_SECONDS = 0.2  # one cancel can arrive twice: timeout(1) signals its child and then the group
 
 
-class Cancellation(Stop):
+class Cancellation(EndRequest):
     """The cancel of a job or step. The first signal asks; another kills without waiting."""
 
     def __init__(self, stop_signal: int) -> None:
@@ -36,7 +38,7 @@ class Cancellation(Stop):
     def on_signal(self, number: int) -> None:
         if not self.ending.done():
             self._cause, self._signalled_at = number, time.monotonic()
-            self.cancel(str(Signalled(number)).replace("killed", "cancelled"))
+            self.cancel(f"cancelled by {signal_name(number)}")
         elif time.monotonic() - self._signalled_at > ECHO_SECONDS:
             self.hasten()
 
@@ -49,48 +51,65 @@ class Cancellation(Stop):
 
 
 async def play_step(
-    job: LocalJob,
+    local: LocalJob,
     request: Request,
     caller: plan.Caller,
     console: Observer,
-    stop: Cancellation,
-    job_time: int | None,
+    cancellation: Cancellation,
+    held: Request,
 ) -> Result:
-    context = job.context_for(console)
-    spec = plan.step(job.spec, next(job.step_ids), request, job.config, caller, job_time)
-    streams = plan.streams(spec, request, caller)
-    epilogs = plan.crun_scripts(Hook.CRUN_EPILOG, request, job.config)
-    debt = Debt(epilogs, request.env, job.spec.user, request.cwd, request.umask, step_id=spec.id)
-    prologs = plan.crun_scripts(Hook.CRUN_PROLOG, request, job.config)
-    failed = await Runner(context).run(
-        prologs, setting_for(debt, None), lambda _: request.env, cancel=stop.ending
+    """`held` is the request that made the job."""
+    context = local.context_for(console, request.inherited)
+    spec = plan.step(local.spec, next(local.step_ids), request, local.config, caller, held)
+    streams, runner = plan.streams(spec, request, caller), Runner(context)
+    epilogs = plan.crun_scripts(Hook.CRUN_EPILOG, request, local.config)
+    owed = HookList(
+        epilogs, request.env, spec.job.user, request.cwd, request.inherited.umask, step_id=spec.id
     )
-    if failed:
-        return failed.result(job.spec.id)
-    if stop.ending.done():
-        return stop.judge(None)
-
-    key = f"crun-{spec.id}"
-    if epilogs:
-        context.ledger.try_put(key, debt)
+    if spec.epilogs and (
+        refusal := _owe(context, step_key(spec.id), owed_by(context, spec, _scope(local, spec)))
+    ):
+        return refusal
+    prologs = plan.crun_scripts(Hook.CRUN_PROLOG, request, local.config)
+    if failed := await runner.run(prologs, Setting.of(owed, None), cancellation):
+        return failed.result(context.job_id)
+    if cancellation.ending.done():
+        return cancellation.judge(None)
     try:
-        await first(ready := job.prepare_node(), stop.ending)
-        if ready.done() or job.ending.done():  # a job's Prolog is stopped before any epilog starts
-            await ready
-        if job.failure or stop.ending.done():
-            result = job.failure or stop.judge(None)
-        else:
-            container = job.container.child(f"step_{spec.id}")
-            try:
-                container.create()
-            except CgroupError as error:
-                spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
-            result = stop.judge(await Step(context, spec, streams, Quarters(spec, container), stop).run())
-            context.left_behind(await container.destroy())
-            if result.status is Status.ExceedTimeLimit:
-                console.notice(f"step {job.spec.id}.{spec.id}: {stop.ending.result().reason}")
+        refusal = _owe(context, crun_key(spec.id), owed) if epilogs else None
+        result = refusal or await _run(local, context, spec, streams, cancellation)
     finally:
-        failed = await pay(context, job.state, key, debt, None)
-    if failed and result.status is Status.Completed:
-        return failed.result(job.spec.id)
+        failed = await runner.run(epilogs, Setting.of(owed, None))
+        context.ledger.drop(crun_key(spec.id))
+    return failed.result(context.job_id) if failed and result.status is Status.Completed else result
+
+
+def _scope(local: LocalJob, spec: StepSpec) -> Scope:
+    return local.scope.child(f"step_{spec.id}")
+
+
+def _owe(context: Context, key: str, hooks: HookList) -> Result | None:
+    """A step whose epilogs cannot be written down is refused."""
+    try:
+        context.ledger.put(key, hooks)
+    except Problem as problem:
+        context.observer.notice(str(problem))
+        return failure(Code.PREPARATION, str(problem))
+    return None
+
+
+async def _run(
+    local: LocalJob, context: Context, spec: StepSpec, streams: Streams, cancellation: Cancellation
+) -> Result:
+    refusal, scope = await local.job.admit(cancellation.ending), _scope(local, spec)
+    if cancellation.ending.done() and not local.job.failure:
+        return cancellation.judge(None)
+    if refusal:
+        return refusal
+    try:
+        scope.create()
+    except CgroupError as error:
+        spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
+    result = cancellation.judge(await Step(context, spec, scope, cancellation).run(streams))
+    context.left_behind(await scope.destroy())
     return result

@@ -13,12 +13,6 @@ def fill_closed_streams() -> None:
     os.close(fd)
 
 
-def cancel_signals() -> list[int]:
-    """HUP is not among them under nohup."""
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
-
-
 def _open_terminal() -> int | None:
     with suppress(OSError):
         return os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)

@@ -4,25 +4,22 @@ The order is the contract: join the cgroup, reset what was inherited, become the
 anything that the user named.
 """
 
-import _signal  # `signal` wraps each call in enum lookups, which cost more than the calls here
+import _signal
 import errno
 import fcntl
 import os
-import resource
 import termios
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from ..rules.outcome import NotStarted, Stage
-from ..rules.spec import User
-from ..rules.text import message
-from . import linux, marks
+from ..rules.spec import Inherited, User
+from . import inheritance, linux, marks
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-ALL_SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
-INHERITED_FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 REPORT_FD = 3
 
 
@@ -50,11 +47,11 @@ class Launch(NamedTuple):
     join: Sequence[str] = ()
     cpu_ids: Sequence[int] = ()
     mark: int = 0
-    umask: int = 0o022
+    inherited: Inherited = Inherited()
+    pass_fds: Mapping[int, int] = {}  # its descriptors from 4 up, and ours for each
     session: Session | int = Session.NEW  # a number is a process group to join, in our session
     preamble: Sequence[tuple[int, bytes]] = ()  # written to those descriptors before the exec
     search: bool = False  # look for argv[0] in PATH
-    explain: bool = False  # tell a failure to start on its stderr too
     detached: bool = False  # outlives us
     action: Callable[[], object] | None = None  # run in place of argv
 
@@ -80,7 +77,7 @@ class _Doing:
 def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
     """Run in the child, with all signals blocked. A failure to start is written to `report`."""
     try:
-        _arrange_descriptors(launch.streams, report, fd_bound)
+        _arrange_descriptors(launch, report, fd_bound)
         _enter(launch)
         _drop_privileges(launch, parent)
         _open_files(launch.streams)
@@ -89,7 +86,7 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
                 write_all(fd, data)
         with _Doing(Stage.CHDIR, launch.cwd):
             os.chdir(launch.cwd)
-        resource.setrlimit(resource.RLIMIT_NOFILE, INHERITED_FILE_LIMIT)
+        inheritance.apply(launch.inherited, pinned=bool(launch.cpu_ids))
         if launch.action:
             launch.action()
         elif launch.argv:
@@ -100,8 +97,6 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
         why: NotStarted = failed.args[0]
         subject = os.fsencode(why.subject)[:1000]
         os.write(REPORT_FD, b"%d,%b,%d,%b" % (os.getpid(), why.stage.encode(), why.errno, subject))
-        if launch.explain:
-            os.write(2, message(str(why)))
     finally:
         os._exit(126)
 
@@ -112,22 +107,21 @@ def write_all(fd: int, data: bytes) -> None:
         view = view[os.write(fd, view) :]
 
 
-def _arrange_descriptors(streams: Sequence[Stream], report: int, fd_bound: int) -> None:
-    # Everything else is closed now, not at exec: opening the user's files may block for ever.
-    null = os.open(os.devnull, os.O_RDWR)
-    sources = [stream if isinstance(stream, int) else null for stream in streams] + [report]
-    lifted = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, REPORT_FD + 1) for fd in sources]
-    for target, fd in enumerate(lifted):
+def _arrange_descriptors(launch: Launch, report: int, bound: int) -> None:
+    """Everything else is closed now, not at exec: opening the user's files may block for ever."""
+    wanted = {n: s for n, s in enumerate(launch.streams) if isinstance(s, int)}
+    wanted |= {REPORT_FD: report, **launch.pass_fds}
+    kept = sorted({-1, *wanted.values(), bound})
+    for below, above in pairwise(kept):  # first of all, since our parent may have had none to spare
+        if above > below + 1:
+            os.closerange(below + 1, above)
+    null, top = os.open(os.devnull, os.O_RDWR), max(wanted) + 1
+    sources = {0: null, 1: null, 2: null} | wanted
+    lifted = {target: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, top) for target, fd in sources.items()}
+    os.closerange(0, top)
+    for target, fd in lifted.items():
         os.dup2(fd, target, inheritable=target != REPORT_FD)
-    os.closerange(REPORT_FD + 1, max(fd_bound, max(lifted) + 1))
-
-
-def _write_file(path: str, data: bytes) -> None:
-    fd = os.open(path, os.O_WRONLY)
-    try:
-        os.write(fd, data)
-    finally:
-        os.close(fd)
+    os.closerange(top, max(bound, max(lifted.values()) + 1))
 
 
 def _enter(launch: Launch) -> None:
@@ -135,13 +129,12 @@ def _enter(launch: Launch) -> None:
         marks.wear(launch.mark)
     for path in launch.join:
         with _Doing(Stage.CGROUP, path):
-            _write_file(path, b"0")
+            linux.write_file(path, b"0")
     if launch.cpu_ids:
         with _Doing(Stage.AFFINITY, ",".join(map(str, launch.cpu_ids))):
             os.sched_setaffinity(0, launch.cpu_ids)
-    with suppress(OSError):  # lowering it takes a privilege, and then there is no immunity to shed
-        _write_file("/proc/self/oom_score_adj", b"0")
-    os.umask(launch.umask)
+    inheritance.shed_oom_score()
+    os.umask(launch.inherited.umask)
     with _Doing(Stage.TERMINAL):
         if isinstance(launch.session, Session):
             os.setsid()
@@ -175,11 +168,7 @@ def _drop_privileges(launch: Launch, parent: int) -> None:
         linux.set_parent_death_signal(_signal.SIGKILL)  # only now: setuid clears it
         if os.getppid() != parent:
             os._exit(126)
-    _signal.set_wakeup_fd(-1)
-    for number in ALL_SIGNALS:
-        if _signal.getsignal(number) != _signal.SIG_DFL:
-            _signal.signal(number, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    inheritance.shed()
 
 
 def _open_files(streams: Sequence[Stream]) -> None:

@@ -5,20 +5,24 @@ prctl(2) goes through python-prctl where that is installed, and through libc whe
 
 import ctypes
 import os
+import socket
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
-PF_FORKNOEXEC = 0x40
+PF_EXITING, PF_FORKNOEXEC = 0x4, 0x40
+PIDFD_OPEN = 434  # on every architecture
+LIBC = ctypes.CDLL(None, use_errno=True)
 RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "loongarch64": 134, "ppc64le": 173}
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "loongarch64": 279, "ppc64le": 360}
 MFD_CLOEXEC = 1
 
 
 def _through_libc(option: int) -> Callable[[int], None]:
-    call = ctypes.CDLL(None, use_errno=True).prctl
+    call = LIBC.prctl
     zero = ctypes.c_ulong(0)
 
     def prctl(value: int) -> None:
@@ -43,12 +47,32 @@ else:
 
 def memory_file(name: str) -> int:
     """memfd_create(2), which conda-forge's Python lacks, and so does glibc before 2.27."""
-    libc, arguments = ctypes.CDLL(None, use_errno=True), (os.fsencode(name), ctypes.c_long(MFD_CLOEXEC))
+    arguments = (os.fsencode(name), ctypes.c_long(MFD_CLOEXEC))
     number = MEMFD_CREATE.get(os.uname().machine)
-    fd: int = libc.syscall(ctypes.c_long(number), *arguments) if number else libc.memfd_create(*arguments)
+    fd: int = LIBC.syscall(ctypes.c_long(number), *arguments) if number else LIBC.memfd_create(*arguments)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def write_file(path: str, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, data)
+    finally:
+        os.close(fd)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """Readable once the process has exited. None if it has, or before Linux 5.3."""
+    fd = int(LIBC.syscall(ctypes.c_long(PIDFD_OPEN), ctypes.c_long(pid), ctypes.c_long(0)))
+    return None if fd < 0 else fd
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end."""
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 def own_status(name: bytes) -> bytes:
@@ -64,9 +88,7 @@ def reset_reserved_signals() -> None:
     if numbers and (call := RT_SIGACTION.get(os.uname().machine)):
         default = ctypes.create_string_buffer(64)
         for number in numbers:
-            ctypes.CDLL(None).syscall(
-                ctypes.c_long(call), ctypes.c_long(number), default, None, ctypes.c_long(8)
-            )
+            LIBC.syscall(ctypes.c_long(call), ctypes.c_long(number), default, None, ctypes.c_long(8))
 
 
 def stat_fields(pid: int | str) -> list[bytes]:
@@ -84,6 +106,13 @@ def is_before_exec(pid: int) -> bool:
     return fields[0] != b"Z" and bool(int(fields[6]) & PF_FORKNOEXEC)
 
 
+def is_stopped(pid: int) -> bool:
+    with suppress(OSError):
+        return stat_fields(pid)[0] in b"Tt"
+    return False
+
+
+@cache
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
@@ -95,7 +124,7 @@ def process_identity(pid: int) -> str:
         fields = stat_fields(pid)
     except OSError:
         return ""
-    return "" if fields[0] == b"Z" else f"{pid}/{int(fields[19])}/{boot_id()}"
+    return "" if int(fields[6]) & PF_EXITING else f"{pid}/{int(fields[19])}/{boot_id()}"
 
 
 def is_alive(identity: str) -> bool:
@@ -114,16 +143,6 @@ def set_title(title: str) -> None:
         start, end = map(int, stat_fields("self")[45:47])
         memory.seek(start)
         memory.write(title.encode()[: end - start - 1].ljust(end - start, b"\0"))
-
-
-def shield_from_oom_killer() -> list[str]:
-    """Returns a line for the log if it is refused. Children shed it again."""
-    try:
-        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"-1000")
-    except OSError as error:
-        return [f"cannot lower oom_score_adj: {error.strerror}"]
-    return []
 
 
 @cache

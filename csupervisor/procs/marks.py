@@ -2,8 +2,9 @@
 
 A mark is a number in the soft RLIMIT_LOCKS, a limit that Linux has not enforced since 2.4. It is inherited
 through fork, exec, setsid and a cleared environment, so it tells whose orphan a process is, and it cannot
-match a stranger that has reused a pid. From the top bit down it holds the supervisor's random family,
-whether the process belongs to the job, and a serial number.
+match a stranger that has reused a pid. From the top bit down it holds its owner's id, whether the process
+belongs to the job, and a serial number. Under a finite hard limit it is only the serial number, which tells
+our own descendants apart but is of no use to recovery.
 """
 
 import asyncio
@@ -14,29 +15,50 @@ from contextlib import suppress
 from functools import cache
 from itertools import count
 
+import psutil
+
+from ..rules.spec import Owner
 from ..rules.text import printable
-from .linux import stat_fields
+from .linux import boot_id, process_identity, stat_fields
 
 RLIMIT_LOCKS = 10
 _SERIAL_BITS = 24
 _IN_JOB = 1 << _SERIAL_BITS
-
-FAMILY = (int.from_bytes(os.urandom(5)) >> 3 | 1 << 36) << (_SERIAL_BITS + 1)
-_serials = count(1)
+_LOWEST_OWNER = 1 << 61
 
 
-def new_mark(*, in_job: bool) -> int:
-    _snapshot.cache_clear()
-    return FAMILY | (_IN_JOB if in_job else 0) | next(_serials) % _IN_JOB
+def new_owner() -> Owner:
+    random = int.from_bytes(os.urandom(5)) >> 4 << (_SERIAL_BITS + 1)
+    return Owner(_LOWEST_OWNER | random, process_identity(os.getpid()), boot_id())
 
 
-def is_in_job(mark: int, family: int) -> bool:
-    return mark >> _SERIAL_BITS == (family | _IN_JOB) >> _SERIAL_BITS
+class Marks:
+    def __init__(self, owner: int) -> None:
+        self.owner, self._serials = owner, count(1)
+        soft, hard = resource.getrlimit(RLIMIT_LOCKS)
+        self._small = None if hard < 0 or hard > 2 * _LOWEST_OWNER else range(1, soft)
+
+    def new(self, *, in_job: bool) -> int:
+        _snapshot.cache_clear()
+        serial = next(self._serials)
+        if self._small is None:
+            return self.owner | (_IN_JOB if in_job else 0) | serial % _IN_JOB
+        return self._small[-serial % len(self._small)] if self._small else 0
+
+    def is_unmarked(self, pid: int) -> bool:
+        """Whether a live process lacks our mark, as after `ulimit -x` or the PAM session of `su`."""
+        if (mark := _snapshot()[0].get(pid)) is None:
+            return False
+        ours = range(self.owner, self.owner + 2 * _IN_JOB) if self._small is None else self._small
+        return mark not in ours
+
+
+def is_in_job(mark: int, owner: int) -> bool:
+    return mark >> _SERIAL_BITS == (owner | _IN_JOB) >> _SERIAL_BITS
 
 
 def wear(mark: int) -> None:
-    with suppress(ValueError, OSError):  # a finite hard limit leaves only parentage to go by
-        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
 
 
 def worn_by(pid: int) -> int:
@@ -49,8 +71,6 @@ def worn_by(pid: int) -> int:
 @cache
 def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
     """Marks by pid, and pids by parent. One scan serves all who ask in the same turn of the loop."""
-    import psutil
-
     asyncio.get_running_loop().call_soon(_snapshot.cache_clear)
     worn: dict[int, int] = {}
     children: dict[int, list[int]] = {}
@@ -69,12 +89,6 @@ def children_of(pid: int) -> set[int]:
     return set(_snapshot()[1].get(pid, ()))
 
 
-def is_unmarked(pid: int) -> bool:
-    """Whether a live process has lost our mark, as through `ulimit -x` or the PAM session of `su`."""
-    mark = _snapshot()[0].get(pid)
-    return mark is not None and mark >> (_SERIAL_BITS + 1) != FAMILY >> (_SERIAL_BITS + 1)
-
-
 def _with_descendants(pids: Iterable[int]) -> set[int]:
     children, found, pending = _snapshot()[1], set(), list(pids)
     while pending:
@@ -84,33 +98,40 @@ def _with_descendants(pids: Iterable[int]) -> set[int]:
     return found
 
 
-def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), *, anywhere: bool = False) -> set[int]:
-    """`roots`, the live processes that have a wanted mark, and the descendants of both.
-
-    Anyone can copy a mark, so only our own descendants count unless `anywhere`.
-    """
-    marked = [pid for pid, mark in _snapshot()[0].items() if wanted(mark)]
-    if marked and not anywhere:
-        marked = list(_with_descendants([os.getpid()]).intersection(marked))
-    return _with_descendants([*roots, *marked])
+def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), session: int | None = None) -> set[int]:
+    """`roots`, our descendants that have a wanted mark or are in that session, and the descendants of both."""
+    worn, ours = _snapshot()[0], _with_descendants([os.getpid()]) - {os.getpid()}
+    found = [pid for pid in ours if wanted(worn[pid]) or (session and _session(pid) == session)]
+    return _with_descendants([*roots, *found])
 
 
-def among(pids: set[int], mark: int, roots: Iterable[int]) -> set[int]:
-    """As `find`, within a few known processes and so without a scan of the machine."""
+def find_anywhere(wanted: Callable[[int], bool]) -> set[int]:
+    """For recovery, to which a dead supervisor's processes are strangers."""
+    return _with_descendants(
+        pid for pid, mark in _snapshot()[0].items() if mark > _LOWEST_OWNER and wanted(mark)
+    )
+
+
+def _session(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getsid(pid)
+    return None
+
+
+def descendants_among(pids: set[int], roots: set[int]) -> set[int]:
+    """`roots` and their descendants, within a few known processes and so without a scan of the machine."""
     parents = {}
-    for pid in pids:
+    for pid in pids if roots else ():
         with suppress(OSError):
             parents[pid] = int(stat_fields(pid)[1])
-    found = {*roots, *(pid for pid in pids if worn_by(pid) == mark)}
+    found = set(roots)
     while more := {pid for pid, parent in parents.items() if parent in found} - found:
         found |= more
-    return found & pids
+    return found
 
 
 def describe(pids: Iterable[int], most: int = 5) -> str:
     """Pid, command and state of processes that would not die."""
-    import psutil
-
     ordered, named = sorted(pids), []
     for pid in ordered[:most]:
         try:

@@ -1,4 +1,4 @@
-"""Waiting without blocking the event loop. What could block, or must be done as the user, goes to a child."""
+"""What could block, or must be done as the user, goes to a child."""
 
 import asyncio
 import fcntl
@@ -8,26 +8,19 @@ from typing import Any
 
 from ..rules.outcome import OK
 from .capture import Capture
+from .ending import send
 from .launch import Launch, write_all
-from .reaper import Reaper, send
+from .reaper import Reaper
+from .waiting import Backoff, first
 
 
-async def first(*futures: asyncio.Future[Any] | None, timeout: float | None = None) -> None:
-    """Wait for any one of them, cancelling none."""
-    await asyncio.wait(filter(None, futures), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-
-
-async def readable(fd: int, cancel: asyncio.Future[Any] | None = None) -> None:
-    loop = asyncio.get_running_loop()
-    ready = loop.create_future()
-    loop.add_reader(fd, lambda: None if ready.done() else ready.set_result(None))
-    try:
-        await first(ready, cancel)
-    finally:
-        loop.remove_reader(fd)
-
-
-async def call(reaper: Reaper, function: Callable[[], bytes], launch: Launch, timeout: float) -> bytes:
+async def call(
+    reaper: Reaper,
+    function: Callable[[], bytes],
+    launch: Launch,
+    timeout: float,
+    cancel: asyncio.Future[Any] | None = None,
+) -> bytes:
     """What `function` returns in a child made as `launch` says. OSError tells why there is no answer."""
 
     def action() -> None:
@@ -40,7 +33,8 @@ async def call(reaper: Reaper, function: Callable[[], bytes], launch: Launch, ti
     capture = Capture(reaper, launch._replace(action=action), keep=1 << 20)
     child = capture.child
     try:
-        await first(child.ended, timeout=timeout)
+        await first(child.ended, cancel, timeout=timeout)
+        reaper.reap()  # it may be we who were stopped
     finally:
         send(child.live, signal.SIGKILL)
         capture.finish()
@@ -48,23 +42,35 @@ async def call(reaper: Reaper, function: Callable[[], bytes], launch: Launch, ti
         raise OSError(f"no answer in {timeout:g} s")
     if child.ended.result() != OK:
         raise OSError(capture.error_tail.decode(errors="replace") or str(child.ended.result()))
-    return bytes(capture.stdout)
+    return capture.stdout()
+
+
+async def block(
+    reaper: Reaper, fd: int, wait: Callable[[int], object], cancel: asyncio.Future[Any] | None = None
+) -> None:
+    """Until `wait` returns, in a child that shares the open file. It returns early if there is no child."""
+    child = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0)))
+    try:
+        await first(child.ended, cancel)
+    finally:
+        send(child.live, signal.SIGKILL)
+
+
+def try_lock(fd: int, mode: int) -> bool:
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 async def lock(reaper: Reaper, fd: int, mode: int, cancel: asyncio.Future[Any] | None = None) -> bool:
     """flock(2) without blocking or polling. False if cancelled; the lock lasts until `fd` is closed."""
-    while not (cancel and cancel.done()):
-        try:
-            fcntl.flock(fd, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            # The lock belongs to the open file, which the child shares, so we keep what it waited for.
-            child = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: fcntl.flock(0, mode)))
-            try:
-                await first(child.ended, cancel)
-            finally:
-                send(child.live, signal.SIGKILL)
-            if child.ended.done() and child.ended.result() != OK:
-                await asyncio.sleep(0.1)  # it could not be forked, or was killed
-        else:
+    async for _ in Backoff():
+        if cancel and cancel.done():
+            break
+        if try_lock(fd, mode):
             return True
+        # The lock belongs to the open file, so we keep what the child waited for.
+        await block(reaper, fd, lambda shared: fcntl.flock(shared, mode), cancel)
     return False

@@ -6,6 +6,7 @@ a status from it or lose one to it.
 
 import _signal
 import asyncio
+import errno
 import os
 import resource
 import signal
@@ -13,11 +14,14 @@ import socket
 from contextlib import suppress
 
 from ..rules.outcome import Exited, NotStarted, Outcome, Signalled, Stage
+from ..rules.spec import User
 from . import linux, marks
-from .launch import ALL_SIGNALS, Launch, become
+from .inheritance import ALL_SIGNALS
+from .launch import Launch, become
 from .signals import Signals
 
 FDS_PER_HOOK = 2
+OWN_FDS = 16  # kept free, so that we can always hear a cancel and act on it
 _STAGES = {stage.encode(): stage for stage in Stage}
 
 
@@ -31,23 +35,15 @@ class Child:
         """Its pid while that is still ours to signal."""
         return set() if self.ended.done() else {self.pid}
 
-    async def wait(self) -> Outcome:
-        return await asyncio.shield(self.ended)
-
-
-def send(pids: set[int], *numbers: int) -> None:
-    for number in numbers:
-        for pid in sorted(pids):  # parents first, or a shell reports its child's death as "Terminated"
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
-
 
 class Reaper:
-    def __init__(self) -> None:
+    def __init__(self, owner: int) -> None:
+        self.marks = marks.Marks(owner)
         linux.set_subreaper(1)
         linux.reset_reserved_signals()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        self._fd_limit, self._turns = limit, asyncio.Lock()
         # Hooks wait their turn rather than run us out of descriptors.
         self.hook_slots = asyncio.Semaphore(max(1, (limit - 32) // (2 * FDS_PER_HOOK)))
         self._children: dict[int, Child] = {}
@@ -60,7 +56,24 @@ class Reaper:
         os.set_blocking(self._reports, False)
         asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
         self.signals = Signals()
-        self.signals.handle(signal.SIGCHLD, self._reap)
+        self.signals.handle(signal.SIGCHLD, lambda _: self.reap())
+
+    async def turn(self) -> None:
+        """Await this before a piece of work that every task of a wide step has at once, so that calls get through."""
+        async with self._turns:
+            await asyncio.sleep(0)
+
+    def pipe(self, user: User | None, *, leaving: int = 0) -> tuple[int, int]:
+        """A pipe for a child, if that is `leaving` so many descriptors for others."""
+        ends = os.pipe()
+        if max(ends) >= self._fd_limit - OWN_FDS - leaving:
+            for end in ends:
+                os.close(end)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if user and user.uid != os.geteuid():  # /dev/stdout is opened anew, with a check of the pipe's owner
+            with suppress(OSError):
+                os.fchown(ends[0], user.uid, user.gid)
+        return ends
 
     def spawn(self, launch: Launch) -> Child:
         """Start a process. This never raises or waits: failing to start is one of the outcomes."""
@@ -94,7 +107,7 @@ class Reaper:
                 pid, stage, code, subject = os.read(self._reports, 4096).split(b",", 3)
                 self._failures[int(pid)] = NotStarted(_STAGES[stage], os.fsdecode(subject), int(code))
 
-    def _reap(self, _: int) -> None:
+    def reap(self) -> None:
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])

@@ -10,6 +10,12 @@ import signal
 from collections.abc import Callable
 
 
+def cancel_signals() -> list[int]:
+    """HUP is not among them under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *hangup]
+
+
 class Signals:
     def __init__(self) -> None:
         self._callbacks: dict[int, Callable[[int], None]] = {}

@@ -57,3 +57,14 @@ def parse_directives(output: bytes, *, cut: bool = False) -> Directives:
 
 def changed(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
     return {name: value for name, value in {**env, **changes}.items() if value is not None}
+
+
+def pack(changes: Changes) -> bytes:
+    """No longer than the lines that made them. Packed changes may be joined."""
+    entries = (name if value is None else f"{name}={value}" for name, value in changes.items())
+    return os.fsencode("".join(f"{entry}\0" for entry in entries))
+
+
+def unpack(data: bytes) -> Changes:
+    entries = (entry.partition("=") for entry in os.fsdecode(data).split("\0")[:-1])
+    return {name: value if equals else None for name, equals, value in entries if name}

@@ -8,6 +8,7 @@ from cgroup import Usage
 from .directives import changed
 from .hooks import TRAITS, Hook
 from .spec import Job, StepSpec, User
+from .text import duration
 
 MAX_TOLD_BYTES = 100_000
 UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
@@ -22,8 +23,8 @@ def step_env(
     total: int,
 ) -> dict[str, str]:
     """What all of a step's tasks share. Ours win, or a step would pass on those of the script that began it."""
-    minutes, seconds = divmod(int(UNLIMITED_SECONDS if time_limit is None else time_limit), 60)
-    env = {**submitted, **job.env, "CRANE_TIMELIMIT": f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"}
+    limit = duration(UNLIMITED_SECONDS if time_limit is None else time_limit)
+    env = {**submitted, **job.env, "CRANE_TIMELIMIT": limit}
     if tasks:
         env["CRANE_STEP_ID"] = str(step_id)
     if job.slurm_names:
@@ -76,6 +77,11 @@ def task_hook_env(
 def node_hook_env(job: Job, hook: Hook, account: User) -> dict[str, str]:
     """For node and controller hooks: no PATH, and nothing that the submitter chose."""
     return changed({"HOME": account.home, "USER": account.name}, _fit_for_exec(job.env) | _told(job, hook))
+
+
+def outside_job(env: Mapping[str, str]) -> dict[str, str]:
+    """Devices are numbered from 0 within a job, so outside it those numbers would name another job's."""
+    return {name: value for name, value in env.items() if not name.endswith("_VISIBLE_DEVICES")}
 
 
 def epilog_facts(prolog_ran: bool, exit_status: int | None, usage: Usage) -> dict[str, str]:

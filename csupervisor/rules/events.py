@@ -15,8 +15,8 @@ class Activity:
         self.hook, self.script, self.user, self.step, self.task = hook, script, user, step, task
         self.started = time.time()
         self._clock = time.monotonic()
-        self.mark = 0  # see procs.marks
-        self.pids: tuple[int, ...] = ()  # of a hook's own process, once it has one
+        self.from_user = False  # the script was named on a command line
+        self.over_limits = False  # the job's limits account for its failure
         self.seconds: float | None = None
         self.verdict = "running"
         self.failed = False
@@ -24,9 +24,9 @@ class Activity:
         self.output: list[str] = []  # the last lines of both streams
         self.errors: list[str] = []  # the last lines of stderr
 
-    def end(self, verdict: str, *, failed: bool) -> None:
+    def end(self, verdict: object, *, failed: bool) -> None:
         self.seconds = time.monotonic() - self._clock
-        self.verdict, self.failed = verdict, failed
+        self.verdict, self.failed = printable(str(verdict)), failed
 
     @property
     def title(self) -> str:
@@ -34,13 +34,16 @@ class Activity:
             return "command" if self.task is None else f"task {self.task}"
         return f"{self.hook} {printable(self.script)}" + ("" if self.task is None else f" (task {self.task})")
 
+    def _verdict_and_cause(self) -> str:
+        return self.verdict + ": it did not fit in the job's limits" * self.over_limits
+
     def summary(self) -> str:
-        return f"{self.title}: {self.verdict}" + (f"; {self.effect}" if self.effect else "")
+        return f"{self.title}: {self._verdict_and_cause()}" + (f"; {self.effect}" if self.effect else "")
 
     def reason(self, job_id: int) -> str:
         """Why a node was drained, or a job failed."""
         last_words = f": {self.errors[-1][:200]}" if self.errors else ""
-        return f"{self.hook} {printable(self.script)} failed for job {job_id}: {self.verdict}{last_words}"
+        return f"{self.hook} {printable(self.script)} failed for job {job_id}: {self._verdict_and_cause()}{last_words}"
 
 
 class Observer:

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
@@ -21,57 +22,59 @@ class Stage(StrEnum):
     EXEC = "execute"
 
 
-class _Value:
-    """What a dataclass would give. Making four of those costs a step 3 ms, and tuples of two kinds can be equal."""
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
-
-
-class Exited(_Value):
-    def __init__(self, status: int) -> None:
-        self.status = status
+@dataclass(frozen=True)
+class Exited:
+    status: int
 
     def __str__(self) -> str:
         return f"exited {self.status}" if self.status else "ok"
 
 
-class Signalled(_Value):
-    def __init__(self, number: int) -> None:
-        self.number = number
+@dataclass(frozen=True)
+class Signalled:
+    number: int
 
     def __str__(self) -> str:
-        try:
-            return f"killed by {signal.Signals(self.number).name}"
-        except ValueError:
-            return f"killed by signal {self.number}"
+        return f"killed by {signal_name(self.number)}"
 
 
-class Stopped(_Value):
-    """We ended a hook, whatever it then exited with: for its timeout or, with none, for a cancel."""
+@dataclass(frozen=True)
+class TimedOut:
+    """We ended a hook, whatever it then exited with."""
 
-    def __init__(self, timeout: float | None = None) -> None:
-        self.timeout = timeout
+    seconds: float
 
     def __str__(self) -> str:
-        return "cancelled" if self.timeout is None else f"timed out after {self.timeout:g} s"
+        return f"timed out after {self.seconds:g} s"
 
 
-class NotStarted(_Value):
-    def __init__(self, stage: Stage, subject: str, errno: int) -> None:
-        self.stage, self.subject, self.errno = stage, subject, errno
+@dataclass(frozen=True)
+class Cancelled:
+    def __str__(self) -> str:
+        return "cancelled"
+
+
+@dataclass(frozen=True)
+class NotStarted:
+    stage: Stage
+    subject: str
+    errno: int
 
     def __str__(self) -> str:
         action = f"{self.stage} {self.subject}".rstrip()
         return f"not started: cannot {action}: {os.strerror(self.errno)}"
 
 
-Outcome = Exited | Signalled | Stopped | NotStarted
+Outcome = Exited | Signalled | TimedOut | Cancelled | NotStarted
 OK = Exited(0)
-CANCELLED = Stopped()
+CANCELLED = Cancelled()
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 class Status(IntEnum):
@@ -124,6 +127,14 @@ def failure(code: Code, reason: str) -> Result:
     return Result(Status.Failed, code, EXIT_FAILURE, reason)
 
 
+class Refusal(Exception):
+    """A step cannot start, and ends with this result."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.reason)
+        self.result = result
+
+
 def natural(outcome: Outcome, *, out_of_memory: bool = False) -> Result:
     """The result of a task's process, when nothing of ours ended it."""
     if outcome == OK:
@@ -153,9 +164,16 @@ class Ending(NamedTuple):
     signal: int
     grace: float
     reason: str
+    figure: str = ""  # for the job's user, after the reason
+    result: Result | None = None  # of every task, whatever it ends with
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.figure})" if self.figure else self.reason
 
     def judge(self, own: Result | None) -> Result:
         """The result of a task that this ended. `own` is None if it never had a process."""
+        if self.result:
+            return self.result
         if self.status is Status.ExceedTimeLimit:
             return Result(self.status, Code.TIME_LIMIT, EXIT_TIME_LIMIT, self.reason)
         if self.status is Status.Deadline:

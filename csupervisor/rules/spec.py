@@ -22,6 +22,21 @@ class User(NamedTuple):
     shell: str = "/bin/sh"
 
 
+class Rlimit(NamedTuple):
+    resource: int
+    soft: int
+    hard: int
+
+
+class Inherited(NamedTuple):
+    """What the site or the caller set for its tasks and hooks; see `procs.inheritance`."""
+
+    umask: int = 0o022
+    limits: tuple[Rlimit, ...] = ()
+    cpus: tuple[int, ...] = ()
+    nice: int | None = None
+
+
 class Owner(NamedTuple):
     """A supervising process, as the owner of ledgers, records and marks."""
 
@@ -62,14 +77,15 @@ class StepSpec(NamedTuple):
     limits: Limits = Limits()
     prologs: tuple[Script, ...] = ()
     epilogs: tuple[Script, ...] = ()
+    job_memory: int = 0  # the limit of a step that has none of its own
     max_output: int = DEFAULT_MAX_OUTPUT
-    umask: int = 0o022
     stop_signal: int = 15  # the first signal of a time limit
     time_limit: float | None = None  # seconds from the launch
     deadline: float | None = None  # seconds since the epoch
     warnings: tuple[Warn, ...] = ()
     host: str = ""
     node_index: int = 0
+    suspendable: bool = False  # while it is frozen, the end of its time waits
     refusal: Result | None = None  # run nothing, and tell the user why
 
 

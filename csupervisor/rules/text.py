@@ -1,7 +1,5 @@
 """Making names and hook output safe to put in a log, a reason or a terminal."""
 
-import os
-
 
 def printable(value: str | bytes, limit: int = 2000) -> str:
     """One line of valid UTF-8, with control characters and undecodable bytes as escapes."""
@@ -26,7 +24,12 @@ def lines(output: bytes, limit: int = 2000) -> list[str]:
 
 def message(text: str) -> bytes:
     """A line of our own, for a task's stderr."""
-    return os.fsencode(f"csupervisor: {printable(text)}\n")
+    return f"csupervisor: {printable(text)}\n".encode()
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
 
 
 def size(count: int) -> str:

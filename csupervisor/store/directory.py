@@ -84,25 +84,43 @@ class Directory:
             self.remove(draft)
             raise self._problem("write", name, error) from error
 
-    def read(self, name: str, kind: type[T]) -> T | None:
-        """None if there is no such file. A damaged one is a Problem, and is left as it is."""
-        path = f"{self.path}/{name}"
+    def append(self, name: str, header: bytes, data: bytes) -> None:
+        """A new file begins with `header`."""
+        try:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+            with open(os.open(name, flags, 0o600, dir_fd=self.fd), "ab") as file:
+                file.write(data if file.tell() else header + data)
+        except OSError as error:
+            raise self._problem("write", name, error) from error
+
+    def read_bytes(self, name: str) -> bytes | None:
+        """None if there is no such file."""
         try:
             with open(
                 os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.fd), "rb"
             ) as file:
                 if os.fstat(file.fileno()).st_uid != os.geteuid():
-                    raise Problem(f"{path} belongs to another user and is not trusted; move it away")
-                data = json.loads(file.read())
+                    raise Problem(
+                        f"{self.path}/{name} belongs to another user and is not trusted; move it away"
+                    )
+                return file.read()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._problem("read", name, error) from error
+
+    def read(self, name: str, kind: type[T]) -> T | None:
+        """None if there is no such file. A damaged one is a Problem, and is left as it is."""
+        path = f"{self.path}/{name}"
+        if (content := self.read_bytes(name)) is None:
+            return None
+        try:
+            data = json.loads(content)
             version = data.get("format") if isinstance(data, dict) else None
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format version")
             if version > FORMAT:
                 raise Problem(f"{path} has format {version}, which needs a newer csupervisor")
             return schema.load(kind, data)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise self._problem("read", name, error) from error
         except (ValueError, RecursionError) as error:
             raise Problem(f"{path} is damaged ({error}); it is kept: mend it or move it away") from error

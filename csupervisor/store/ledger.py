@@ -1,8 +1,8 @@
 """What a supervisor would leave undone if it were killed now.
 
-Each supervisor owns the files `owed/<job>-<family>.<key>.json`, and holds a lock on the byte of `owed.lock`
-that its family numbers. The kernel drops that lock when the process dies and no child inherits it, so
-whoever can take it knows that the owner is dead and that nobody else is settling its debts.
+Each supervisor owns the files `owed/<job>-<owner>.<key>.json`, and holds a lock on the byte of `owed.lock`
+that its id numbers. The lock proves that it lives, and keeps two from recovering it at once. A free lock
+proves nothing, since the file may have been removed or copied: only the process itself says that it is dead.
 """
 
 import fcntl
@@ -10,19 +10,25 @@ import os
 import re
 import struct
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from ..procs import marks
+import cgroup
+from cgroup import Cgroup
+from cgroup.bpf import Device
+
 from ..rules.errors import Problem
-from ..rules.events import Activity, Observer
+from ..rules.events import Observer
 from ..rules.hooks import Script
 from ..rules.spec import Job, User
-from .directory import Directory
+from . import records
+from .directory import FORMAT
+from .state import State
 
 T = TypeVar("T")
 HEAD, RUNNING = "job", "running"
+EXPORTS_HEADER = b"format %d\0" % FORMAT
 
 
 class Leftover(NamedTuple):
@@ -30,26 +36,37 @@ class Leftover(NamedTuple):
 
     path: str
     modified_ns: int
+    touchable: bool = False  # by its user, so that its time says nothing
 
 
 class Head(NamedTuple):
     job: Job
     boot: str
-    families: tuple[int, ...]  # of marks: the owner's, and of those who have tried to settle for it
+    families: tuple[int, ...]  # owners' ids: its own, and of those who have tried to recover it
     under_craned: bool
-    cgroup: dict[str, str]
+    cgroup: dict[str, str]  # the job's; under craned, the step's
     inodes: tuple[int, ...] = ()  # of the cgroup; empty until it has been made
     record: str = ""
     files: tuple[Leftover, ...] = ()
     vacated: bool = False  # see procs.base
+    process: str = ""  # the owner's
+    step: int = 0  # 0 if it owns the job
+    node: str = ""  # the cluster's name for this one
+    annexes: dict[str, str] | None = None  # these two are for procs.outside
+    denied: tuple[Device, ...] = ()
+
+    @property
+    def base(self) -> Cgroup | None:
+        """The cgroup beneath which its owner made `crane`, if it was not craned that did."""
+        return None if self.under_craned or not self.cgroup else cgroup.reopen(self.cgroup).parent.parent
 
 
 class Running(NamedTuple):
-    marks: tuple[int, ...]  # of hooks outside tasks
+    marks: tuple[int, ...]  # of hooks and commands outside tasks
 
 
-class Debt(NamedTuple):
-    """A list of epilogs, with all that is needed to run it."""
+class HookList(NamedTuple):
+    """A hook's scripts, with all that is needed to run them."""
 
     scripts: tuple[Script, ...]
     env: Mapping[str, str]
@@ -59,29 +76,44 @@ class Debt(NamedTuple):
     cgroup: dict[str, str] | None = None  # to run in; for a step, the parent of its tasks'
     serial: bool = False
     step_id: int | None = None
+    holds_node: bool = False  # the next job's Prolog waits for it
 
 
-class TaskDebt(NamedTuple):
-    """One task's share of its step's Debt."""
+class OwedTask(NamedTuple):
+    """A task that is owed its step's epilogs. What its prologs export is in a file beside it."""
 
     task_id: int
     changes: dict[str, str | None]
 
 
-class Ledger(Observer):
-    def __init__(self, owed: Directory | None, job_id: int, family: int, log: Observer) -> None:
-        """With no directory nothing is stored."""
-        self._owed, self._log = owed, log
-        self.job_id, self.family = job_id, family
-        self._prefix = f"{job_id}-{family:x}."
+def step_key(step_id: int) -> str:
+    return f"step-{step_id}"
+
+
+def task_key(step_id: int, task_id: int) -> str:
+    return f"task-{step_id}-{task_id}"
+
+
+def crun_key(step_id: int) -> str:
+    return f"crun-{step_id}"
+
+
+class Ledger:
+    def __init__(self, state: State | None, job_id: int, owner: int, log: Observer) -> None:
+        """With no state directory nothing is stored."""
+        self.state, self._owed, self._log = state, state and state.child("owed"), log
+        self.job_id, self.owner = job_id, owner
+        self.unreadable: dict[str, Problem] = {}
+        self._prefix = f"{job_id}-{owner:x}."
         self._running: set[int] = set()
         self._complained = False
 
     @classmethod
-    def begin(cls, state: Directory, job_id: int, log: Observer) -> "Ledger":
-        if not _try_lock(state, marks.FAMILY):
+    def begin(cls, state: State, job_id: int, log: Observer) -> "Ledger":
+        ledger = cls(state, job_id, state.owner.id, log)
+        if not ledger._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
             raise Problem(f"cannot lock {state.path}/owed.lock; the file system must support locks")
-        return cls(state.child("owed"), job_id, marks.FAMILY, log)
+        return ledger
 
     def put(self, key: str, value: NamedTuple, *, durable: bool = False) -> None:
         if self._owed:
@@ -92,93 +124,142 @@ class Ledger(Observer):
         try:
             self.put(key, value, durable=durable)
         except Problem as problem:
-            if not self._complained:
-                self._log.notice(f"{problem}; if this process is killed, epilogs may not be run")
-            self._complained = True
+            self._complain(problem)
+
+    def _complain(self, problem: Problem) -> None:
+        if not self._complained:
+            self._log.notice(f"{problem}; if this process is killed, epilogs may not be run")
+        self._complained = True
+
+    def add_exports(self, key: str, packed: bytes) -> None:
+        """Kept as bytes: JSON would let a user's output take six times its size."""
+        try:
+            if self._owed:
+                self._owed.append(f"{self._prefix}{key}.exports", EXPORTS_HEADER, packed)
+        except Problem as problem:
+            self._complain(problem)
+
+    def exports(self, key: str) -> bytes:
+        data = self._owed.read_bytes(f"{self._prefix}{key}.exports") if self._owed else None
+        return (data or b"").removeprefix(EXPORTS_HEADER)
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        return self._owed.read(f"{self._prefix}{key}.json", kind) if self._owed else None
+        """None if it is absent, or has been noted as `unreadable`."""
+        try:
+            return self._owed.read(f"{self._prefix}{key}.json", kind) if self._owed else None
+        except Problem as problem:
+            self.unreadable[key] = problem
+            return None
+
+    def head(self) -> Head | None:
+        """With the fields that the first release did not store worked out from those that it did."""
+        head = self.get(HEAD, Head)
+        if not head or head.process or not self.state:
+            return head
+        step = re.search(r"/step_([0-9]+)$", next(iter(head.cgroup.values()), ""))
+        return head._replace(
+            process=records.writer_of(self.state, head.record) or "unknown",
+            step=int(step[1]) if step else 0,
+            files=tuple(file._replace(touchable=file.path.endswith(".sh")) for file in head.files),
+        )
 
     def drop(self, key: str) -> None:
-        if self._owed:
-            self._owed.remove(f"{self._prefix}{key}.json")
+        self.unreadable.pop(key, None)
+        for suffix in ("json", "exports"):
+            if self._owed:
+                self._owed.remove(f"{self._prefix}{key}.{suffix}")
 
     def _files(self) -> list[str]:
         return [name for name in self._owed.names() if name.startswith(self._prefix)] if self._owed else []
 
-    def entries(self, start: str = "") -> list[str]:
-        keys = [name[len(self._prefix) : -len(".json")] for name in self._files() if name.endswith(".json")]
-        return [key for key in keys if key.startswith(start)]
+    def keys_like(self, pattern: str) -> list[re.Match[str]]:
+        matches = (re.fullmatch(rf"[^.]*\.({pattern})\.json", name) for name in self._files())
+        return list(filter(None, matches))
 
-    def close(self) -> None:
-        """Nothing more is owed. The head goes last, since without it the rest cannot be read."""
-        if self._owed:
-            for name in sorted(self._files(), key=lambda name: name == f"{self._prefix}{HEAD}.json"):
-                self._owed.remove(name)
-
-    def began(self, activity: Activity) -> None:
-        if activity.task is None:
-            self._running.add(activity.mark)
-            self.try_put(RUNNING, Running(tuple(self._running)))
-
-    def ended(self, activity: Activity) -> None:
-        if activity.task is None:
-            self._running.discard(activity.mark)
+    @contextmanager
+    def running(self, mark: int) -> Iterator[None]:
+        """Note a hook or command that no cgroup of the job may hold."""
+        if not mark:
+            yield
+            return
+        self._running.add(mark)
+        self.try_put(RUNNING, Running(tuple(self._running)))
+        try:
+            yield
+        finally:
+            self._running.discard(mark)
             if self._running:
                 self.try_put(RUNNING, Running(tuple(self._running)))
             else:
                 self.drop(RUNNING)
 
+    def close(self) -> None:
+        """Nothing more is owed, but for what could not be read. The head goes last: the rest needs it."""
+        if self._owed and not self.unreadable:
+            for name in sorted(self._files(), key=lambda name: name == f"{self._prefix}{HEAD}.json"):
+                self._owed.remove(name)
+        self.unlock()
+
+    def _lock(self, how: int) -> bool:
+        with suppress(OSError):
+            if self.state:
+                fcntl.lockf(lock_file(self.state), how, 1, self.owner)
+                return True
+        return False
+
+    def unlock(self) -> None:
+        self._lock(fcntl.LOCK_UN)
+
+    def take_over(self) -> bool:
+        """True if its owner is dead. It is then ours alone until `close` or `unlock`."""
+        if not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            return False
+        if alive := self._owner_is_alive():
+            self.unlock()
+        return not alive
+
+    def _owner_is_alive(self) -> bool:
+        return bool(self.state and (head := self.head()) and self.state.is_alive(head.process))
+
+    def is_live(self) -> bool:
+        """Whether its owner lives, or another process is recovering it."""
+        if not self.state:
+            return False
+        # Taking the lock to find out would put off a recovery.
+        query = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, self.owner, 1, 0)
+        held = struct.unpack("hhqqi", fcntl.fcntl(lock_file(self.state), fcntl.F_GETLK, query))[0]
+        return held != fcntl.F_UNLCK or self._owner_is_alive()
+
 
 @cache
-def _lock_file(state: Directory) -> int:
+def lock_file(state: State) -> int:
     return state.open_lock("owed.lock")  # never closed: that would drop every lock that we hold on it
 
 
-def _try_lock(state: Directory, family: int) -> bool:
-    try:
-        fcntl.lockf(_lock_file(state), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, family)
-    except OSError:
-        return False
-    return True
+def others(state: State, log: Observer, only_job: int | None = None) -> list[Ledger]:
+    """Every ledger but our own, live or not."""
+    matches = (re.match(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})\.", name) for name in state.child("owed").names())
+    found = sorted({(int(match[1]), int(match[2], 16)) for match in matches if match})
+    return [
+        Ledger(state, job_id, owner, log)
+        for job_id, owner in found
+        if owner != state.owner.id and only_job in (None, job_id)
+    ]
 
 
-def owners(owed: Directory) -> list[tuple[int, int]]:
-    """The job id and family of each ledger, live or not."""
-    matches = (re.match(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})\.", name) for name in owed.names())
-    return sorted({(int(match[1]), int(match[2], 16)) for match in matches if match})
-
-
-def _held(state: Directory, family: int) -> bool:
-    """Whether another process has the lock. Taking it to find out would put off a recovery."""
-    query = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, family, 1, 0)
-    return bool(
-        struct.unpack("hhqqi", fcntl.fcntl(_lock_file(state), fcntl.F_GETLK, query))[0] != fcntl.F_UNLCK
-    )
-
-
-def census(state: Directory) -> tuple[set[int], set[int]]:
+def census(state: State) -> tuple[set[int], set[int]]:
     """The jobs that have a live supervisor other than us, and those that have a dead one."""
     live: set[int] = set()
     dead: set[int] = set()
-    for job_id, family in owners(state.child("owed")):
-        if family != marks.FAMILY:
-            (live if _held(state, family) else dead).add(job_id)
+    for ledger in others(state, Observer()):
+        if ledger.is_live():
+            live.add(ledger.job_id)
+        elif ledger.keys_like(".*"):  # or it finished as we looked
+            dead.add(ledger.job_id)
     return live, dead
 
 
-def abandoned(state: Directory, log: Observer, only_job: int | None = None) -> Iterator[Ledger]:
-    """The ledgers of dead supervisors. Each is ours alone until the next is asked for."""
-    owed = state.child("owed")
-    for job_id, family in owners(owed):
-        if family != marks.FAMILY and only_job in (None, job_id) and _try_lock(state, family):
-            try:
-                yield Ledger(owed, job_id, family, log)
-            finally:
-                fcntl.lockf(_lock_file(state), fcntl.LOCK_UN, 1, family)
-
-
-def leftover(path: str) -> tuple[Leftover, ...]:
+def leftover(path: str, *, touchable: bool = False) -> tuple[Leftover, ...]:
     with suppress(OSError):
-        return (Leftover(path, os.lstat(path).st_mtime_ns),)
+        return (Leftover(path, os.lstat(path).st_mtime_ns, touchable),)
     return ()

@@ -3,8 +3,8 @@
 from contextlib import AsyncExitStack
 
 from ...engine.context import Context
-from ...engine.stop import Stop
 from ...engine.streams import Streams
+from ...procs.ending import EndRequest
 from ...rules.errors import Problem
 from ...rules.outcome import Code, Result, failure
 from ...rules.spec import StepSpec
@@ -15,10 +15,11 @@ from .inbox import Inbox
 from .link import Link
 from .outbox import Outbox, Type
 from .tasks import ForwardedStreams
+from .x11 import set_up
 
 
 async def attach(
-    stack: AsyncExitStack, context: Context, spec: StepSpec, io: Io, node: NodeSettings, stop: Stop
+    stack: AsyncExitStack, context: Context, spec: StepSpec, io: Io, node: NodeSettings, request: EndRequest
 ) -> tuple[Link, Streams, dict[str, str], Result | None]:
     """Returns variables for the tasks too, and why the step cannot run. Leaving `stack` flushes and closes."""
     outbox = Outbox()
@@ -31,16 +32,16 @@ async def attach(
     env: dict[str, str] = {}
     refusal = None
     try:
-        streams = ForwardedStreams(spec, io, outbox, inbox)
+        streams = ForwardedStreams(context.reaper, spec, io, outbox, inbox)
     except Problem as problem:
         refusal = failure(Code.PREPARATION, str(problem))
-        streams = ForwardedStreams(spec, io._replace(input="", output="", error=""), outbox, inbox)
-    link = Link(context, spec, io, node, stop, outbox, inbox)
+        streams = ForwardedStreams(
+            context.reaper, spec, io._replace(input="", output="", error=""), outbox, inbox
+        )
+    link = Link(context, spec, io, node, request, outbox, inbox)
     stack.push_async_callback(link.close)
     stack.push_async_callback(streams.flushed)
     if io.x11 and not (spec.refusal or refusal):
-        from .x11 import set_up
-
         try:
             env = await set_up(stack, context.reaper, spec.job.user, io.x11, outbox, inbox)
         except (OSError, ValueError) as error:

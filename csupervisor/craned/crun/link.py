@@ -14,8 +14,8 @@ from grpclib.client import Stream
 from grpclib.const import Cardinality
 
 from ...engine.context import Context
-from ...engine.stop import Stop
-from ...procs.offload import first
+from ...procs.ending import EndRequest
+from ...procs.waiting import Backoff, first
 from ...rules.hooks import GRACE_SECONDS
 from ...rules.outcome import Ending, Status
 from ...rules.spec import StepSpec
@@ -46,6 +46,10 @@ class Reply(IntEnum):
     X11_DATA = 3
 
 
+def _attempts() -> Backoff:
+    return Backoff(retry_seconds(), shortest=0.25, longest=LONGEST_PAUSE_SECONDS)
+
+
 class Link:
     def __init__(
         self,
@@ -53,12 +57,12 @@ class Link:
         spec: StepSpec,
         io: Io,
         node: NodeSettings,
-        stop: Stop,
+        request: EndRequest,
         outbox: Outbox,
         inbox: Inbox,
     ) -> None:
         self._context, self._spec, self._io, self._node = context, spec, io, node
-        self._stop, self._outbox, self._inbox = stop, outbox, inbox
+        self._request, self._outbox, self._inbox = request, outbox, inbox
         self._last_heard = time.monotonic()  # when cfored last took something
         self._registered = self._leaving = self.given_up = False
         self._registrations = 0
@@ -81,8 +85,7 @@ class Link:
             await first(self._running, timeout=0.2)
 
     async def _run(self) -> None:
-        notice, pause = self._context.observer.notice, 0.25
-        lost_at = time.monotonic()
+        notice, attempts = self._context.observer.notice, _attempts()
         try:
             while True:
                 try:
@@ -92,23 +95,22 @@ class Link:
                 if self._leaving:
                     return
                 if self._registered:
-                    self._registered, lost_at, pause = False, time.monotonic(), 0.25
-                left = lost_at + retry_seconds() - time.monotonic()
-                if left <= 0:
+                    self._registered, attempts = False, _attempts()
+                if attempts.left <= 0:
                     notice(f"giving cfored up, and the output that it has not had: {why}")
-                    ending = Ending(Status.Failed, self._spec.stop_signal, GRACE_SECONDS, CFORED_LOST)
-                    self._stop.end(ending)
+                    self._request.end(
+                        Ending(Status.Failed, self._spec.stop_signal, GRACE_SECONDS, CFORED_LOST)
+                    )
                     self.given_up = True
                     return
-                notice(f"no stream to cfored; trying for {left:.0f} s: {why}")
-                await asyncio.sleep(min(pause, left))
-                pause = min(pause * 2, LONGEST_PAUSE_SECONDS)
+                notice(f"no stream to cfored; trying for {attempts.left:.0f} s: {why}")
+                await attempts.pause()
         finally:
             self._outbox.discard()
 
     async def _guard_against_stall(self) -> None:
         """A step that was told to end must end, even if its output cannot be delivered."""
-        await first(self._stop.ending)
+        await first(self._request.ending)
         waiting_since = time.monotonic()
         while time.monotonic() - max(waiting_since, self._last_heard) < STALL_SECONDS:
             await asyncio.sleep(1)
@@ -186,7 +188,7 @@ class Link:
             outbox.sent()
             previous, self._last_heard = item.type, time.monotonic()
         self._leaving = True  # registering again after this could crash cfored
-        if self._registrations > 1 and self._stop.ending.done():
+        if self._registrations > 1 and self._request.ending.done():
             # cfored saw our first stream break, and had the step cancelled. It survives the end of a second
             # stream only once it has forgotten the step, which is after our last report.
             self._lingering.set_result(None)

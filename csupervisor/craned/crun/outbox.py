@@ -9,10 +9,11 @@ from collections import deque
 from enum import IntEnum
 from typing import Any
 
-from ...procs.offload import readable
+from ...procs.waiting import readable
 
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_WAITING_BYTES = 4 << 20
+ITEM_BYTES = 256  # what one costs us, beside its data
 CHUNK = 1 << 16
 MAX_PIPE_BYTES = 2 << 20  # more than a pipe holds
 
@@ -42,9 +43,14 @@ class Outbox:
         self._changed, self._room = asyncio.Event(), asyncio.Event()
         self.closed = self._discarding = False
 
+    @property
+    def full(self) -> bool:
+        return self._bytes >= MAX_WAITING_BYTES
+
     def put(self, item: Item) -> None:
         if not self._discarding:
             self.items.append(item)
+            self._bytes += ITEM_BYTES
             self._changed.set()
 
     def write(self, type: Type, id: int, data: bytes) -> None:
@@ -63,7 +69,7 @@ class Outbox:
         allowance = MAX_PIPE_BYTES
         try:
             while allowance > 0:
-                while self._bytes >= MAX_WAITING_BYTES:
+                while self.full:
                     self._room.clear()
                     await self._room.wait()
                 try:
@@ -96,7 +102,7 @@ class Outbox:
 
     def sent(self) -> None:
         """Only now is the first item forgotten, so that a failed send is repeated."""
-        self._bytes -= len(self.items.popleft().data)
+        self._bytes -= len(self.items.popleft().data) + ITEM_BYTES
         self._room.set()
 
     def close(self) -> None:

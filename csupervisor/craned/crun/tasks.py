@@ -3,10 +3,12 @@
 import asyncio
 import grp
 import os
+import termios
 from contextlib import suppress
 
 from ...engine.streams import Stdio, Streams, input_file, output_file
 from ...procs.launch import Session, Stream
+from ...procs.reaper import Reaper
 from ...rules import patterns
 from ...rules.outcome import Code, Result
 from ...rules.patterns import Route
@@ -15,11 +17,15 @@ from ..wire.frame import Io
 from .inbox import Inbox, Sink
 from .outbox import Item, Outbox, Type
 
+HOOK_FDS = 8  # so that the tasks which hold the rest can have their epilogs
+WINDOW = (24, 80)  # crun sends no size
+
 
 class ForwardedStreams(Streams):
-    def __init__(self, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
+    def __init__(self, reaper: Reaper, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
         self._spec, self._pty, self._outbox, self._inbox = spec, io.pty, outbox, inbox
-        self._total_tasks = io.total_tasks
+        self._reaper, self._total_tasks = reaper, io.total_tasks
+        self._last_words: dict[int, bytes] = {}
         self._forwarded: dict[int, list[bool]] = {}
         plan: dict[int, Stdio] = {}
         for task_id in spec.tasks:
@@ -58,11 +64,9 @@ class ForwardedStreams(Streams):
         stdio: list[Stream] = list(super().open(task_id))
         for number, type in enumerate((None, Type.STDOUT, Type.STDERR)):
             if self._forwarded[task_id][number]:
-                read_end, write_end = os.pipe()
+                read_end, write_end = self._reaper.pipe(self._spec.job.user, leaving=HOOK_FDS)
                 stdio[number] = end = write_end if type else read_end
                 self._child_ends.append(end)
-                # /dev/stdout is opened anew, with a check of the pipe's owner.
-                os.fchown(end, self._spec.job.user.uid, self._spec.job.user.gid)
                 if type:
                     self._pump(task_id, read_end, type)
                 else:
@@ -72,6 +76,7 @@ class ForwardedStreams(Streams):
     def _open_terminal(self, task_id: int) -> Stdio:
         master, slave = os.openpty()
         self._child_ends.append(slave)
+        termios.tcsetwinsize(slave, WINDOW)
         self._pump(task_id, master, Type.STDOUT)
         self._inbox.tasks[task_id].attach(os.dup(master))
         os.fchown(slave, self._spec.job.user.uid, -1)
@@ -80,6 +85,14 @@ class ForwardedStreams(Streams):
             os.fchown(slave, -1, grp.getgrnam("tty").gr_gid)
             os.fchmod(slave, 0o620)
         return slave, slave, slave
+
+    def stderr(self, task_id: int) -> object:
+        return self._outbox if self._forwarded[task_id][2] else super().stderr(task_id)
+
+    def say(self, task_id: int, words: bytes) -> bool:
+        if forwarded := self._forwarded[task_id][2]:
+            self._last_words[task_id] = self._last_words.get(task_id, b"") + words
+        return forwarded
 
     def spawned(self, task_id: int) -> None:
         while self._child_ends:
@@ -93,6 +106,9 @@ class ForwardedStreams(Streams):
 
     async def _send_status(self, task_id: int, result: Result) -> None:
         await asyncio.gather(*self._pumps.pop(task_id))
+        if words := self._last_words.pop(task_id, b""):
+            where = (Type.STDOUT, task_id) if self._pty else (Type.STDERR, 0)
+            self._outbox.write(*where, words.replace(b"\n", b"\r\n") if self._pty else words)
         signalled = Code.SIGNAL_BASE < result.code <= Code.TERMINATED
         self._outbox.put(Item(Type.EXIT, task_id, result.exit_status, signalled))
 

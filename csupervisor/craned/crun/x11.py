@@ -9,7 +9,7 @@ from itertools import count
 from ...procs.launch import Launch, write_all
 from ...procs.offload import call
 from ...procs.reaper import Reaper
-from ...rules.spec import User
+from ...rules.spec import Inherited, User
 from ..wire.frame import X11
 from .inbox import Inbox, Sink
 from .outbox import Item, Outbox, Type
@@ -34,7 +34,7 @@ async def set_up(
     parts = (address.encode(), b"%d" % number, b"MIT-MAGIC-COOKIE-1", _cookie(x11.cookie))
     entry = family.to_bytes(2) + b"".join(len(part).to_bytes(2) + part for part in parts)
     path = f"{user.home}/.crane/xauth/.Xauthority-{os.urandom(3).hex()}"
-    as_user = Launch(user=user, umask=0o077)
+    as_user = Launch(user=user, inherited=Inherited(0o077))
 
     def write() -> bytes:
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -80,7 +80,7 @@ class _Display:
 
     def _accept(self, listener: socket.socket) -> None:
         with suppress(OSError), listener.accept()[0] as connection:
-            if len(self._connections) < MAX_CONNECTIONS:
+            if len(self._connections) < MAX_CONNECTIONS and not self._outbox.full:
                 task = asyncio.create_task(self._serve(os.dup(connection.fileno()), connection.detach()))
                 self._connections.add(task)
                 task.add_done_callback(self._connections.discard)

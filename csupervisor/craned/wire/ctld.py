@@ -1,99 +1,110 @@
 """Talking to cranectld as craned does, for what craned has no call for: draining, and failing a new job."""
 
 import asyncio
+import fcntl
 import os
-import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
-from ...config.cluster import controller
+from ...config.cluster import Tls, controller
+from ...procs.offload import try_lock
 from ...procs.reaper import Reaper
+from ...procs.waiting import Backoff, first
+from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.outcome import Result, Status
 from ...rules.text import printable
-from ..log import Log
-from .settings import NodeSettings, retry_seconds
+from ...store.drains import Drain, OwedDrains
+from ...store.state import State
+from . import rpc
+from .dial import dial
+from .messages import make
+from .reporter import status_change
+from .settings import retry_seconds
 
 SERVICE = "/crane.grpc.CraneCtldForInternal"
 CALL_SECONDS = 5
-LONGEST_PAUSE_SECONDS = 5
+PAUSES = {"shortest": 0.25, "longest": 5.0}
 
 
-class Ctld(Observer):
-    """Nothing is read or imported until there is something to say."""
+class Cranectld(Observer):
+    """A drain is owed until cranectld has taken it, which it does not while the node is down."""
 
-    def __init__(self, reaper: Reaper, node: NodeSettings, log: Log) -> None:
-        self._reaper, self._node, self._log = reaper, node, log
-        self._last: asyncio.Task[None] | None = None
-        self._give_up_at = 0.0
-        self.undelivered: list[str] = []
+    def __init__(
+        self, reaper: Reaper, state: State | None, log: Observer, node: str, tls: Callable[[], Tls | None]
+    ) -> None:
+        self._reaper, self._state, self._log, self.node, self._tls = reaper, state, log, node, tls
+        self._owed = OwedDrains(state, log)
+        self._delivery: asyncio.Task[None] | None = None
+        self._logged = ""
 
     def drain(self, reason: str) -> None:
-        self._give_up_at = time.monotonic() + retry_seconds()
-        self.undelivered.append(reason)
-        if self._last is None or self._last.done():
-            self._last = asyncio.create_task(self._drain())
+        self._owed.add(Drain(self.node, printable(reason)))
+        self.deliver()
 
-    async def _drain(self) -> None:
-        from .messages import make
+    def deliver(self) -> None:
+        """Begin to deliver all that this node owes."""
+        if (not self._delivery or self._delivery.done()) and self._owed.pending():
+            self._delivery = asyncio.create_task(self._deliver())
 
-        while self.undelivered:  # in order: cranectld keeps the first reason
-            reason = printable(self.undelivered[0])
-            request = make("Drain", craned_id=self._node.craned_id, drain=True, reason=reason)
-            if not await self._call("UpdateNodeDrainState", request):
-                self._log.write("error", f"the node was NOT drained; drain it by hand: {reason}")
-            del self.undelivered[0]
+    async def _deliver(self) -> None:
+        """One process of the node does it for all, for as long as it takes. Others wait for the retry time."""
+        patience, pauses = Backoff(retry_seconds()), Backoff(**PAUSES)
+        with ExitStack() as stack:
+            lock = None
+            with suppress(Problem):
+                if self._state:
+                    stack.callback(os.close, lock := self._state.open_lock("drains.lock"))
+            while pending := self._owed.pending():
+                if lock is not None and not try_lock(lock, fcntl.LOCK_EX):
+                    pending = self._owed.unstored
+                    if not pending and patience.left <= 0:
+                        return
+                name, drain = next(iter(pending.items()), ("", None))
+                request = drain and make(
+                    "Drain", craned_id=drain.node or self.node, drain=True, reason=drain.reason
+                )
+                if request and await self._call("UpdateNodeDrainState", request):
+                    self._owed.strike(name)
+                else:
+                    await pauses.pause()
 
-    def hand_over(self) -> tuple[str, ...]:
-        """Stop trying, and return the reasons that cranectld has not had."""
-        if self._last:
-            self._last.cancel()
-        reasons, self.undelivered, self._last = tuple(self.undelivered), [], None
-        return reasons
+    async def settled(self) -> bool:
+        """Wait for the retry time at most. False if a drain is still owed."""
+        if self._delivery:
+            await first(self._delivery, timeout=retry_seconds())
+        return not (self._delivery and self._owed.pending())
 
-    async def settled(self) -> None:
-        """Until every drain has been delivered or given up."""
-        if self._last:
-            await asyncio.shield(self._last)
+    async def delivered(self) -> None:
+        """Until every drain has been taken, or is another process's to deliver."""
+        if self._delivery:
+            await self._delivery
 
     async def fail_job(self, job_id: int, result: Result) -> bool:
         """In place of the extern step's `Running`. craned would not pass this on."""
-        from .reporter import status_change
-
-        if not self.undelivered:
-            self._give_up_at = time.monotonic() + retry_seconds()
+        attempts = Backoff(retry_seconds(), **PAUSES)
         await self.settled()  # or the scheduler could send the next job here first
         change = status_change(job_id, 0, Status.Failed, result)
-        change.craned_id = self._node.craned_id
-        # A long deadline: a slow cranectld would take a repeat for the end of the job's clean-up.
-        return await self._call("StepStatusChange", change, max(CALL_SECONDS, retry_seconds()))
+        change.craned_id = self.node
+        async for _ in attempts:
+            # A long deadline: a slow cranectld would take a repeat for the end of the job's clean-up.
+            if await self._call("StepStatusChange", change, max(CALL_SECONDS, retry_seconds())):
+                return True
+        return False
 
     async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
-        from . import rpc
-        from .dial import dial
-
-        pause, logged = 0.25, ""
-        while True:
+        try:
+            name, address, port = controller(os.environ)
+            channel = await dial(self._reaper, name, port, self._tls(), address)
             try:
-                name, address, port = controller(os.environ)
-                channel = await dial(self._reaper, name, port, self._node.tls, address)
-                try:
-                    accepted = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
-                finally:
-                    channel.close()
-            except Exception as error:  # a bad config too: it may be mended while we try
-                why = rpc.explain(error)
-            else:
-                self._log.write(
-                    "info" if accepted else "error", f"cranectld answered {method}: ok={accepted}"
-                )
-                return accepted
-            left = self._give_up_at - time.monotonic()
-            if left <= 0:
-                self._log.write("error", f"cannot reach cranectld for {method}; giving up: {why}")
-                return False
-            if why != logged:
-                self._log.write(
-                    "error", f"cannot reach cranectld for {method}; trying for {left:.0f} s: {why}"
-                )
-            await asyncio.sleep(min(pause, left))
-            pause, logged = min(pause * 2, LONGEST_PAUSE_SECONDS), why
+                taken = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
+            finally:
+                channel.close()
+            line = f"cranectld has taken {method}" if taken else f"cranectld refuses {method}; trying again"
+        except Exception as error:  # a bad config too: it may be mended while we try
+            taken, line = False, f"cannot reach cranectld for {method}; trying again: {rpc.explain(error)}"
+        if line != self._logged:
+            self._log.notice(line)
+        self._logged = line
+        return taken

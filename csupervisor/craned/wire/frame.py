@@ -2,7 +2,6 @@
 
 import math
 import os
-import pwd
 import signal
 from enum import Enum
 from os import fsdecode
@@ -13,21 +12,22 @@ from google.protobuf.message import DecodeError
 from cgroup import Limits
 
 from ...config.cluster import Tls
-from ...procs import users
 from ...rules.environment import step_env
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
 from ...rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
 from ...rules.text import printable
 from .. import files
-from ..handshake import Start
+from ..log import LogSettings
 from .messages import kind
-from .settings import LogSettings, NodeSettings
+from .settings import NodeSettings
 
 INTERACTIVE, BATCH, CONTAINER = range(3)  # JobType
 DAEMON, PRIMARY, COMMON = range(1, 4)  # StepType
 CALLOC, CRUN = range(2)  # InteractiveJobType
 BATCH_ONLY = 1
+NOBODY = 65534
+MAX_COMMAND_BYTES = 100_000  # exec refuses a much longer argument
 NOT_OURS = "which this csupervisor does not run; ask the administrator to set CSUPERVISOR_FALLBACK"
 
 
@@ -66,17 +66,54 @@ class Frame(NamedTuple):
     script: bytes
     script_path: str
     start_time: float
+    craned_socket: str
+    step_cgroup: str  # within the hierarchy
     cpuset_cgroup: str
+    login: bool  # its environment is to be a login's
+    is_foreign: bool  # CSUPERVISOR_FALLBACK would run it
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec.job.id}.{self.spec.id}"
+
+    @property
+    def title(self) -> str:
+        return f"csupervisor: [{self.name}]"
+
+    @property
+    def owes_epilog(self) -> bool:
+        return bool(self.hooks.paths.get(Hook.EPILOG))
+
+    def with_user(self, user: User) -> "Frame":
+        """Until then the user is as craned named them: by numbers alone."""
+        spec, groups = self.spec, user.groups or (user.gid,)
+        spec = spec._replace(job=spec.job._replace(user=user._replace(groups=groups)))
+        if self.login and user.name:
+            spec = spec._replace(env={"HOME": user.home, "SHELL": user.shell, **spec.env})
+        if not (user.name or spec.refusal or self.kind is Kind.EXTERN):
+            reason = f"uid {user.uid} is not in this node's user database"
+            spec = spec._replace(refusal=failure(Code.PERMISSION_DENIED, reason))
+        return self._replace(spec=spec)
+
+    def with_cgroup(self, directory: str) -> "Frame":
+        return self._replace(spec=self.spec._replace(job=self.spec.job._replace(cgroup=directory)))
+
+    def unpinned(self) -> "Frame":
+        tasks = {task_id: limits._replace(cpu_ids=()) for task_id, limits in self.spec.tasks.items()}
+        return self._replace(
+            spec=self.spec._replace(tasks=tasks, limits=self.spec.limits._replace(cpu_ids=()))
+        )
 
 
-def decode(start: Start) -> Frame:
-    """Never raises: what cannot be run becomes the step's `refusal`, so that craned hears of it."""
-    job_id, step_id, damage = start.job_id, start.step_id, None
+def decode(data: bytes) -> Frame:
+    """ValueError if it is no frame. What cannot be run becomes the step's `refusal`, so that craned hears of it."""
     try:
-        init = kind("Init").FromString(start.frame)
-    except DecodeError:
-        init = kind("Init")(job_id=job_id, step_id=step_id)
-        damage = failure(Code.SPAWN, "craned's init frame cannot be decoded")
+        init = kind("Init").FromString(data)
+    except DecodeError as error:
+        raise ValueError("it cannot be decoded") from error
+    if not init.HasField("step"):
+        raise ValueError("it has no step_spec")
+    job_id, step_id = init.job_id, init.step_id
     step, meta = init.step, init.step.interactive_meta
     if step_id == 0:
         what = Kind.EXTERN
@@ -103,19 +140,26 @@ def decode(start: Start) -> Frame:
     )
     return Frame(
         kind=what,
-        spec=spec._replace(refusal=damage or spec.refusal),
+        spec=spec,
         io=io,
-        node=_node(init, start.log_path),
+        node=_node(init),
         hooks=hooks,
         script=step.sh_script,
         script_path=script_path,
         start_time=step.start_time.seconds + step.start_time.nanos / 1e9,
+        craned_socket=fsdecode(init.craned_socket),
+        step_cgroup=f"crane/{fsdecode(init.job_cg_str) or f'job_{job_id}'}/step_{step_id}",
+        login=step.get_user_env,
+        is_foreign=step.HasField("pod_meta" if what is Kind.EXTERN else "container_meta") or bool(meta.mpi),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 
 
-def _node(init: Any, log_path: str) -> NodeSettings:
-    log = LogSettings(log_path, fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num)
+def _node(init: Any) -> NodeSettings:
+    log_path = init.log_dir and os.path.join(init.log_dir, b"%d.%d.log" % (init.job_id, init.step_id))
+    log = LogSettings(
+        fsdecode(log_path), fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num
+    )
     files = init.tls.certificates
     tls = Tls(*map(fsdecode, (files.cert, files.key, files.ca, init.tls.domain_suffix)))
     return NodeSettings(printable(init.craned_id), log, tls if init.tls.enabled else None)
@@ -152,12 +196,7 @@ def _limits(res: Any) -> Limits:
 
 
 def _user(step: Any) -> User:
-    """One that is not in the user database has no name."""
-    try:
-        return users.from_entry(pwd.getpwuid(step.uid), step.gid)
-    except KeyError:
-        gids = tuple(step.gid) or (65534,)
-        return User("", step.uid, gids[0], gids)
+    return User("", step.uid, next(iter(step.gid), NOBODY), tuple(step.gid))
 
 
 def _warnings(step: Any, what: Kind) -> tuple[Warn, ...]:
@@ -174,7 +213,7 @@ def _warnings(step: Any, what: Kind) -> tuple[Warn, ...]:
     )
 
 
-def _refusal(step: Any, what: Kind, user: User) -> Result | None:
+def _refusal(step: Any, what: Kind) -> Result | None:
     if what is Kind.EXTERN:
         return None
     if step.HasField("container_meta"):
@@ -188,17 +227,24 @@ def _refusal(step: Any, what: Kind, user: User) -> Result | None:
         return failure(
             Code.SPAWN, f"the step has {len(step.task_res_map)} tasks; the limit is 1 to {MAX_TASKS}"
         )
-    if not user.name:
-        return failure(Code.PERMISSION_DENIED, f"uid {user.uid} is not in this node's user database")
     return None
 
 
 def _argv(step: Any, what: Kind, script_path: str) -> tuple[str, ...]:
     if what not in (Kind.BATCH, Kind.CRUN):
         return ()
+    shell, command = ("/bin/bash", *["--login"] * step.get_user_env, "-c"), step.sh_script.strip()
+    # The shell then becomes a simple command, and so cannot die of a signal that the command handles.
+    if (
+        what is Kind.CRUN
+        and len(command) < MAX_COMMAND_BYTES
+        and not command.startswith((b"#!", b"-", b"+"))
+        and b"\0" not in command
+    ):
+        return (*shell, fsdecode(command), script_path)
     quoted = "'" + script_path.replace("'", "'\\''") + "'"
     interpreter = fsdecode(step.batch_meta.interpreter).strip() if what is Kind.BATCH else ""
-    return ("/bin/bash", *["--login"] * step.get_user_env, "-c", f"{interpreter} {quoted}".lstrip())
+    return (*shell, f"{interpreter} {quoted}".lstrip())
 
 
 def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpec:
@@ -222,8 +268,6 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
         tasks = {min(tasks, default=0): Limits()}  # calloc's placeholder, or one to tell of the refusal
     time_limit = max(0, step.time_limit.seconds) or None
     submitted = _variables(step.env)
-    if step.get_user_env and user.name:
-        submitted = {"HOME": user.home, "SHELL": user.shell, **submitted}
     if what is Kind.CRUN and (term := step.interactive_meta.term_env.replace(b"\0", b"")):
         submitted["TERM"] = fsdecode(term)
     limits = _limits(step.res)
@@ -248,5 +292,6 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
         warnings=_warnings(step, what),
         host=os.uname().nodename,
         node_index=nodes.index(init.craned_id) if init.craned_id in nodes else 0,
-        refusal=_refusal(step, what, user),
+        refusal=_refusal(step, what),
+        suspendable=True,
     )

@@ -4,22 +4,17 @@ They are built from its compiled descriptor in a private pool, since generated m
 version of protobuf.
 """
 
-import os
-from functools import cache
+from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 
-from ..scanner import bytes_in, fields
-
-_POOL = descriptor_pool.DescriptorPool()
-with open(os.path.join(os.path.dirname(__file__), "crane.desc"), "rb") as _file:
-    _POOL.AddSerializedFile(bytes_in(fields(_file.read()), 1))
+_FILES = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("crane.desc").read_bytes())
+_KINDS = message_factory.GetMessages(_FILES.file)
 
 
-@cache
 def kind(name: str) -> Any:
-    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"csupervisor.{name}"))
+    return _KINDS[f"csupervisor.{name}"]
 
 
 def make(name: str, /, **values: object) -> Any:

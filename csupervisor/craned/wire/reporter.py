@@ -7,6 +7,7 @@ from typing import Any
 
 from grpclib.client import Channel
 
+from ...procs.waiting import Backoff
 from ...rules.outcome import Result, Status
 from ...rules.text import printable
 from ..log import Log
@@ -49,8 +50,9 @@ class Reporter:
     async def _deliver(self, change: Any, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
-        status, pause, logged = Status(change.new_status), 0.05, False
-        while True:
+        status, logged = Status(change.new_status), False
+        async for _ in Backoff(shortest=0.05, longest=LONGEST_PAUSE_SECONDS):
+            self.unheard = None
             try:
                 # No deadline: after one, a craned that was only slow would hear `Running` twice.
                 if await rpc.call(self._channel, METHOD, change):
@@ -64,5 +66,7 @@ class Reporter:
             with suppress(Exception):
                 self._channel.close()
             self.unheard, logged = status, True
-            await asyncio.sleep(pause)
-            self.unheard, pause = None, min(pause * 2, LONGEST_PAUSE_SECONDS)
+
+    def stop(self) -> None:
+        if self._last:
+            self._last.cancel()  # and so those that it waits for

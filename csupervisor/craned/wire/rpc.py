@@ -1,7 +1,10 @@
 """gRPC, through grpclib: serving unary methods, and calling them."""
 
+import asyncio
+import os
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 from grpclib.client import Channel
@@ -13,6 +16,9 @@ from grpclib.server import Server, Stream
 
 from .messages import kind, make
 
+SUPERVISOR = "/crane.grpc.supervisor.Supervisor"
+STATUS_SECONDS = 5
+WARM_UP_CALLS = 10
 CODEC = ProtoCodec()
 
 Method = tuple[
@@ -54,6 +60,39 @@ async def call(channel: Channel, path: str, request: Any, timeout: float | None 
     except NotImplementedError:
         return True  # a gzip body, which grpclib cannot read; but it was answered, and must not be repeated
     return bool(reply and reply.ok)
+
+
+async def status_of(path: str) -> int | None:
+    """What the supervisor at that socket says to CheckStatus."""
+    with closing(Channel(path=path, codec=CODEC)) as channel, suppress(Exception):
+        async with channel.request(
+            f"{SUPERVISOR}/CheckStatus",
+            Cardinality.UNARY_UNARY,
+            kind("Empty"),
+            kind("StatusReply"),
+            timeout=STATUS_SECONDS,
+        ) as stream:
+            await stream.send_message(make("Empty"), end=True)
+            if (reply := await stream.recv_message()) and reply.ok:
+                return int(reply.status)
+    return None
+
+
+def warm_up() -> None:
+    """Make some calls to ourselves, so that the libraries have made what they make at their first."""
+
+    async def calls() -> None:
+        listener, name = socket.socket(socket.AF_UNIX), f"\0csupervisor-{os.urandom(8).hex()}"
+        listener.bind(name)
+        server = await serve(
+            listener, {f"{SUPERVISOR}/CheckStatus": ("Empty", "StatusReply", lambda _: {"ok": True})}
+        )
+        for _ in range(WARM_UP_CALLS):
+            await status_of(name)
+        server.close()
+        await server.wait_closed()
+
+    asyncio.run(calls())
 
 
 def explain(error: BaseException) -> str:

@@ -1,0 +1,75 @@
+"""What a job's steps say to its extern step, which owns the job: one line of JSON each way, on a socket of root's.
+
+A step starts only on proof that its job's Prolog has succeeded, or that there is none.
+"""
+
+import asyncio
+import json
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+from ..procs.waiting import Backoff
+from ..rules.outcome import Code, Result, Status, failure
+from ..store import schema
+from . import sockets
+from .wire import rpc
+
+MAX_LINE_BYTES = 64 << 20
+NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern step has ended")
+
+
+class Message(NamedTuple):
+    """With no result, it asks whether a step may start."""
+
+    step_id: int = 0
+    result: Result | None = None
+    cpu_seconds: float | None = None
+
+
+class Answer(NamedTuple):
+    refusal: Result | None = None
+
+
+def failed_prolog_path(job_id: int) -> str:
+    """This file is there while an extern step says Running although its Prolog failed."""
+    return f"{sockets.DIRECTORY}/job_{job_id}.prolog"
+
+
+def _line(value: Message | Answer) -> bytes:
+    return json.dumps(schema.dump(value)).encode() + b"\n"
+
+
+async def send(job_id: int, message: Message) -> Answer | None:
+    """None if no extern step of ours answers."""
+    with suppress(OSError, ValueError):
+        reader, writer = await asyncio.open_unix_connection(sockets.job_path(job_id), limit=MAX_LINE_BYTES)
+        with closing(writer):
+            writer.write(_line(message))
+            return schema.load(Answer, json.loads(await reader.readline()))
+    return None
+
+
+async def ask(job_id: int) -> Result | None:
+    """None is the proof; anything else is the step's result. It waits for a Prolog that is still running."""
+    async for _ in Backoff(shortest=0.01, longest=1):
+        if answer := await send(job_id, Message()):
+            return answer.refusal
+        # It is upstream's, or an earlier release's, or it has only just started.
+        status = await rpc.status_of(sockets.path_of(job_id, 0))
+        if status == Status.Running and not os.path.lexists(failed_prolog_path(job_id)):
+            return None
+        if status != Status.Configuring:
+            break
+    return NO_PROOF
+
+
+def handler(
+    answer: Callable[[Message], Awaitable[Answer]],
+) -> Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]:
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, ValueError):
+            writer.write(_line(await answer(schema.load(Message, json.loads(await reader.readline())))))
+
+    return handle

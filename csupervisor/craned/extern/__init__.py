@@ -1,0 +1,1 @@
+"""The extern step, which owns its job on this node."""

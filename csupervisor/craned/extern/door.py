@@ -1,0 +1,105 @@
+"""What a job under craned needs of the node: earlier jobs cleared, its steps awaited, its logins ended."""
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Any
+
+from cgroup import CgroupError, Usage
+
+from ...engine.job import Door
+from ...engine.locks import wait_for_epilogs, wait_for_steps
+from ...engine.recovery import Recovery
+from ...procs.waiting import Backoff
+from ...rules.errors import Problem
+from ...rules.events import Observer
+from ...rules.hooks import Hook
+from ...rules.outcome import Refusal, Result
+from ...store.ledger import Head, HookList
+from ..parts import Node, Parts
+from ..recover import remove_leftovers
+
+STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
+
+
+class ExternDoor(Door):
+    def __init__(self, node: Node, parts: Parts, front: int, refusal: Result | None) -> None:
+        self._node, self._parts, self._context, self._refusal = node, parts, parts.context, refusal
+        self.system = parts.step and parts.step.child("system")  # RunInJob's hooks, beside the front
+        self.logins = parts.step and parts.step.child("user")
+        self.steps_cpu_seconds: dict[int, float] = {}
+        if self.system:
+            self.system.spared = {front}
+
+    def owe(self, hook: Hook, hooks: HookList) -> None:
+        self._context.ledger.try_put(hook, hooks, durable=True)
+
+    async def prepare(self, cancel: asyncio.Future[Any]) -> None:
+        if state := self._node.state:
+            try:
+                await wait_for_epilogs(self._context, state, cancel)
+            except (Problem, OSError) as problem:
+                self._node.log.notice(f"cannot wait for earlier Epilogs: {problem}")
+        await self._recover(None)
+        self._node.ctld.deliver()
+        if self._refusal:
+            raise Refusal(self._refusal)
+
+    async def _recover(self, only_job: int | None) -> None:
+        """Our job's dead steps, or else all that is dead of jobs that are over. A requeued one had our id."""
+        node, job_id = self._node, self._context.job_id
+        if not node.state:
+            return
+        recovery = Recovery(node.reaper, node.state, node.inherited, node.log, self._context.outside.home)
+
+        def node_of(head: Head) -> Observer | None:
+            over = head.job.id == job_id or not recovery.is_live(head.job.id)
+            return node.ctld if head.under_craned and over else None
+
+        with suppress(Problem, OSError):  # the state directory, of which the log has been told
+            await recovery.run(node_of, only_job)
+
+    async def wait_for_steps(self) -> None:
+        await self._wait_for_ledgers()
+        async for _ in Backoff(shortest=0.01, longest=5):  # upstream's steps have no ledger
+            if not self._supervisors():
+                break
+        await self._wait_for_ledgers()  # a dead worker's front has just set its recovery going
+
+    async def _wait_for_ledgers(self) -> None:
+        with suppress(Problem, OSError):
+            if self._node.state:
+                await wait_for_steps(
+                    self._node.reaper, self._node.state, self._context.job_id, self._node.log
+                )
+
+    def _supervisors(self) -> bool:
+        with suppress(OSError, CgroupError):
+            if (job := self._parts.job) and not job.lost:
+                steps = {name for name in os.listdir(job.group.directory) if name.startswith("step_")}
+                return any(job.group.child(f"{name}/system").pids() for name in steps - {"step_0"})
+        return False
+
+    async def end_steps(self) -> None:
+        """cranectld ends the extern step when the primary one is over, without waiting for the rest."""
+        if self.logins:
+            self._context.left_behind(await self.logins.destroy())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STEPS_SECONDS):
+                await self.wait_for_steps()
+        await self._recover(self._context.job_id)
+
+    async def clean_up(self) -> None:
+        if self.system:
+            self._context.left_behind(await self.system.empty())
+        remove_leftovers(
+            self._node.state, self._context.job_id, os.path.dirname(self._parts.frame.script_path)
+        )
+
+    def usage(self) -> Usage:
+        usage = Usage()
+        with suppress(CgroupError):
+            usage = self._parts.job.usage() if self._parts.job else usage
+        if usage.cpu_seconds is None and self.steps_cpu_seconds:
+            return usage._replace(cpu_seconds=sum(self.steps_cpu_seconds.values()))
+        return usage

@@ -1,0 +1,174 @@
+"""The supervisor of a job's extern (daemon) step: it turns craned's calls into the job's events, and back.
+
+craned kills the front about 2 s after `ShutdownSupervisor`, and then empties the job's cgroup. So the front
+is let go in time whatever the job is doing, and the worker sees the Epilog through from outside.
+"""
+
+import asyncio
+import os
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from cgroup import CgroupError
+
+from ...engine.job import Job
+from ...procs.waiting import first, resolve
+from ...rules.environment import node_hook_env
+from ...rules.hooks import Hook
+from ...rules.lifecycle import Event, Phase
+from ...rules.outcome import SUCCESS, Result, Status
+from ...store.ledger import HookList, leftover
+from .. import admission, files, sockets
+from ..parts import Node, Parts, assemble
+from ..supervisor import ErrCode, Reply, Start, Supervisor
+from ..wire.reporter import Reporter
+from .door import ExternDoor
+
+PRIMARY = 1
+# One after the other, from ShutdownSupervisor.
+PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 0.7, 0.4
+
+
+class ExternSupervisor(Supervisor):
+    def __init__(self, start: Start, node: Node, reporter: Reporter) -> None:
+        super().__init__(start, node, reporter)
+        self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._owned: tuple[Job, ExternDoor] | None = None
+        self._failure: Result | None = None  # of the Prolog
+
+    async def work(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            life = tasks.create_task(self._live())
+            await first(self._shutdown, self.lost)
+            if not self.lost.done():
+                await self._clear_the_cgroup(life)
+            if self._owned:
+                self._owned[0].start_outside()
+            await self.report(self._failure or SUCCESS)
+            self.leave()
+
+    async def _live(self) -> None:
+        parts = await assemble(self.node, self.frame, leftover(self.socket.path), None)
+        self.frame = parts.frame
+        parts.recorder.save()
+        self.watch(parts.step)
+        with ExitStack() as stack:
+            job = self._own(parts)
+            async with job.life(), asyncio.TaskGroup() as tasks:
+                await self._listen_to_steps(stack)
+                job.tell(Event.ALLOCATE)
+                announcing = tasks.create_task(self._announce(job, stack))
+                await first(self._shutdown, self.lost)
+                announcing.cancel()
+                if self.lost.done():
+                    job.start_outside()
+                job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
+                await job.until(lambda: job.phase is Phase.ENDED)
+        parts.recorder.prune()
+
+    def _own(self, parts: Parts) -> Job:
+        spec, umask = parts.frame.spec, self.node.inherited.umask
+        hooks = {
+            hook: HookList(
+                scripts=parts.frame.hooks.scripts(hook),
+                env=node_hook_env(spec.job, hook, parts.account),
+                user=parts.account,
+                umask=umask,
+                holds_node=True,
+            )
+            for hook in (Hook.PROLOG, Hook.EPILOG)
+        }
+        refusal = self.deaf or spec.refusal or (parts.no_cgroup if hooks[Hook.PROLOG].scripts else None)
+        door = ExternDoor(self.node, parts, self.front.pid, refusal)
+        job = Job(
+            parts.context,
+            door,
+            parts.recorder,
+            hooks,
+            dict.fromkeys(hooks, door.system) if door.system else {},
+        )
+        if self.status is Status.Completing:
+            job.start_outside()
+        self._owned = job, door
+        return job
+
+    async def _listen_to_steps(self, stack: ExitStack) -> None:
+        """Without this they go by our status, as they would by upstream's."""
+        job_id = self.frame.spec.job.id
+        files.remove(admission.failed_prolog_path(job_id))  # of an earlier job with this id
+        try:
+            files.own_directory(sockets.RUN_DIRECTORY, 0o700)
+            files.clear(path := sockets.job_path(job_id))
+            listener = files.listen(path)
+            stack.callback(files.Own(path).remove)
+        except OSError as error:
+            self.log.notice(f"cannot listen to the job's steps: {error}")
+        else:
+            server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
+            stack.callback(server.close)
+
+    async def _answer(self, message: admission.Message) -> admission.Answer:
+        assert self._owned
+        job, door = self._owned
+        if not message.result:
+            return admission.Answer(await job.admit())
+        if message.step_id == PRIMARY:
+            job.main_result = message.result
+        door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
+        return admission.Answer()
+
+    async def _announce(self, job: Job, stack: ExitStack) -> None:
+        """Tell the cluster whether the job may start here."""
+        await job.admit()
+        if job.phase is Phase.FAILED and job.failure:
+            self._failure = job.failure
+            if self.deaf:  # so nobody can shut us down
+                resolve(self._shutdown)
+            if await self.node.ctld.fail_job(self.frame.spec.job.id, job.failure):
+                return
+            try:
+                os.close(files.create(path := admission.failed_prolog_path(self.frame.spec.job.id), 0o600))
+                stack.callback(files.Own(path).remove)
+            except OSError as error:
+                self.log.write("error", f"the job stays Configuring: its steps cannot be kept out: {error}")
+                return
+            self.log.write("error", "reporting Running as a last resort; each step of the job will fail here")
+        if job.phase in (Phase.RUNNING, Phase.FAILED) and self.status is Status.Configuring:
+            self.status = Status.Running
+            self.reporter.send(Status.Running)
+
+    async def _clear_the_cgroup(self, life: asyncio.Task[None]) -> None:
+        """Of all that craned would kill: the job's end has a moment to finish inside, and then goes on outside."""
+        await first(life, self.lost, timeout=PROLOG_GRACE_SECONDS)
+        if self._owned:
+            self._owned[0].hasten()
+        await first(life, self.lost, timeout=EPILOG_INSIDE_SECONDS)
+        if self._owned and not (life.done() or self.lost.done()):
+            job, door = self._owned
+            self.log.write("info", "the job's end is still under way; it goes on outside the job")
+            await job.carry_out()
+            with suppress(TimeoutError):
+                if door.system:
+                    await asyncio.wait_for(door.system.empty(), SWEEP_SECONDS)
+
+    def shut_down(self, _: Any) -> Reply:
+        resolve(self._shutdown)
+        return {}
+
+    def adopt(self, request: Any) -> Reply:
+        if request.pid <= 0 or request.pid in (
+            os.getpid(),
+            self.front.pid,
+        ):  # to a cgroup, 0 means the writer
+            return {"code": ErrCode.INVALID_PARAM}
+        try:
+            job, door = self._owned or (None, None)
+            if not (job and door and door.logins and job.phase in (Phase.PROLOG, Phase.RUNNING)):
+                raise CgroupError("the job is not running on this node")
+            door.logins.create(self.frame.spec.limits, leaf=True, shared=True)
+            door.logins.adopt(request.pid)
+        except CgroupError as error:
+            self.log.notice(f"cannot adopt pid {request.pid}: {error}")
+            return {"code": ErrCode.CGROUP}
+        self.log.write("info", f"adopted pid {request.pid}")
+        return {"code": ErrCode.SUCCESS}

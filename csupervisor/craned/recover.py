@@ -1,0 +1,84 @@
+"""Recovery on a cluster's node. A front whose worker has died runs this: `recover JOB.STEP LOG SCRIPT`."""
+
+import os
+import sys
+from contextlib import suppress
+
+from ..config import cluster
+from ..engine.context import open_state
+from ..engine.locks import wait_for_steps
+from ..engine.recovery import Recovery
+from ..procs import inheritance, linux
+from ..procs.loop import run
+from ..procs.reaper import Reaper
+from ..rules.errors import Problem
+from ..rules.events import Observer
+from ..store.ledger import Head, census
+from ..store.state import State
+from . import files, home, sockets
+from .log import Log, LogSettings
+from .wire.ctld import Cranectld
+
+
+def remove_leftovers(state: State | None, ended_job: int | None = None, script_dir: str = "") -> int:
+    """The sockets, scripts and cgroups of dead workers that had no ledger. Returns how many sockets there were."""
+    live = None
+    with suppress(Problem, OSError):
+        live = census(state)[0] if state else None
+    dead = sockets.remove_dead(live, ended_job)
+    for job_id, step_id in dead if script_dir else ():
+        files.remove(files.script_path(script_dir, job_id, step_id))
+    home.remove_dead_workers()
+    return len(dead)
+
+
+class ClusterNode:
+    """For a process that craned has told nothing, and that so goes by config.yaml."""
+
+    def __init__(self, reaper: Reaper, state: State, log: Observer) -> None:
+        self._state = state
+        host = os.uname().nodename.partition(".")[0]
+        self.ctld = Cranectld(reaper, state, log, host, lambda: cluster.tls(os.environ))
+
+    def of(self, head: Head) -> Observer:
+        self.ctld.node = head.node or head.job.env.get("SLURMD_NODENAME") or self.ctld.node
+        return self.ctld
+
+    def remove_leftovers(self) -> int:
+        return remove_leftovers(self._state)
+
+    async def drains_taken(self) -> bool:
+        self.ctld.deliver()
+        return await self.ctld.settled()
+
+
+async def main(name: str, log_path: str, script_path: str) -> int:
+    job_id, step_id = map(int, name.split("."))
+    os.setsid()
+    linux.set_title(f"csupervisor: [{name}] recovery")
+    home.leave_craneds_unit()
+    hooks, log, inherited = home.enter("hooks"), Log(LogSettings(log_path)), inheritance.take()
+    log.write("error", "the worker was killed")
+    try:
+        state = open_state(None, os.environ)
+    except Problem as problem:
+        log.notice(str(problem))
+        remove_leftovers(None, job_id, os.path.dirname(script_path))
+        return 1
+    reaper = Reaper(state.owner.id)
+    node, recovery = ClusterNode(reaper, state, log), Recovery(reaper, state, inherited, log, hooks)
+    if step_id == 0:  # craned may not have noticed, so the job goes on for as long as its steps do
+        await wait_for_steps(reaper, state, job_id, log)
+
+    def node_of(head: Head) -> Observer | None:
+        ours = head.under_craned and (head.step == step_id or step_id == 0)
+        return node.of(head) if ours else None
+
+    await recovery.run(node_of, job_id)
+    remove_leftovers(state, job_id, os.path.dirname(script_path))
+    await node.ctld.delivered()
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(run(main(*sys.argv[1:])))

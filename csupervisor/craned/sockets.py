@@ -1,0 +1,56 @@
+"""Where supervisors listen, and removing the sockets of dead ones."""
+
+import os
+import re
+import socket
+import time
+from contextlib import suppress
+
+DIRECTORY = "/tmp/crane"  # where craned looks
+RUN_DIRECTORY = "/run/csupervisor"
+BIND_TO_LISTEN_SECONDS = 1
+
+
+def path_of(job_id: int, step_id: int) -> str:
+    return f"{DIRECTORY}/step_{job_id}.{step_id}.sock"
+
+
+def job_path(job_id: int) -> str:
+    """Where a job's steps reach its extern step; see `admission`."""
+    return f"{RUN_DIRECTORY}/job_{job_id}.sock"
+
+
+def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> list[tuple[int, int]]:
+    """Remove our sockets that nobody listens on, and return their job and step ids.
+
+    Those of `ended_job` are tried and, if `live_jobs` is known, those of all jobs not in it.
+    A supervisor that is killed as it starts, or as it waits for craned, leaves one that no ledger names.
+    """
+    removed = []
+    for path in (*_ours_in(DIRECTORY), *_ours_in(RUN_DIRECTORY)):
+        if not (match := re.search(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$", path)):
+            continue
+        job_id = int(match[1])
+        with suppress(OSError):
+            over = live_jobs is not None and job_id not in live_jobs
+            old = over and abs(time.time() - os.lstat(path).st_mtime) > BIND_TO_LISTEN_SECONDS
+            if (job_id == ended_job or old) and _refuses(path):
+                os.unlink(path)
+                removed.append((job_id, int(match[2] or 0)))
+    return removed
+
+
+def _ours_in(directory: str) -> list[str]:
+    with suppress(OSError):
+        if os.lstat(directory).st_uid == os.geteuid():
+            return [f"{directory}/{name}" for name in os.listdir(directory)]
+    return []
+
+
+def _refuses(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        try:
+            probe.connect(path)
+        except ConnectionRefusedError:
+            return True
+    return False

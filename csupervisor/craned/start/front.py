@@ -1,0 +1,187 @@
+"""The process that craned spawns: it finds a worker, gives it craned's pipes, and becomes `front.sh`.
+
+Every step pays for this module's imports, and craned holds a node-wide lock meanwhile.
+"""
+
+import _signal
+import _socket
+import os
+import sys
+import zlib
+
+from . import protocol
+
+TEMPLATE_SECONDS = 2
+OPTIONS = {"--input-fd": 0, "-i": 0, "--output-fd": 1, "-o": 1}
+USAGE = "usage: csupervisor --input-fd N --output-fd M"
+
+
+def main(words: list[str]) -> int:
+    protocol.ignore_signals()
+    try:
+        source, answer = _take_pipes(_descriptors(words))
+    except ValueError as error:
+        _write(2, f"csupervisor: {error}\n{USAGE}\n".encode(errors="backslashreplace"))
+        return 2
+    try:
+        worker = _find_worker(source, answer)
+        worker.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _pack(source) + _pack(answer))])
+        while True:
+            data, passed, *_ = worker.recvmsg(protocol.ORDER_BYTES, _socket.CMSG_LEN(4), _socket.MSG_WAITALL)
+            order, *details = (
+                data.split(b"\0") if data else (protocol.REFUSE, b"the worker died as it started")
+            )
+            if order == protocol.HAND_OVER:
+                _hand_over(
+                    worker, details[0], details[1], int.from_bytes(passed[0][2], sys.byteorder), answer
+                )
+            elif order == protocol.WAIT:
+                _wait(worker, details[0], details[1:4])
+            else:
+                raise OSError(os.fsdecode(details[0]))
+    except OSError as error:
+        _write(2, f"csupervisor: {error}\n".encode(errors="backslashreplace"))
+        _write(answer, protocol.NOT_READY)
+        return 1
+
+
+def _descriptors(words: list[str]) -> tuple[int, int]:
+    found: dict[int, int] = {}
+    words = [part for word in words for part in word.split("=", 1)]
+    for option, value in zip(words[::2], [*words[1::2], ""], strict=False):
+        if option not in OPTIONS:
+            raise ValueError(f"unknown option {option!r}")
+        try:
+            os.fstat(int(value))
+        except (ValueError, OverflowError, OSError):
+            raise ValueError(f"{option}: {value!r} is not an open descriptor") from None
+        found[OPTIONS[option]] = int(value)
+    if len(found) < 2:
+        raise ValueError(f"{'--output-fd' if 0 in found else '--input-fd'} is missing")
+    return found[0], found[1]
+
+
+def _take_pipes(given: tuple[int, int]) -> tuple[int, int]:
+    """Descriptors 0 to 2 may be closed, reused by craned, or our two pipes."""
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    source, answer = map(os.dup, given)
+    for fd in set(given):
+        os.dup2(null, fd, inheritable=fd <= 2)
+    for fd in {null, *given} - {0, 1, 2}:
+        os.close(fd)
+    return source, answer
+
+
+def _find_worker(source: int, answer: int) -> _socket.socket:
+    """A fork of this craned's template, or else a cold start, which leaves a template for the next step."""
+    craned, fingerprint, path = os.getppid(), _fingerprint(), ""
+    if os.environ.get("CSUPERVISOR_WARM") != "0":
+        started = _read(f"/proc/{craned}/stat").rpartition(b")")[2].split()[19:20]
+        path = f"{protocol.RUN_DIRECTORY}/template-{craned}-{b''.join(started).decode()}.sock"
+        if worker := _ask_template(path, fingerprint):
+            return worker
+    ours, theirs = _socket.socketpair()
+    if (child := os.fork()) == 0:
+        try:
+            # Twice, since craned thaws a suspended job in which a SIGCHLD is pending.
+            if os.fork() == 0:
+                for fd in (source, answer, ours.detach()):
+                    os.close(fd)
+                from .template import start_cold
+
+                start_cold(theirs.detach(), fingerprint, path, craned)
+        except Exception as error:  # a broken installation, most likely
+            _write(2, f"csupervisor: {error!r}\n".encode(errors="backslashreplace"))
+        finally:
+            os._exit(0)
+    theirs.close()
+    os.waitpid(child, 0)
+    ours.recv(protocol.FINGERPRINT_BYTES)
+    return ours
+
+
+def _fingerprint() -> bytes:
+    """Of all that a worker has from its template, and would have from us if it started cold."""
+    os.umask(umask := os.umask(0))
+    installed = os.stat(__file__)
+    facts = f"{sys.executable} {__file__} {installed.st_ino} {installed.st_ctime_ns} {umask}"
+    return b"%08x" % zlib.crc32(os.fsencode(facts) + _read("/proc/self/limits") + _read("/proc/self/environ"))
+
+
+def _ask_template(path: str, fingerprint: bytes) -> _socket.socket | None:
+    """The pipes are given only to a worker that has answered, so that no two can read the frame."""
+    worker, template = _socket.socket(_socket.AF_UNIX), 0
+    worker.settimeout(TEMPLATE_SECONDS)
+    try:
+        worker.connect(path)
+        peer = worker.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        if peer[4:8] == _pack(os.geteuid()):
+            template = int.from_bytes(peer[:4], sys.byteorder)
+            if worker.recv(protocol.FINGERPRINT_BYTES) == fingerprint:
+                worker.settimeout(None)
+                return worker
+    except OSError:
+        pass
+    worker.close()
+    try:
+        os.unlink(path)
+        if template:  # it is stale or stuck
+            os.kill(template, _signal.SIGKILL)
+    except OSError:
+        pass
+    return None
+
+
+def _hand_over(worker: _socket.socket, title: bytes, program: bytes, frame: int, answer: int) -> None:
+    """Become upstream's supervisor. If that fails, the worker goes on with the step."""
+    env = dict(
+        entry.split(b"=", 1) for entry in _read("/proc/self/environ").split(b"\0") if b"=" in entry[1:]
+    )
+    del env[b"CSUPERVISOR_FALLBACK"]  # in case it names us
+    for number in {*protocol.IGNORED_SIGNALS, _signal.SIGXFSZ} - {_signal.SIGPIPE}:
+        _signal.signal(number, _signal.SIG_DFL)
+    os.set_inheritable(answer, True)
+    try:
+        os.execve(program, [title, b"--input-fd", b"%d" % frame, b"--output-fd", b"%d" % answer], env)
+    except OSError as error:
+        protocol.ignore_signals()
+        os.set_inheritable(answer, False)
+        os.close(frame)
+        worker.sendall(os.fsencode(str(error)))
+
+
+def _wait(worker: _socket.socket, title: bytes, recovery: list[bytes]) -> None:
+    if os.getpgrp() != os.getpid():
+        os.setsid()  # craned's sweep signals groups, and should reach us
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"-1000")
+    except OSError:  # the worker meets the same refusal, and logs it
+        pass
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd, target in ((worker.fileno(), 0), (null, 1), (null, 2)):
+        os.dup2(fd, target)
+    os.chdir("/")
+    script = os.path.join(os.path.dirname(__file__), "front.sh")
+    python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
+    os.execv("/bin/sh", [title, *map(os.fsencode, [script, *python]), *recovery])
+
+
+def _pack(number: int) -> bytes:
+    return number.to_bytes(4, sys.byteorder)
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _write(fd: int, data: bytes) -> None:
+    try:
+        os.write(fd, data)
+    except OSError:
+        return

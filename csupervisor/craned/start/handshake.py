@@ -1,0 +1,112 @@
+"""A new worker, from its front's pipes to `SupervisorReady`. craned holds a node-wide lock until then."""
+
+import asyncio
+import os
+import signal
+import socket
+from contextlib import suppress
+
+from ...procs import linux
+from ...procs.launch import write_all
+from ...procs.loop import run
+from ...rules.spec import Inherited
+from .. import admission, files, sockets
+from ..supervisor import Front, Start
+from ..wire.frame import Frame, decode
+from ..worker import supervise
+from . import protocol
+
+MAX_FRAME_BYTES = 64 << 20
+MAX_VARINT_BYTES = 10
+FRAME_SECONDS = 30
+PROOF_SECONDS = 3
+
+
+def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes: list[str]) -> None:
+    protocol.ignore_signals()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    front.sendall(fingerprint)
+    source, answer = socket.recv_fds(front, 1, 2, socket.MSG_CMSG_CLOEXEC)[1]
+    try:
+        header, data = _read_frame(source)
+        frame = decode(data)
+    except (ValueError, OSError) as error:
+        _order(front, protocol.REFUSE, f"bad init frame on --input-fd: {error}")
+        return
+    os.close(source)
+    fallback = os.environ.get("CSUPERVISOR_FALLBACK") if frame.is_foreign else None
+    # Upstream would not know of a failed Prolog.
+    if fallback and (frame.spec.id == 0 or asyncio.run(_is_admitted(frame))):
+        if not (error_text := _hand_over(front, frame, fallback, header + data)):
+            return
+        notes.append(f"cannot run CSUPERVISOR_FALLBACK: {error_text}")
+    del data
+
+    listener, path = None, sockets.path_of(frame.spec.job.id, frame.spec.id)
+    try:  # a failure is told later, as a status: `ok=false` would leave the job stuck
+        files.own_directory(sockets.DIRECTORY)
+        files.clear(path)
+        listener = files.listen(path)
+    except OSError as error:
+        notes.append(f"cannot listen on {path}: {error}")
+    _order(front, protocol.WAIT, frame.title, frame.name, frame.node.log.path, frame.script_path)
+    with suppress(OSError):  # craned is gone, and its successor will ask for our status or drop the job
+        os.write(answer, protocol.READY)
+    os.close(answer)
+
+    async def main() -> int:
+        await supervise(Start(frame, Front(front), listener, inherited, notes))
+        return 0
+
+    run(main())
+
+
+def _order(front: socket.socket, order: bytes, *details: str, fds: tuple[int, ...] = ()) -> None:
+    data = b"\0".join([order, *(os.fsencode(detail).replace(b"\0", b"")[:4096] for detail in details)])
+    socket.send_fds(front, [data.ljust(protocol.ORDER_BYTES, b"\0")], fds)
+
+
+def _read_frame(fd: int) -> tuple[bytes, bytes]:
+    """The length and the message. craned keeps the pipe open, so its end is never waited for."""
+
+    def give_up(*_: object) -> None:
+        raise ValueError(f"truncated: the rest did not come in {FRAME_SECONDS} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(FRAME_SECONDS)
+    try:
+        header = b""
+        while not header or header[-1] & 0x80:
+            if len(header) == MAX_VARINT_BYTES or not (byte := os.read(fd, 1)):
+                raise ValueError("its length does not end")
+            header += byte
+        size = sum((byte & 0x7F) << (7 * index) for index, byte in enumerate(header))
+        if size > MAX_FRAME_BYTES:
+            raise ValueError(f"its {size} bytes are over the limit of {MAX_FRAME_BYTES >> 20} MiB")
+        frame = bytearray()
+        while len(frame) < size:
+            if not (part := os.read(fd, min(size - len(frame), 1 << 16))):
+                raise ValueError(f"truncated after {len(frame)} of {size} bytes")
+            frame += part
+        return header, bytes(frame)
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+
+
+async def _is_admitted(frame: Frame) -> bool:
+    with suppress(TimeoutError):
+        return not await asyncio.wait_for(admission.ask(frame.spec.job.id), PROOF_SECONDS)
+    return False
+
+
+def _hand_over(front: socket.socket, frame: Frame, program: str, data: bytes) -> str:
+    """Have the front become upstream's supervisor. Returns why it could not."""
+    copy = linux.memory_file("init")
+    write_all(copy, data)
+    os.lseek(copy, 0, os.SEEK_SET)
+    _order(front, protocol.HAND_OVER, frame.title, program, fds=(copy,))
+    os.close(copy)
+    return os.fsdecode(front.recv(4096))

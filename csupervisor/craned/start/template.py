@@ -1,0 +1,106 @@
+"""The process that has paid for the imports, and forks a worker for each step of one craned.
+
+It never reads from a front, so nothing of one job can reach the next through it.
+"""
+
+import codecs
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+from ...procs import inheritance, linux
+from ...rules.spec import Inherited
+from .. import files, home
+from ..wire import rpc
+from . import handshake, protocol
+
+OPEN_FILES = 640000  # what CraneSched gives its tasks
+CRANED_SECONDS = 10  # between looks at craned, where the kernel cannot tell us of its exit
+CODECS = ("ascii", "idna", "unicode_escape", "utf-8-sig", "utf-16")  # each is a file, read at first use
+
+
+def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoReturn:
+    """Serve one front and, if there is a `path` to listen on, those that follow."""
+    os.setsid()
+    os.chdir("/")
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    os.close(null)
+    for name in CODECS:
+        codecs.lookup(name)
+    inherited, notes = _inherit()
+    home.leave_craneds_unit()
+    listener = _listen(path)
+    gc.freeze()
+
+    def work(connection: socket.socket) -> NoReturn:
+        try:
+            handshake.serve(connection, fingerprint, inherited, notes)
+        finally:
+            os._exit(0)
+
+    if listener is None:
+        work(socket.socket(fileno=front))
+    identity, exit_of_craned = linux.process_identity(craned), linux.open_pidfd(craned)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps
+    awaited = [listener.fileno(), *filter(None, [exit_of_craned])]
+
+    def fork(connection: socket.socket) -> None:
+        with connection, suppress(OSError):  # its front then starts cold
+            if os.fork() == 0:
+                for fd in (listener.detach(), own.fd, *awaited[1:]):
+                    os.close(fd)
+                work(connection)
+
+    own = files.Own(path)
+    try:
+        fork(socket.socket(fileno=front))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        linux.set_title("csupervisor: template")
+        home.enter("template")
+        rpc.warm_up()
+        gc.collect()
+        gc.freeze()
+        while linux.is_alive(identity):
+            if (
+                listener.fileno()
+                in select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)[0]
+            ):
+                connection = listener.accept()[0]
+                if linux.peer(connection)[1] == os.geteuid():
+                    fork(connection)
+                connection.close()
+    finally:
+        own.remove()
+        os._exit(0)
+
+
+def _inherit() -> tuple[Inherited, list[str]]:
+    """What craned's tasks and hooks have from it, and lines for the log."""
+    notes, (soft, hard) = [], resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), max(hard, OPEN_FILES)))
+    except (ValueError, OSError):
+        notes.append(f"cannot raise the limit of open files to {OPEN_FILES}; it stays {soft}")
+    return inheritance.take()._replace(cpus=tuple(range(os.sysconf("SC_NPROCESSORS_CONF"))), nice=None), notes
+
+
+def _listen(path: str) -> socket.socket | None:
+    """None if there is to be no template, or another has just become it."""
+    if not path:
+        return None
+    with suppress(OSError):
+        files.own_directory(protocol.RUN_DIRECTORY, 0o700)
+        for name in os.listdir(protocol.RUN_DIRECTORY):  # of those that were killed with their craned
+            kind, _, craned = name.removesuffix(".sock").partition("-")
+            if kind == "template" and not linux.is_alive(f"{craned.replace('-', '/')}/{linux.boot_id()}"):
+                files.remove(f"{protocol.RUN_DIRECTORY}/{name}")
+        return files.listen(path)
+    return None

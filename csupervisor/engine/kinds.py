@@ -1,0 +1,69 @@
+"""What a task is, between its prologs and its epilogs. This kind is a plain process; others extend it."""
+
+import asyncio
+import signal
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Protocol
+
+from ..procs.ending import EndRequest, end, send
+from ..procs.launch import Launch
+from ..procs.scopes import Scope
+from ..rules.outcome import Ending, Outcome
+from ..rules.spec import StepSpec
+from .context import Context
+
+
+class Running(Protocol):
+    ended: asyncio.Future[Outcome]
+
+    def signal(self, number: int, *, root_only: bool) -> None: ...
+
+    async def end(self, ending: Ending, hurry: asyncio.Future[None]) -> None: ...
+
+    def out_of_memory(self) -> bool: ...
+
+
+class Kind:
+    async def prepare(
+        self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
+    ) -> None:
+        """Once for the step, before any task prolog; a Refusal fails it. `stack` unwinds after the last task."""
+
+    def environment(self, task_id: int) -> Mapping[str, str]:
+        """More variables for the task and its hooks."""
+        return {}
+
+    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
+        """The descriptors in `launch` are closed when this returns."""
+        return Process(context, launch, scope)
+
+
+class Process:
+    def __init__(self, context: Context, launch: Launch, scope: Scope) -> None:
+        self._reaper, self._scope, self._earlier_kills = context.reaper, scope, self._oom_kills(scope)
+        self._child = context.reaper.spawn(scope.place(launch))
+        self.ended = self._child.ended
+
+    @staticmethod
+    def _oom_kills(scope: Scope) -> int:
+        return scope.group.oom_kills() if scope.group else 0
+
+    def _pids(self) -> set[int]:
+        return self._scope.pids(self._child.live)
+
+    def _kill(self) -> None:
+        send(self._child.live, signal.SIGKILL)  # it may not have joined yet
+        self._scope.kill()
+
+    def signal(self, number: int, *, root_only: bool) -> None:
+        if self._child.live:
+            send(self._child.live if root_only else self._pids(), number)
+
+    async def end(self, ending: Ending, hurry: asyncio.Future[None]) -> None:
+        if self._scope.group:  # without cgroups, tasks that end together share one scan of the machine
+            await self._reaper.turn()
+        await end(self._pids, ending.signal, ending.grace, hurry=hurry, leader=self.ended, kill=self._kill)
+
+    def out_of_memory(self) -> bool:
+        return self._oom_kills(self._scope) > self._earlier_kills

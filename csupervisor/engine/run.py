@@ -1,0 +1,116 @@
+"""One run of one script, from its start to its verdict.
+
+It is over when the script exits; what that started lives on unless it timed out or was cancelled.
+"""
+
+import errno
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import accumulate
+
+import cgroup
+from cgroup import CgroupError, Strain
+
+from ..procs import linux, marks
+from ..procs.capture import Capture
+from ..procs.ending import EndRequest, end
+from ..procs.launch import Launch
+from ..procs.lineage import Lineage
+from ..procs.scopes import Scope
+from ..procs.waiting import Backoff, first
+from ..rules.hooks import GRACE_SECONDS
+from ..rules.outcome import CANCELLED, NotStarted, Outcome, Signalled, TimedOut
+from ..rules.verdict import Verdict, judge
+from .context import Context
+
+TICK_SECONDS = 0.5
+CARRY_SECONDS = 5
+SAFE_ENV_BYTES = 120_000  # exec takes this much whatever the stack limit
+
+
+class Run:
+    def __init__(
+        self, context: Context, scope: Scope, launch: Launch, start: Callable[[Launch], Capture]
+    ) -> None:
+        """`start` adds the variables, which may be large, so that they are not held while the script runs."""
+        self._context, self._scope = context, scope
+        self._launch = scope.place(launch)
+        self._lineage = Lineage(scope, self._launch)
+        self._before, self._strain = scope.strain(), Strain()
+        self.capture = start(self._launch)
+        self._child = self._lineage.child = self.capture.child
+
+    async def wait(self, timeout: float, request: EndRequest | None) -> Verdict:
+        try:
+            outcome = await self._outcome(timeout, request)
+        finally:
+            self.capture.finish(self._scope.place(Launch(user=self._launch.user, mark=self._launch.mark)))
+        if not judge(outcome, Strain()).failed:
+            return Verdict(outcome)
+        strain = max(self._strain, self._scope.strain().since(self._before), key=any)
+        if (verdict := judge(outcome, strain)).excuse:
+            return verdict
+        return judge(outcome, strain, swept=await self._scope.is_swept(killed=outcome == Signalled(9)))
+
+    async def _outcome(self, timeout: float, request: EndRequest | None) -> Outcome:
+        """A timeout counts only time in which the script could run: not frozen, and with us there to read it."""
+        ended, cancel = self._child.ended, request.ending if request else None
+        left = timeout or math.inf
+        while left > 0 and not (ended.done() or (cancel and cancel.done())):
+            tick, began = min(left, TICK_SECONDS, timeout / 4), time.monotonic()
+            await first(ended, cancel, timeout=tick or None)
+            if not (ended.done() or self._scope.frozen):
+                left -= min(time.monotonic() - began, tick + TICK_SECONDS)
+        self._context.reaper.reap()
+        if ended.done():
+            return ended.result()
+        self._scope.thaw()
+        survivors = await end(
+            self._lineage.pids,
+            signal.SIGTERM,
+            GRACE_SECONDS,
+            hurry=request.hurry if request else None,
+            leader=ended,
+        )
+        self._context.left_behind(marks.describe(survivors))
+        return TimedOut(timeout) if left <= 0 else CANCELLED
+
+    async def carry_out(self) -> None:
+        """Move it, and all that it has started, out of the job."""
+        inside, outside = self._scope, self._context.outside
+        if inside is outside or not outside.home:
+            return
+        target = cgroup.reopen(
+            (cgroup.current() or outside.home).paths | outside.home.paths
+        )  # every hierarchy
+        async for _ in Backoff(CARRY_SECONDS):
+            entering = any(map(linux.is_before_exec, self._child.live))  # it may not have joined the job yet
+            if not (pids := self._lineage.pids() & inside.pids()) and not entering:
+                break
+            for pid in pids:
+                with suppress(CgroupError):  # it has exited
+                    target.adopt(pid)
+        if not self._child.ended.done():
+            self._strain, self._before = inside.strain().since(self._before), outside.strain()
+            inside.forget(self._launch.mark)
+            self._scope = self._lineage.scope = outside
+
+    @property
+    def carried(self) -> bool:
+        """Whether it has been outside for its whole life, or since before any limit got in its way."""
+        return self._scope is self._context.outside and not any(self._strain)
+
+
+def fitted(env: Mapping[str, str]) -> dict[str, str]:
+    """Without its largest variables."""
+    smallest_first = sorted(env.items(), key=lambda item: len(item[0]) + len(item[1]))
+    totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)
+    return dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)])
+
+
+def is_too_big(outcome: Outcome) -> bool:
+    return isinstance(outcome, NotStarted) and outcome.errno == errno.E2BIG

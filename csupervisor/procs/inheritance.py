@@ -1,0 +1,53 @@
+"""What a task or hook inherits, and from whom. docs/hooks.md has the same as a table.
+
+| From craned, or from the caller of `run` | umask (022 in place of 0) and resource limits: `Inherited` |
+| From the caller of `run` alone | CPU affinity and nice; under craned, every CPU of its cpuset |
+| From the job | user, groups, cgroup, cores, directory, variables and streams: the rest of a `Launch` |
+| From nobody | signal handling, other descriptors, the OOM score, a session: all are fresh |
+"""
+
+import _signal  # `signal` wraps each call in enum lookups, which cost more than the calls here
+import os
+import resource
+from contextlib import suppress
+
+from ..rules.spec import Inherited, Rlimit
+from .linux import write_file
+from .marks import RLIMIT_LOCKS
+
+ALL_SIGNALS = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
+RESOURCES = [number for number in range(16) if number != RLIMIT_LOCKS]
+
+
+def take() -> Inherited:
+    """Call it before this process changes any of them. It leaves us a umask of our own."""
+    limits = tuple(Rlimit(number, *resource.getrlimit(number)) for number in RESOURCES)
+    return Inherited(os.umask(0o022) or 0o022, limits, tuple(os.sched_getaffinity(0)), os.nice(0))
+
+
+def shed() -> None:
+    """In a new process, drop what is ours alone. All signals are blocked until this returns."""
+    _signal.set_wakeup_fd(-1)
+    for number in ALL_SIGNALS:
+        if _signal.getsignal(number) != _signal.SIG_DFL:
+            _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+
+def shed_oom_score() -> None:
+    with suppress(OSError):  # lowering it takes a privilege, and then there is no immunity to shed
+        write_file("/proc/self/oom_score_adj", b"0")
+
+
+def apply(inherited: Inherited, *, pinned: bool) -> None:
+    """As the user, so that the kernel refuses whatever would be a gain."""
+    with suppress(OSError, ValueError, OverflowError):
+        if inherited.cpus and not pinned:
+            os.sched_setaffinity(0, inherited.cpus)
+    with suppress(OSError, OverflowError):
+        if inherited.nice is not None:
+            os.setpriority(os.PRIO_PROCESS, 0, inherited.nice)
+    for number, soft, hard in inherited.limits:
+        with suppress(OSError, ValueError, OverflowError):
+            if number != RLIMIT_LOCKS:
+                resource.setrlimit(number, (soft, hard))

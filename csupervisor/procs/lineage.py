@@ -1,0 +1,23 @@
+"""The processes of one run of a hook or command, among others that share its scope."""
+
+from . import marks
+from .launch import Launch
+from .reaper import Child
+from .scopes import Scope
+
+
+class Lineage:
+    def __init__(self, scope: Scope, launch: Launch) -> None:
+        """Made just before the launch, and then told its `child`."""
+        self.scope, self.mark = scope, launch.mark
+        self._earlier = scope.pids() if scope.group else set()
+        self.child: Child
+
+    def pids(self) -> set[int]:
+        """One script runs at a time in a cgroup, so there it is all that is new and not an older one's child."""
+        if self.scope.group and not self.scope.lost:
+            inside = self.scope.pids(self.child.live)
+            return inside - marks.descendants_among(inside, self._earlier)
+        return marks.find(
+            lambda mark: 0 != mark == self.mark, self.child.live, session=self.child.pid or None
+        )

@@ -1,0 +1,229 @@
+"""Holding the processes of a job, step or task so that all can be signalled, and seen to be gone."""
+
+import errno
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+import cgroup
+from cgroup import Cgroup, CgroupError, Limits, Strain, Usage
+
+from . import marks
+from .ending import KILL_WAIT_SECONDS, end, send
+from .launch import Launch
+from .reaper import Reaper
+from .waiting import Backoff
+
+SWEEP_SECONDS = 3  # from craned's SIGKILL to its removal of the cgroup
+
+
+class Scope:
+    """This base is a process tree, known by marks, for want of a cgroup."""
+
+    group: Cgroup | None = None
+    lost = False  # its cgroup has been removed
+    frozen = False
+
+    def __init__(self, reaper: Reaper, parent: "Scope | None" = None) -> None:
+        self._reaper = reaper
+        self._chain: list[Scope] = [self, *(parent._chain if parent else ())]
+        self._marks: set[int] = set()
+        # Orphans with no mark could be any running step's, so the last of those takes them.
+        self._claimants: set[Scope] = parent._claimants if parent else set()
+        self._older_strays: set[int] = set()
+
+    def child(self, name: str) -> "Scope":
+        return Scope(self._reaper, self)
+
+    def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
+        """Make it afresh, unless it is `shared` and so may exist. Only a leaf takes processes."""
+        if any(limits):
+            raise CgroupError("a CPU or memory limit cannot be enforced without cgroups")
+
+    def place(self, launch: Launch) -> Launch:
+        """The launch, changed so that it starts in here."""
+        return self._note(launch._replace(mark=launch.mark or self._reaper.marks.new(in_job=True)))
+
+    def _note(self, launch: Launch) -> Launch:
+        for scope in self._chain if launch.mark else ():
+            scope._marks.add(launch.mark)
+        return launch
+
+    def forget(self, mark: int) -> None:
+        """The processes with this mark have been moved out."""
+        for scope in self._chain:
+            scope._marks.discard(mark)
+
+    def pids(self, roots: set[int] | None = None) -> set[int]:
+        """All that is in it. `roots` are our running children in it, which may not have entered yet."""
+        last = self._claimants == {self}
+        orphans = self._reaper.orphans() if self._marks or last else set()
+        if not roots and not orphans:
+            return set()
+        strays = filter(self._reaper.marks.is_unmarked, orphans - self._chain[-1]._older_strays)
+        return marks.find(self._marks.__contains__, [*(roots or ()), *(strays if last else ())])
+
+    def claim_strays(self) -> None:
+        """From now on, an orphan that comes to us without a mark counts as being in here."""
+        if not self._claimants:
+            self._chain[-1]._older_strays = self._reaper.orphans()
+        self._claimants.add(self)
+
+    def kill(self) -> None:
+        pids = self.pids()
+        for pid in pids:  # a chain of forks outruns a scan, but not a signal to its group
+            with suppress(OSError):
+                if os.getsid(pid) != os.getsid(0):
+                    os.killpg(os.getpgid(pid), signal.SIGKILL)
+        send(pids, signal.SIGKILL)
+
+    def thaw(self) -> None:
+        """If it is frozen, thaw its whole job: nothing can end in a frozen one."""
+
+    def strain(self) -> Strain:
+        """How often, so far, the limits that hold here have been in the way."""
+        own = _own_cgroup()
+        return Strain(refused_forks=own.refused_forks() if own else 0)
+
+    async def is_swept(self, *, killed: bool) -> bool:
+        """Whether its cgroup is gone or, after a SIGKILL that was not ours, is about to go."""
+        return False
+
+    def usage(self) -> Usage:
+        return Usage()
+
+    async def empty(self) -> str:
+        """Kill what is in it. Returns what could not be got rid of, in words."""
+        return marks.describe(await end(self.pids, kill=self.kill))
+
+    async def destroy(self) -> str:
+        """Empty it and remove it."""
+        try:
+            return await self.empty()
+        finally:
+            self._claimants.discard(self)
+
+
+@cache
+def _own_cgroup() -> Cgroup | None:
+    return cgroup.current(["pids"])
+
+
+class CgroupScope(Scope):
+    """If its cgroup is removed, it falls back on the process tree."""
+
+    group: Cgroup
+
+    def __init__(
+        self,
+        reaper: Reaper,
+        group: Cgroup,
+        parent: "CgroupScope | None" = None,
+        *,
+        beside: Cgroup | None = None,
+        swept: bool = False,
+    ) -> None:
+        """Processes also join `beside`, such as the one cpuset of a job on v1. craned may remove a `swept` one."""
+        super().__init__(reaper, parent)
+        self.group = group
+        self.spared: set[int] = set()  # in the cgroup, but not ours to end
+        self._top: CgroupScope = parent._top if parent else self
+        self._beside: Cgroup | None = parent._beside if parent else beside
+        self._swept: bool = parent._swept if parent else swept
+        self._cpu_ids: Sequence[int] = parent._cpu_ids if parent else ()
+        self._inode = None if parent else group.inode()
+
+    @property
+    def _is_ours(self) -> bool:
+        """We can outlive our job, and a requeued one makes cgroups of the same names."""
+        return self._top.group.inode() in (self._top._inode, None)
+
+    @property
+    def lost(self) -> bool:  # type: ignore[override]
+        return not (self.group.inode() and self._is_ours)
+
+    @property
+    def frozen(self) -> bool:  # type: ignore[override]
+        return self._is_ours and self.group.is_frozen()
+
+    def child(self, name: str) -> "CgroupScope":
+        return CgroupScope(self._reaper, self.group.child(name), self)
+
+    def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
+        if not self._is_ours:
+            raise CgroupError(f"{self._top.group.directory} now belongs to another job")
+        self.group.create(exist_ok=shared)
+        if limits.cpu_ids and not self.group.has_cpuset():
+            self._cpu_ids, limits = limits.cpu_ids, limits._replace(cpu_ids=())
+        if not leaf:
+            self.group.delegate()
+        self.group.limit(limits)
+
+    def place(self, launch: Launch) -> Launch:
+        join = self.group.join_files() + (self._beside.join_files() if self._beside else [])
+        return self._note(launch._replace(join=join, cpu_ids=self._cpu_ids))
+
+    def adopt(self, pid: int) -> None:
+        for group in filter(None, (self.group, self._beside)):
+            group.adopt(pid)
+
+    def pids(self, roots: set[int] | None = None) -> set[int]:
+        return super().pids(roots) if self.lost else (self.group.pids() | (roots or set())) - self.spared
+
+    def kill(self) -> None:
+        if self.spared or self.lost:
+            super().kill()
+        else:
+            self.group.kill()
+        self.thaw()
+
+    def thaw(self) -> None:
+        if self.frozen:
+            self._top.group.thaw()
+
+    def strain(self) -> Strain:
+        groups = [scope.group for scope in self._chain if scope.group]
+        return Strain(
+            oom_kills=self.group.oom_kills(),
+            memory_stalls=sum(group.memory_stalls() for group in groups),
+            throttled_seconds=sum(group.throttled_seconds() for group in groups),
+            refused_forks=self.group.refused_forks() + super().strain().refused_forks,
+        )
+
+    async def is_swept(self, *, killed: bool) -> bool:
+        async for _ in Backoff(SWEEP_SECONDS * (killed and self._swept)):
+            if self.lost or (self._beside and not self._beside.inode()):
+                return True
+        return False
+
+    def usage(self) -> Usage:
+        return self.group.usage() if self._is_ours else Usage()
+
+    def _removed(self) -> bool:
+        try:
+            if self._is_ours:
+                self.group.remove()
+        except CgroupError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
+
+    async def destroy(self) -> str:
+        try:
+            await self._reaper.turn()
+            if os.getpid() in (found := self.pids()):
+                raise CgroupError(f"cannot empty {self.group.directory}: this process is in it")
+            async for _ in Backoff(KILL_WAIT_SECONDS):
+                if found and (survivors := await self.empty()):
+                    return survivors
+                if self._removed():
+                    return ""
+                found = self.pids()
+            return f"{self.group.directory}, which stays busy"
+        except CgroupError as error:
+            return str(error)
+        finally:
+            self._claimants.discard(self)
