@@ -10,11 +10,17 @@ import pytest
 
 from .harness import until
 
+HIDE = "import sys; sys.modules['prctl'] = None"
+
 
 @pytest.fixture(params=["python-prctl", "libc"])
 def binding(request, site):
     if request.param == "libc":
-        site.env["PYTHONPATH"] = str(site.write("hidden/prctl.py", "raise ImportError\n").parent)
+        site.wrapper = [
+            sys.executable,
+            "-c",
+            f"{HIDE}; del sys.argv[0]; from csupervisor.cli import main; main()",
+        ]
     elif not importlib.util.find_spec("prctl"):
         pytest.skip("python-prctl is not installed")
     return request.param
@@ -43,5 +49,6 @@ from csupervisor.procs.linux import set_title
 set_title("csupervisor: [7.1]")
 print(open("/proc/self/cmdline").read().strip("\\0"))
 """
+    program = HIDE * (binding == "libc") + program
     shown = subprocess.check_output([sys.executable, "-c", program], env=site.env, text=True)
     assert shown == "csupervisor: [7.1]\n"

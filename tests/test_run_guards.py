@@ -15,23 +15,24 @@ from csupervisor.store.records import MAX_OUTPUT_CHARS, MAX_RECORDS
 from .harness import until
 
 RED = "\x1b[31m"
+JOB = 10**9 + os.getpid()  # it names a cgroup, which tests that run side by side must not share
 
 
 def test_a_survivor_of_a_killed_job_leaves_its_recovery_to_someone_outside(each_site):
     site = each_site
     site.hooks(Epilog='note "Epilog $CRANE_JOB_ID"')
     survivor = 'mark survivor; await killed; csupervisor recover 2>"$site/said"; note "status $?"; sleep 200'
-    job = site.start_job(f"({survivor}) & wait", "--job-id", 7)
+    job = site.start_job(f"({survivor}) & wait", "--job-id", JOB)
     site.process("survivor")
     job.kill()
     site.open_gate("killed")
     try:
         assert until(lambda: site.notes, "the survivor's recovery to end") == ["status 1"]
         assert "from outside" in (site.directory / "said").read_text()
-        assert "waiting for `csupervisor recover`: job 7" in site.call("node").stdout
+        assert f"waiting for `csupervisor recover`: job {JOB}" in site.call("node").stdout
     finally:
         recovered = site.call("recover")
-    assert (recovered.status, site.notes[1:], site.survivors()) == (0, ["Epilog 7"], [])
+    assert (recovered.status, site.notes[1:], site.survivors()) == (0, [f"Epilog {JOB}"], [])
 
 
 def test_a_stranger_who_copies_a_hooks_mark_is_not_ended_with_it(site):

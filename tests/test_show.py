@@ -75,7 +75,7 @@ def test_the_timeline_has_an_aligned_bar_for_each_hook_and_task(site):
     assert body[1] == "    检查完毕"
     assert "not started; only logged" in body[-2] and "No such file" in body[-1]
     assert summary.startswith("Completed, exit 0, took ")
-    assert site.call("show", env={"PYTHONIOENCODING": "ascii"}).stdout.isascii()
+    assert "检查完毕" in site.call("show", env={"PYTHONIOENCODING": "ascii", "LC_ALL": "POSIX"}).stdout
 
 
 def test_a_job_that_a_prolog_failed_says_why(site):

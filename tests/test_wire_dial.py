@@ -19,7 +19,7 @@ from csupervisor.craned.wire.dial import dial
 from csupervisor.procs.reaper import Reaper
 
 async def main(hosts, port, tls):
-    reaper, answers, loaded = Reaper(), {}, set(sys.modules)
+    reaper, answers, loaded = Reaper(0), {}, set(sys.modules)
     for host in hosts:
         try:
             (await dial(reaper, host, port, Tls(*tls), "localhost")).close()

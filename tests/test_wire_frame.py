@@ -1,4 +1,4 @@
-"""The init frame: the small scanner agrees with protobuf, and no damage gets past both it and the decoder."""
+"""The init frame: whatever the damage, it is refused or decoded."""
 
 import subprocess
 import sys
@@ -6,38 +6,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from csupervisor.craned.handshake import Start
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from google.protobuf.empty_pb2 import Empty
-from google.protobuf.unknown_fields import UnknownFieldSet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor.craned import scanner
 from csupervisor.craned.wire import frame
-from csupervisor.craned.wire.messages import kind, make
+from csupervisor.craned.wire.messages import kind
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 CRANED = Path(frame.__file__).parent
 RECORDINGS = Path(__file__).parents[1] / "integration/recordings"
 PATHS = sorted(RECORDINGS.glob("*/*/init*.bin"))
-FRAMES = [data[scanner.varint(data, 0)[1] :] for data in map(Path.read_bytes, PATHS)]
+FRAMES = [data.lstrip(bytes(range(128, 256)))[1:] for data in map(Path.read_bytes, PATHS)]
 FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 recorded = st.sampled_from(range(len(FRAMES))).map(FRAMES.__getitem__)
-ids = st.integers(0, 2**32 - 1)
-
-
-def as_protobuf_reads(data):
-    return {
-        field.field_number: (
-            field.data.to_bytes(FIXED_SIZES[field.wire_type], "little")
-            if field.wire_type in FIXED_SIZES
-            else field.data
-        )
-        for field in UnknownFieldSet(Empty.FromString(data))
-    }
 
 
 def varint(number):
@@ -62,35 +46,17 @@ def any_field(draw):
 def is_refused_or_decoded(data):
     """True if the handshake refuses it. Any other exception is the test's failure."""
     try:
-        start = Start(data)
+        decoded = frame.decode(data)
     except ValueError:
         return True
-    decoded = frame.decode(start)
     assert decoded.kind is frame.Kind.EXTERN or decoded.spec.tasks
     return False
 
 
-def test_every_recorded_frame_is_read_alike_by_the_scanner_and_protobuf():
+def test_every_recorded_frame_names_its_step_and_where_craned_listens():
     assert FRAMES
-    for data in FRAMES:
-        start, init = Start(data), kind("Init").FromString(data)
-        assert scanner.fields(data) == as_protobuf_reads(data)
-        assert scanner.fields(start.step) == as_protobuf_reads(start.step)
-        assert (start.job_id, start.step_id) == (init.job_id, init.step_id)
-        assert type(init.step).FromString(start.step) == init.step
-
-
-@seeded
-@given(st.lists(any_field(), max_size=8).map(b"".join))
-def test_any_message_is_read_alike_by_the_scanner_and_protobuf(data):
-    assert scanner.fields(data) == as_protobuf_reads(data)
-
-
-@seeded
-@given(ids, ids)
-def test_the_socket_is_named_for_the_ids_that_protobuf_wrote(job_id, step_id):
-    start = Start(make("Init", job_id=job_id, step_id=step_id, step={"uid": 1}).SerializeToString())
-    assert start.socket_path == f"/tmp/crane/step_{job_id}.{step_id}.sock"
+    for decoded in map(frame.decode, FRAMES):
+        assert decoded.name in ("42.0", "42.1") and decoded.craned_socket.endswith("craned.sock")
 
 
 @pytest.mark.parametrize("name", ["init.bin", "init.daemon.bin"])
@@ -112,7 +78,7 @@ def test_a_frame_with_changed_bytes_is_refused_or_decoded(data, random):
 @seeded
 @given(recorded, st.lists(any_field(), max_size=4), st.lists(any_field(), max_size=4))
 def test_a_frame_with_any_further_fields_is_refused_or_decoded(data, in_frame, in_step):
-    step = Start(data).step + b"".join(in_step)
+    step = kind("Init").FromString(data).step.SerializeToString() + b"".join(in_step)
     is_refused_or_decoded(data + varint(21 << 3 | 2) + varint(len(step)) + step + b"".join(in_frame))
 
 
