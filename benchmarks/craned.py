@@ -21,6 +21,7 @@ def warm_node(program: str, **environment: str):
     """A fresh, quiet node that has run one empty job, which starts the template if the program has one."""
     with Node(program) as node:
         node.craned.env |= environment
+        node.craned.finds_workers = False
         try:
             expect(node.job().start().end(), COMPLETED, "the first job")
             settle()

@@ -29,11 +29,7 @@ def test_one_round_fills_every_row_and_takes_slurm_in_where_it_is_installed():
 
     assert list(report["subjects"]) == ["ours", "slurm"][: 1 + slurm.installed()]
     assert {"Hardware", "System", "Ours", "Slurm"} <= report["machine"].keys()
-    assert [
-        key
-        for key, row in rows.items()
-        if len(row["samples"].get("ours", ())) != 1 and "template" not in key[1]
-    ] == []
+    assert [key for key, row in rows.items() if len(row["samples"].get("ours", ())) != 1] == []
     assert rows["burst", "wrong"]["targets"] == {"0": True}
     assert [met is None for met in rows["job", "cpu"]["targets"].values()] == [False, True]  # no baseline
     (floor,) = report["sections"]["job"]["floors"]["cpu"]

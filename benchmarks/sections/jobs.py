@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from integration.standins import until
 
 from ..craned import COMPLETED, expect, paths, warm_node
-from ..hooks import each_runs
-from ..processes import cpu_seconds, settle
+from ..processes import COMMAND_SECONDS, cpu_seconds, settle
 from ..section import BASELINE, CPU, Row, Section, Target, floors
 
 AT_A_TIME = 64
@@ -20,21 +19,22 @@ A_THIRD = Target("≤ ⅓ of the baseline", 1 / 3, BASELINE)
 
 
 def _play(job) -> list:
-    return [job.start().run(job.batch("true")), job.end()]
+    """Is more patient than the stand-in's defaults, since a slow subject must get through a burst too."""
+    job.start(wait=False).extern.wait_for("Running", COMMAND_SECONDS)
+    step = job.start_step(job.batch("true"), wait=False)
+    step.wait_for("Starting", COMMAND_SECONDS)
+    step.execute()
+    return [step.finish(COMMAND_SECONDS), job.end()]
 
 
 def _play_all(bench, program, count):
     """Returns the wall time, the CPU time, and the result of every step."""
     prolog, epilog = bench.hooks.prolog, bench.hooks.epilog
-    with (
-        warm_node(program) as node,
-        each_runs(prolog, epilog, times=count),
-        ThreadPoolExecutor(AT_A_TIME) as pool,
-    ):
+    with warm_node(program) as node, prolog.expected(count), ThreadPoolExecutor(AT_A_TIME) as pool:
         jobs = [node.job(**paths(prologs=prolog, epilogs=epilog)) for _ in range(count)]
         due, cpu, started = epilog.runs + count, cpu_seconds(), time.monotonic()
         results = [result for both in pool.map(_play, jobs) for result in both]
-        until(lambda: epilog.runs >= due, "the last Epilog")
+        until(lambda: epilog.runs >= due, "the last Epilog")  # one that craned kills runs twice
         seconds = time.monotonic() - started
         settle()
         return seconds, cpu_seconds() - cpu, results
