@@ -1,8 +1,8 @@
-"""Play random jobs with random faults, and check the five promises after each.
+"""Play random jobs with random faults, and check the five promises and the rule of drains after each.
 
 Job k has the seed SEED + k, so `--seed N --jobs 1 -v` replays one. Inside private-node.sh the jobs run on
 that node, one at a time. Outside, they are shared among private nodes that are started for them.
-The exit status is 0 if no promise was broken, 1 if one was, and 2 if the soak could not finish.
+The exit status is 0 if there was no violation, 1 if there was one, and 2 if the soak could not finish.
 """
 
 import argparse
@@ -18,6 +18,8 @@ import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
+
+from . import figures
 
 ROOT = Path(__file__).parents[2]
 IN_A_NODE = os.path.exists("/run/private-node")
@@ -52,8 +54,11 @@ def parse():
 
 
 def play_here(seeds, supervisor):
+    from ..standins import processes
     from .worker import play
 
+    if template := processes.template():  # an earlier test's, on this private node
+        processes.end(template)
     for number in (signal.SIGHUP, signal.SIGINT):  # under nohup, cancels would inherit "ignore"
         signal.signal(number, signal.default_int_handler)
     return (play(seed, supervisor) for seed in seeds)
@@ -91,15 +96,11 @@ def play_on_nodes(seeds, options):
 
 
 def summarise(counts, broken, jobs, seconds):
-    groups = defaultdict(list)
-    for key, count in counts.most_common():
-        group, _, name = key.partition("/")
-        groups[group].append((name, count))
-    for group in ("Jobs", "Faults", "Hooks", "Tasks", "Allowed"):
-        print(f"{group}: {', '.join(f'{name} {count}' for name, count in groups[group]) or 'none'}")
-    for promise, seeds in sorted(broken.items()):
-        print(f"Promise {promise} was broken by the seeds {', '.join(map(str, sorted(seeds)))}")
-    print(f"{jobs} jobs in {seconds:.0f} s; {len(set().union(*broken.values()))} broke a promise")
+    bad = len(set().union(*broken.values()))
+    print(figures.table(counts, jobs, seconds, bad))
+    for check, seeds in sorted(broken.items()):
+        print(f"These seeds broke {check}: {', '.join(map(str, sorted(seeds)))}")
+    print(f"{jobs} jobs in {seconds:.0f} s; {bad} had a violation")
 
 
 def main():
@@ -116,17 +117,16 @@ def main():
                 return
             yield seed
 
-    version = "v2" if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else "v1"
-    print(f"Seed {options.seed}, cgroup {version}, Linux {os.uname().release}", flush=True)
+    print(f"Seed {options.seed}", flush=True)
     try:
         for outcome in (
             play_here(seeds(), options.supervisor) if IN_A_NODE else play_on_nodes(seeds(), options)
         ):
             jobs += 1
             counts.update(outcome["counts"])
-            for promise, text in outcome["violations"]:
-                broken[promise].add(outcome["seed"])
-                print(f"VIOLATION of promise {promise}, seed {outcome['seed']}: {text}")
+            for check, text in outcome["violations"]:
+                broken[check].add(outcome["seed"])
+                print(f"VIOLATION of {check}, seed {outcome['seed']}: {text}")
             if outcome["violations"] or options.verbose:
                 print(outcome["story"], end="\n\n", flush=True)
             if jobs % max(10, options.jobs // 20) == 0:

@@ -1,5 +1,6 @@
 """A job under the stand-in craned."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,19 @@ from pathlib import Path
 
 import grpc
 
-from ..standins import resources, until
+from ..standins import cgroups, processes, resources, until
 from . import scripts
-from .trial import FIFO, LONGEST_JOB, STEP_MEMORY, Trial
+from .plan import CPU, KILLS_OF_A_STEP, MEMORY, PIDS, TMPFS
+from .trial import FIFO, LONGEST_JOB, Trial
 
 LONGEST_OUTAGE = 0.8  # The stand-in's 2 s clock runs on while it is down, which a dead craned's would not.
+LIMITS = {
+    None: {},
+    MEMORY: {"res": resources(memory=scripts.SMALL_MEMORY)},
+    TMPFS: {"res": resources(memory=scripts.SMALL_MEMORY)},
+    CPU: {"res": resources(cpus=scripts.SMALL_CPU)},
+    PIDS: {"pids_max": scripts.FEW_PIDS},
+}
 
 
 class CranedTrial(Trial):
@@ -25,9 +34,11 @@ class CranedTrial(Trial):
             epilogs=self.listed("Epilog"),
             task_prologs=self.listed("TaskProlog"),
             task_epilogs=self.listed("TaskEpilog"),
+            **LIMITS[plan.hostility],
         )
         self.supervisors = {}
         self.was_running = False
+        self.victims = set()  # the steps that the fault may keep from reporting
         self._acting = threading.Lock()  # craned does one thing at a time, and nothing while it is down
         self._shut_down = False
 
@@ -39,7 +50,7 @@ class CranedTrial(Trial):
         for hook in ("task-prolog", "task-epilog"):
             spec |= {hook.replace("-", "_"): path for path in self.listed(hook)}
         if step.kind == "overrun-memory":
-            spec["res"] = resources(memory=STEP_MEMORY)
+            spec["res"] = resources(memory=scripts.SMALL_MEMORY)
         if step.kind == "overstay":
             spec["time_limit"] = {"seconds": 1}
         body = scripts.tasks(step, FIFO)
@@ -57,12 +68,17 @@ class CranedTrial(Trial):
             Path(frame.crane_script_dir).mkdir(exist_ok=True)
             Path(frame.crane_script_dir).chmod(0o777)
             self.plant(Path(frame.crane_script_dir, f"Crane-{name}.sh"))
+        template = self.node.template_pid
         self.supervisors[number] = self.job.start_step(frame, wait=False)
+        self.counts["Starts/warm" if template and processes.alive(template) else "Starts/cold"] += 1
         return self.supervisors[number]
 
     def play(self):
         job = self.job.allocate()
         frames = {step.number: self._frame(step) for step in self.plan.steps}
+        if self.plan.node_down:
+            self.node.craned.register(math.inf)
+            threading.Thread(target=self._register_late, daemon=True).start()
         extern = self._spawn(0, job.daemon(env={"SOAK_STEP": "1"}))
         self.witness.note("start", "job")
         until(
@@ -77,14 +93,23 @@ class CranedTrial(Trial):
         with self._acting:
             self._shut_down = True
             self.witness.note("shutdown", "job")
-            if not extern.exited_at:
+            if not (extern.exited_at or extern.dropped):
                 self._call(extern, "shut_down")
         self._finish(0)
         job.end()
 
     @property
     def _cancelled(self):
-        return self.struck == "cancel"
+        return self.struck in ("cancel", "drop")
+
+    def _register_late(self):
+        while not self.node.cranectld.refused:
+            if self.witness.wait(
+                lambda: self.witness.find("search", "job") or self.stuck, 0.05 * scripts.STRETCH
+            ):
+                return
+        time.sleep(self.plan.node_down)
+        self.node.craned.register()
 
     def _call(self, supervisor, method):
         """A call can cross the supervisor's exit, or time out while a starved one is still starting."""
@@ -118,28 +143,54 @@ class CranedTrial(Trial):
             self.results[number] = (ends[0].final, ends[0].code)
 
     def strike(self, fault):
-        craned = self.node.craned
         with self._acting:
             if fault.kind.startswith("kill"):
-                victim = self.supervisors.get(fault.step if fault.kind == "kill-step" else 0)
-                if victim and not victim.exited_at:
-                    self.mark_struck()
-                    victim.kill()
-            elif self._shut_down:
-                return
-            elif fault.kind == "cancel":
+                self._kill(fault)
+            elif not self._shut_down:
                 self.mark_struck()
-                for number, step in self.supervisors.items():
-                    if number and not step.exited_at and len(step.reports) < 2:
-                        self._call(step, "terminate")
-            elif fault.kind == "refusals":
+                getattr(self, f"_{fault.kind}")(fault)
+
+    def _kill(self, fault):
+        number = fault.step if fault.kind in KILLS_OF_A_STEP else 0
+        victim = self.supervisors.get(number)
+        if fault.kind == "kill-template":
+            if template := self.node.template_pid:
                 self.mark_struck()
-                craned.refusals = 1 + int(fault.amount * 2.9)
-            else:
+                processes.end(template)
+        elif victim and fault.kind.endswith("front"):
+            if not victim.exited_at:
                 self.mark_struck()
-                craned.stop()
-                time.sleep(fault.amount * LONGEST_OUTAGE * scripts.STRETCH)
-                craned.start()
+                self.victims.add(number)
+                victim.kill()
+        elif victim and processes.alive(victim.worker_pid):
+            self.mark_struck()
+            self.victims.add(number)
+            victim.kill_worker()
+
+    def _cancel(self, _):
+        for number, step in self.supervisors.items():
+            if number and not step.exited_at and len(step.reports) < 2:
+                self._call(step, "terminate")
+
+    def _refusals(self, fault):
+        self.node.craned.refusals = 1 + int(fault.amount * 2.9)
+
+    def _restart(self, fault):
+        self.node.craned.stop()
+        time.sleep(fault.amount * LONGEST_OUTAGE * scripts.STRETCH)
+        self.node.craned.restart()
+
+    def _freeze(self, fault):
+        cgroups.freeze(self.job.cgroup, True)
+        thaw_at = time.monotonic() + scripts.LONGEST_FREEZE * min(1, 2 * fault.amount)
+        if fault.twice:
+            self.node.craned.restart()
+        time.sleep(max(0, thaw_at - time.monotonic()))
+        self.job.thaw()
+
+    def _drop(self, _):
+        self.victims |= self.supervisors.keys()
+        self.job.drop()
 
     def settle(self):
         self.wait_for_supervisors()
@@ -147,15 +198,16 @@ class CranedTrial(Trial):
             if step.script.is_symlink():  # it died before it could find our trap
                 step.script.unlink()
             step.script.parent.chmod(0o755)
-        # With no Epilog there is no watcher, and before Running there may be none yet.
-        if self.struck == "kill-extern" and not (self.job.epilogs and self.was_running):
-            # A socket younger than a second is spared: its supervisor may be about to listen.
-            time.sleep(max(0, self.job.extern.ready_at + 1.1 - time.monotonic()))
+        # A worker that has let its front go has nobody to start a recovery.
+        released = any(self.supervisors[number].returncode == 0 for number in self.victims)
+        if released and self.struck.endswith("worker"):
+            self.counts["Allowed/recoveries by hand"] += 1
             self.witness.note("recover", "job")
             self.node.command("recover")
 
     def collect(self):
         self.drains = self.node.cranectld.drains
+        self.counts["Allowed/drains refused"] = int(bool(self.node.cranectld.refused))
         for supervisor in self.supervisors.values():
             if supervisor.log.is_file():
                 self.texts[supervisor.log.name] = supervisor.log.read_text(errors="replace")

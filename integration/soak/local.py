@@ -12,8 +12,8 @@ from pathlib import Path
 from ..standins import HOME, V2, until
 from ..standins.node import CONFIG
 from . import scripts
-from .plan import EPILOGS, PROLOGS, RUN, USER_HOOKS
-from .trial import FIFO, LONGEST_JOB, STATE, STEP_MEMORY, Trial
+from .plan import CPU, EPILOGS, MEMORY, PROLOGS, RUN, TMPFS, USER_HOOKS
+from .trial import FIFO, LONGEST_JOB, STATE, Trial
 
 STDERR = Path("/var/crane/stderr")
 PLACE = ["--cgroup-root", "/sys/fs/cgroup"] if V2 else []
@@ -42,7 +42,9 @@ class LocalTrial(Trial):
     def _step_arguments(self, step):
         words = ["-n", str(len(step.tasks)), *["-v"] * self.plan.verbose]
         words += [f"--{hook}={path}" for hook in USER_HOOKS for path in self.listed(hook)]
-        words += ["--mem", f"{STEP_MEMORY >> 20}M"] * (step.kind == "overrun-memory")
+        if step.kind == "overrun-memory" or self.plan.hostility in (MEMORY, TMPFS):
+            words += ["--mem", f"{scripts.SMALL_MEMORY >> 20}M"]
+        words += ["-c", str(scripts.SMALL_CPU)] * (self.plan.hostility == CPU)
         words += ["-t", "0:0:1"] * (step.kind == "overstay")
         task = self.node.script(f"task-{step.number}", scripts.tasks(step, FIFO))
         return [*words, "-o", self.output(step), "--", task]

@@ -20,11 +20,36 @@ TIMED_KINDS = {"hang": 9, "hang-then-succeed": 6, "endless-flood": 5, "ignore-te
 TASK_KINDS = {"exit": 35, "signal": 5, "linger": 15, "fork": 15, "orphan": 20, "respawn": 10}
 SOLO_KINDS = {"overrun-memory": 5, "overstay": 2, "forbidden-output": 3}  # the only task of its step
 
-CRASHES = ("kill-run", "kill-alloc", "kill-step", "kill-extern")
+# A hostile job has one step, under limits that its "greedy" scripts do not fit in.
+MEMORY, CPU, TMPFS, PIDS = "tiny memory", "tiny CPU", "full tmpfs", "exhausted pids"
+HOSTILITIES = {
+    RUN: {None: 88, MEMORY: 5, CPU: 2, TMPFS: 5},
+    ALLOC: {None: 1},
+    CRANED: {None: 75, MEMORY: 8, CPU: 4, TMPFS: 8, PIDS: 5},
+}
+HOSTILE_HOOK_KINDS = {
+    MEMORY: {"ok": 65, "greedy": 25, "fail": 10},
+    CPU: {"ok": 65, "greedy": 25, "fail": 10},
+    TMPFS: {"ok": 85, "slow": 5, "fail": 10},
+    PIDS: {"ok": 80, "slow": 10, "fail": 10},
+}
+
+KILLS_OF_A_STEP = ("kill-step-front", "kill-step-worker")
+KILLS_OF_THE_EXTERN = ("kill-extern-front", "kill-extern-worker")
+CRASHES = ("kill-run", "kill-alloc", *KILLS_OF_A_STEP, *KILLS_OF_THE_EXTERN, "drop")
 FAULTS = {
     RUN: {None: 35, "cancel": 30, "kill-run": 35},
     ALLOC: {None: 30, "cancel": 25, "kill-alloc": 30, "kill-client": 15},
-    CRANED: {None: 25, "cancel": 20, "kill-step": 17, "kill-extern": 15, "outage": 15, "refusals": 8},
+    CRANED: {
+        None: 18,
+        "cancel": 14,
+        "restart": 11,
+        "refusals": 5,
+        "freeze": 10,
+        "drop": 10,
+        "kill-template": 4,
+    }
+    | dict.fromkeys(KILLS_OF_A_STEP + KILLS_OF_THE_EXTERN, 7),
 }
 
 
@@ -41,7 +66,8 @@ class Script:
         return f"{self.hook}.{self.index}"
 
     def fails(self, task=None):
-        return self.kind not in HOOK_KINDS and self.only_task in (None, task)
+        """By its own doing."""
+        return self.kind in FAILING_KINDS | TIMED_KINDS and self.only_task in (None, task)
 
 
 @dataclass(frozen=True)
@@ -72,9 +98,9 @@ class Fault:
     step: int | None
     delay: float
     signal: int  # of a local cancel
-    amount: float  # 0 to 1: the length of an outage, or the number of refusals
+    amount: float  # 0 to 1: the length of an outage or a freeze, or the number of refusals
     recovery: str  # the local command that comes next: recover or run
-    twice: bool  # a second cancel, or a kill of the recovery too
+    twice: bool  # a second cancel, a kill of the recovery too, or a restart during the freeze
 
 
 @dataclass
@@ -89,6 +115,8 @@ class Plan:
     umask: int
     verbose: bool
     planted: bool  # a user's links lie where the supervisor will make its socket and script
+    hostility: str | None
+    node_down: float = 0  # for how long cranectld refuses a drain, from the first
     fault: Fault | None = None
 
     def of(self, *hooks):
@@ -108,38 +136,49 @@ def _pick(random, weights):
 
 def draw(seed):
     random = Random(seed)
-    door = _pick(random, {RUN: 38, ALLOC: 17, CRANED: 45})
+    door = _pick(random, {RUN: 27, ALLOC: 13, CRANED: 60})
+    hostility = _pick(random, HOSTILITIES[door])
     if door == CRANED:
-        flags = random.choice(["", "RunInJob"])
+        flags = "RunInJob" if hostility else random.choice(["", "RunInJob"])
         hooks = [*TASK_PROLOGS, *TASK_EPILOGS, *(("Prolog", "Epilog") if flags else ())]
     else:
-        flags = random.choice(["", "Contain", "RunInJob", "Serial"])
+        flags = random.choice(["Contain", "RunInJob"] if hostility else ["", "Contain", "RunInJob", "Serial"])
         hooks = [*PROLOGS, *EPILOGS]
     scripts = [
-        _script(random, hook, index)
+        _script(random, hook, index, hostility)
         for hook in hooks
         for index in range(random.choice([0, 0, 1] if hook in USER_HOOKS else [0, 0, 0, 1, 1, 1, 2]))
     ]
     count = {RUN: 1, ALLOC: random.choice([1, 2, 2, 3]), CRANED: random.choice([1, 1, 1, 2])}[door]
+    steps = [_step(random, door, number + 1) for number in range(count)]
     plan = Plan(
         seed=seed,
         door=door,
         flags=flags,
         scripts=scripts,
-        steps=[_step(random, door, number + 1) for number in range(count)],
+        steps=[_hostile_step(random, door, hostility)] if hostility else steps,
         side_by_side=random.random() < 0.6,
         status=random.choice([0, 0, 7]),
-        umask=random.choice([0, 0o022]),
+        umask=0 if random.random() < 0.1 else 0o022,  # a change costs the template, so most jobs keep it
         verbose=random.random() < 0.3,
         planted=random.random() < 0.2,
+        hostility=hostility,
     )
+    if door == CRANED and flags and random.random() < 0.25:
+        plan.node_down = round(random.uniform(0.01, 1), 2)
+        if candidates := plan.of("Prolog", "Epilog"):
+            _recast(plan, random.choice(candidates), "fail")
     if kind := _pick(random, FAULTS[door]):
         _add_fault(random, plan, kind)
     return plan
 
 
-def _script(random, hook, index):
-    kind = _pick(random, HOOK_KINDS | FAILING_KINDS | TIMED_KINDS)
+def _recast(plan, script, kind):
+    plan.scripts[plan.scripts.index(script)] = replace(script, kind=kind)
+
+
+def _script(random, hook, index, hostility):
+    kind = _pick(random, HOSTILE_HOOK_KINDS.get(hostility, HOOK_KINDS | FAILING_KINDS | TIMED_KINDS))
     seconds = random.uniform(0.8, 1.3) if kind in TIMED_KINDS else random.uniform(0.01, 0.3)
     if hook == "Epilog" and kind == "slow":
         seconds *= 5  # on either side of the moment when it is carried out of the job
@@ -154,6 +193,17 @@ def _step(random, door, number):
         kinds += [_pick(random, TASK_KINDS) for _ in range(random.choice([0, 0, 1, 2]))]
     tasks = [Task(k, random.choice([0, 0, 0, 1, 3, 77]), round(random.uniform(0.02, 0.4), 2)) for k in kinds]
     return Step(number, tuple(tasks), batch)
+
+
+def _hostile_step(random, door, hostility):
+    kinds = {
+        MEMORY: [random.choice(["exit", "linger", "overrun-memory"])],
+        CPU: ["exit"] * random.choice([1, 2]),
+        TMPFS: ["fill-tmpfs"],
+        PIDS: ["exhaust-pids", *["exit"] * random.choice([0, 2, 7])],
+    }[hostility]
+    tasks = tuple(Task(kind, random.choice([0, 0, 3]), 0.2) for kind in kinds)
+    return Step(1, tasks, batch=door == CRANED and len(tasks) == 1)
 
 
 def _moments(plan, step):
@@ -174,7 +224,9 @@ def _moments(plan, step):
 def _add_fault(random, plan, kind):
     step = random.choice(plan.steps)
     of_job, of_step = _moments(plan, step)
-    event, name, number = random.choice(of_step if kind in ("kill-step", "kill-client") else of_job + of_step)
+    event, name, number = random.choice(
+        of_step if kind in (*KILLS_OF_A_STEP, "kill-client") else of_job + of_step
+    )
     longest = 0.15 if event in ("start", "spawn") else random.choice([0, 0.003, 0.02, 0.1])
     plan.fault = Fault(
         kind=kind,
@@ -187,8 +239,14 @@ def _add_fault(random, plan, kind):
         recovery=random.choice(["recover", "run"]),
         twice=random.random() < 0.25,
     )
+    if plan.hostility:
+        return
+    if kind == "freeze":  # time spent frozen must not count towards a timeout
+        for script in plan.of("Prolog", *TASK_PROLOGS, *TASK_EPILOGS):
+            if script.name == name and script.kind in HOOK_KINDS:
+                _recast(plan, script, "punctual")
     # A task that never ends by itself shows that the fault was not merely outlived.
-    ends_it = kind not in ("kill-extern", "outage", "refusals")
+    ends_it = kind in ("cancel", "kill-client", *CRASHES) and kind not in KILLS_OF_THE_EXTERN
     if ends_it and name == "task" and step.kind not in SOLO_KINDS and random.random() < 0.6:
         waiting = replace(step.tasks[0], kind="wait")
         plan.steps[step.number - 1] = replace(step, tasks=(waiting, *step.tasks[1:]))

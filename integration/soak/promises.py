@@ -1,4 +1,4 @@
-"""The five promises, as checks of a trial's evidence. Each yields its violations in words."""
+"""The five promises and the rule of drains, as checks of a trial's evidence. Each yields its violations in words."""
 
 from ..standins import ALICE, LAB
 from .plan import (
@@ -8,11 +8,14 @@ from .plan import (
     CRUN_PROLOG,
     JOB_EPILOGS,
     JOB_PROLOGS,
+    KILLS_OF_THE_EXTERN,
     PROLOGS,
     RUN,
     TASK_EPILOGS,
     TASK_PROLOGS,
     TIMED_KINDS,
+    TMPFS,
+    USER_HOOKS,
 )
 from .results import untrue_results
 
@@ -48,7 +51,7 @@ def early_tasks(trial):
 
 
 def _owed(trial):
-    """(script, scope, whether it is owed). After a fault, only what was seen to begin creates a debt."""
+    """(script, scope, whether it is owed). After a fault, only what was seen to begin makes one owed."""
     plan = trial.plan
     begun = [line for line in trial.witness.lines if line.event == "begin"]
     tasks = {
@@ -57,7 +60,7 @@ def _owed(trial):
     allocated = any(_hook(line) not in (CRUN_PROLOG, CRUN_EPILOG) for line in begun)
     submitted = not (trial.struck or plan.any_fails(CRUN_PROLOG))
     if plan.door == CRANED:
-        allocated |= trial.was_running or trial.struck != "kill-extern"
+        allocated |= trial.was_running or trial.struck not in (*KILLS_OF_THE_EXTERN, "drop")
     else:
         allocated |= submitted or (plan.door == ALLOC and not trial.struck)
     for script in plan.of(*JOB_EPILOGS):
@@ -71,15 +74,19 @@ def _owed(trial):
                 yield script, (step.number, task), (step.number, task) in tasks
 
 
-def unpaid_epilogs(trial):
+def missed_epilogs(trial):
     if trial.stuck:
         return
     witness = trial.witness
     for script, scope, owed in _owed(trial):
         title, runs = _title(script.name, scope), witness.find("begin", script.name, *scope)
-        if owed and not runs:
+        cramped = script.kind == "greedy" or trial.plan.hostility == TMPFS
+        if cramped and script.hook in USER_HOOKS:  # it gets one try, within the job's limits
+            if len(runs) > 1 and not trial.crashed:
+                yield f"{title} was given a second run"
+        elif owed and not runs:
             yield f"{title} was owed and never ran"
-        elif len(runs) > 1 and not trial.crashed:
+        elif len(runs) > 1 + cramped and not trial.crashed:
             yield f"{title} ran {len(runs)} times with no crash"
         elif runs and not owed and not trial.struck:
             yield f"{title} ran and was not owed"
@@ -90,7 +97,7 @@ def unpaid_epilogs(trial):
 
 
 def repeated_epilogs(trial):
-    """No violation: how many scripts a crash made run again."""
+    """No violation: how many scripts a crash, or the job's limits, made run again."""
     return sum(len(trial.witness.find("begin", script.name, *scope)) > 1 for script, scope, _ in _owed(trial))
 
 
@@ -117,8 +124,32 @@ def excess_privilege(trial):
             yield f"a control character reached {place}"
 
 
-PROMISES = {1: early_tasks, 2: unpaid_epilogs, 3: untrue_results, 4: leftovers, 5: excess_privilege}
+def wrong_drains(trial):
+    """A script really failed if it said so itself, or was written to outrun its timeout."""
+    witness, failed = trial.witness, []
+    for script in trial.plan.of("Prolog", "Epilog"):
+        said_so = any(witness.lines[at].detail != "0" for at in witness.find("end", script.name))
+        if said_so or (script.kind in TIMED_KINDS and witness.find("begin", script.name)):
+            failed.append(script)
+    for reason in trial.drains:
+        if not any(trial.paths[script.name] in reason for script in failed):
+            yield f"the node was drained, though no such script really failed: {reason}"
+    # An Epilog runs until there is a verdict. A Prolog's can be forestalled.
+    forestalled = trial.crashed or trial.struck == "cancel"
+    for script in failed:
+        if not (trial.drains or (script.hook == "Prolog" and forestalled)):
+            yield f"{script.name} failed and the node was not drained"
+
+
+CHECKS = {
+    "promise 1": early_tasks,
+    "promise 2": missed_epilogs,
+    "promise 3": untrue_results,
+    "promise 4": leftovers,
+    "promise 5": excess_privilege,
+    "the rule of drains": wrong_drains,
+}
 
 
 def violations(trial):
-    return [(number, text) for number, check in PROMISES.items() for text in dict.fromkeys(check(trial))]
+    return [(name, text) for name, check in CHECKS.items() for text in dict.fromkeys(check(trial))]

@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, RUN, TASK_PROLOGS
+from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, KILLS_OF_THE_EXTERN, RUN, TASK_PROLOGS
 
 
 class End(NamedTuple):
@@ -17,16 +17,28 @@ OUT_OF_TIME = End("ExceedTimeLimit", 325, 124)
 BY_KIND = {
     "signal": End("Failed", 256 + signal.SIGUSR1, 128 + signal.SIGUSR1),
     "overrun-memory": End("OutOfMemory", 256 + signal.SIGKILL, 128 + signal.SIGKILL),
+    "fill-tmpfs": End("OutOfMemory", 256 + signal.SIGKILL, 128 + signal.SIGKILL),
     "forbidden-output": End("Failed", 324, 125),
     "overstay": OUT_OF_TIME,
 }
 
 
+def _prolog_fails(trial, *hooks, step=None, task=None):
+    """By its own doing, or because it did not fit in the job's limits."""
+    find = trial.witness.find
+    for script in trial.plan.of(*hooks):
+        scope = (step, task) if script.hook in TASK_PROLOGS else ()
+        unfinished = find("begin", script.name, *scope) and not find("end", script.name, *scope)
+        if script.fails(task) or (script.kind == "greedy" and unfinished):
+            return True
+    return False
+
+
 def _own_ends(trial, step):
     """Each task's end by its own doing, or None where it was seen not to get that far."""
-    plan, ends = trial.plan, []
+    ends = []
     for number, task in enumerate(step.tasks):
-        if plan.any_fails(CRUN_PROLOG, *JOB_PROLOGS, *TASK_PROLOGS, task=number):
+        if _prolog_fails(trial, CRUN_PROLOG, *JOB_PROLOGS, *TASK_PROLOGS, step=step.number, task=number):
             ends.append(PROLOG_FAILED)
         elif task.kind in ("forbidden-output", "overstay") or trial.witness.find(
             "end", "task", step.number, number
@@ -62,8 +74,8 @@ def _reports(trial, step):
     if step.kind == "overstay":
         allowed.add(OUT_OF_TIME[:2])
     ran = any(line.event == "begin" and line.step == step.number for line in trial.witness.lines)
-    if trial.struck == "kill-extern" and trial.plan.of("Epilog") and not ran:
-        allowed.add(PROLOG_FAILED[:2])  # it came when the watcher had ended the job
+    if trial.struck in KILLS_OF_THE_EXTERN and not ran:
+        allowed.add(PROLOG_FAILED[:2])  # nobody was left to prove the Prolog
     if trial.struck == "cancel":
         codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}
         codes |= set() if trial.witness.find("begin", "task", step.number) else {0}
@@ -135,19 +147,19 @@ def _craned(trial):
         for status in {report.status for report in supervisor.reports}:
             if len({report for report in supervisor.reports if report.status == status}) > 1:
                 yield f"step {number} changed its report {status} between attempts"
-        if supervisor.killed and number not in trial.results:
+        if number in trial.victims and number not in trial.results:
             continue
         if number:
             allowed = _reports(trial, plan.steps[number - 1])
         else:
-            allowed = {PROLOG_FAILED[:2]} if plan.any_fails("Prolog") else {("Completed", 0)}
+            allowed = {PROLOG_FAILED[:2]} if _prolog_fails(trial, "Prolog") else {("Completed", 0)}
             allowed |= {("Completed", 0)} if trial.struck == "cancel" else set()
         yield from _compare(f"step {number}", trial.results.get(number), allowed)
     heard = {report for supervisor in trial.supervisors.values() for report in supervisor.reports}
     for report in set(craned.refused) - heard:
         yield f"the refused report {report} was not repeated unchanged"
-    if not (trial.was_running or trial.struck in ("cancel", "kill-extern")):
-        due = [(trial.job.id, 0, "Failed", 329)] if plan.any_fails("Prolog") else "Running, to craned"
+    if not (trial.was_running or trial.struck in ("cancel", "drop", *KILLS_OF_THE_EXTERN)):
+        due = [(trial.job.id, 0, "Failed", 329)] if _prolog_fails(trial, "Prolog") else "Running, to craned"
         if trial.node.cranectld.statuses != due:
             yield f"cranectld heard {trial.node.cranectld.statuses}; due was {due}"
 
@@ -157,11 +169,3 @@ def untrue_results(trial):
         yield f"no end: {trial.stuck}"
         return
     yield from _craned(trial) if trial.plan.door == CRANED else _local(trial)
-    failing = [script for script in trial.plan.of("Prolog", "Epilog") if script.fails()]
-    for script in failing:
-        certain = script.hook == "Epilog" or not (trial.crashed or trial.struck == "cancel")
-        if certain and trial.witness.find("begin", script.name) and not trial.drains:
-            yield f"{script.name} failed and the node was not drained"
-    for reason in trial.drains:
-        if not any(trial.paths[script.name] in reason for script in failing):
-            yield f"the node was drained, though no such script failed and nothing was unkillable: {reason}"

@@ -1,14 +1,17 @@
 """One job on one node: what playing it takes through either door, and the evidence that it leaves."""
 
 import os
+import re
 import signal
 import stat
 import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from ..standins import ALICE, HOME, PATIENCE, SLOWDOWN, until
+from ..standins import ALICE, HOME, PATIENCE, SLOWDOWN, processes, until
+from ..standins.node import RUN
 from . import scripts
 from .plan import CRANED, CRASHES, TASK_EPILOGS, TASK_PROLOGS
 from .witness import Witness
@@ -17,7 +20,6 @@ STATE = Path("/var/lib/soak")  # Unlike the rest of the node, it lasts from job 
 FIFO = Path("/var/crane/witness")
 CANARY = Path("/var/crane/canary")
 CANARY_TEXT = "only root may write here\n"
-STEP_MEMORY = 50 << 20
 LONGEST_JOB = 3 * PATIENCE
 
 
@@ -31,10 +33,15 @@ class Trial:
         self.results = {}  # by step; 0 is the job's own
         self.drains, self.texts, self.leftovers, self.exposed = [], {}, [], []
         self.stuck = None
-        self._earlier = _pids()
+        self.counts = Counter()  # for the figures, of what only the door knows
+        self._earlier = processes.pids()
         node.craned.env["CSUPERVISOR_STATE_DIR"] = str(STATE)
         self.witness = Witness(FIFO)
-        self.paths = {s.name: node.script(s.name, scripts.hook(s, FIFO)) for s in plan.scripts}
+        os.mkfifo(f"{FIFO}.silent")
+        os.chmod(f"{FIFO}.silent", 0o666)
+        self.paths = {
+            s.name: node.script(s.name, scripts.hook(s, plan.hostility, FIFO)) for s in plan.scripts
+        }
         CANARY.write_text(CANARY_TEXT)
         CANARY.chmod(0o600)
         for step in plan.steps:
@@ -94,17 +101,20 @@ class Trial:
         self.witness.note("fault", self.struck)
 
     def wait_for_supervisors(self):
-        """A watcher outlives its job for as long as the Epilog does."""
+        """A worker, or a recovery, outlives the job for as long as the Epilog and the drain take."""
         python = os.path.realpath(sys.executable)
 
         def running():
-            for pid in _pids() - self._earlier:
+            for pid in processes.pids() - self._earlier - {self.node.template_pid}:
                 with suppress(OSError):
-                    if os.readlink(f"/proc/{pid}/exe") == python:
+                    if (
+                        processes.title(pid).startswith("csupervisor")
+                        or os.readlink(f"/proc/{pid}/exe") == python
+                    ):
                         return True
             return False
 
-        until(lambda: not running(), "the last supervisor or watcher to exit", LONGEST_JOB)
+        until(lambda: not running(), "the last supervisor to exit", LONGEST_JOB)
 
     def _is_outside_the_job(self, hook):
         if hook == "Prolog":
@@ -121,9 +131,11 @@ class Trial:
                 with suppress(ProcessLookupError):
                     os.kill(int(line.detail), signal.SIGKILL)
         self.leftovers += self.node.leftovers(within=2 * SLOWDOWN)
-        sockets = Path("/proc/net/unix").read_text(errors="replace").split()
-        self.leftovers += [f"socket {name}" for name in sockets if name.startswith("@csupervisor")]
-        self.leftovers += [f"debt {path}" for path in STATE.glob("owed/*")]
+        sockets = Path("/proc/net/unix").read_text(errors="replace")
+        self.leftovers += [
+            f"socket {name}" for name in re.findall(r"@csupervisor-\d+-\w+", sockets)
+        ]  # alloc's
+        self.leftovers += [f"file {path}" for name in ("owed", "drains") for path in STATE.glob(f"{name}/*")]
         self.look_for_exposure()
 
     def look_for_exposure(self):
@@ -136,12 +148,9 @@ class Trial:
             if path.lstat().st_uid != ALICE:
                 self.exposed.append(f"{path} was not made as the user")
         ours = [STATE, *STATE.glob("*"), *STATE.glob("owed/*"), *Path("/var/crane").glob("supervisor/*")]
+        ours += [RUN, *RUN.glob("*")]
         for path in (*ours, Path("/tmp/crane"), Path("/var/crane/craned/scripts")):
             with suppress(FileNotFoundError):
                 found = path.lstat()
                 if found.st_uid or found.st_mode & 0o022:
                     self.exposed.append(f"{path} is {stat.filemode(found.st_mode)}, of uid {found.st_uid}")
-
-
-def _pids():
-    return set(filter(str.isdigit, os.listdir("/proc")))

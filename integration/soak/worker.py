@@ -15,7 +15,7 @@ from .trial import STATE
 def play(seed, supervisor):
     """Returns the job's seed, counts, violations and story, in a form that JSON can carry."""
     plan = draw(seed)
-    with Node(supervisor) as node:
+    with Node(supervisor, keep_template=True) as node:
         trial = (CranedTrial if plan.door == CRANED else LocalTrial)(plan, node)
         trial.run()
         found = violations(trial)
@@ -27,13 +27,15 @@ def play(seed, supervisor):
 def _counts(trial):
     """What took place, not what was planned."""
     plan, scripts = trial.plan, {script.name: script for script in trial.plan.scripts}
-    counts = Counter([f"Jobs/{plan.label}", f"Faults/{trial.struck or 'none'}"])
+    counts = trial.counts + Counter(
+        [f"Jobs/{plan.label}", f"Faults/{trial.struck}", f"Hostile/{plan.hostility}"]
+    )
     for line in trial.witness.lines:
         if line.event == "begin" and line.name == "task":
             counts[f"Tasks/{plan.steps[line.step - 1].tasks[line.task].kind}"] += 1
         elif line.event == "begin" and (script := scripts.get(line.name)):
             counts[f"Hooks/{script.kind if script.only_task in (None, line.task) else 'ok'}"] += 1
-    counts["Allowed/epilogs repeated across a crash"] = repeated_epilogs(trial)
+    counts["Allowed/repeats" if trial.crashed else "Allowed/second runs"] = repeated_epilogs(trial)
     counts["Allowed/drains"] = int(bool(trial.drains))
     return dict(+counts)
 
