@@ -15,7 +15,7 @@ promises=(tests/test_{alloc,recovery,run_cancel,run_order,run_tasks}.py)
 # Of craned's door, what leans on the interpreter: starting, TLS, signals, terminals and recovery.
 door=(integration/test_craned_{calls,crun,fallback,recovery,runinjob,startup,tasks}.py)
 
-suite_lint() { ruff check && ruff format --check; }
+suite_lint() { ruff check && ruff format --check && lint-imports --no-cache; }
 suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
