@@ -178,6 +178,8 @@ def test_reports_made_while_craned_is_away_arrive_in_order(node, job):
 
 
 def test_the_extern_step_holds_its_result_too(node, job):
+    node.craned.wait_for_answers()
+    job.extern.check()  # by now it has read the answer to Running, and will not repeat that
     node.craned.stop()
     job.extern.call("ShutdownSupervisor")
     until(lambda: job.extern.status() == "Completing", "Completing")

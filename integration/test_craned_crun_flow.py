@@ -26,6 +26,7 @@ def test_a_filter_gets_all_its_input_from_a_cfored_that_takes_no_output_while_it
     frame = job.crun("cat")
     crun = node.crun(frame)
     crun.keep_stdout = False
+    crun.keeps_up = True  # with what gRPC has buffered meanwhile
     crun.reading.clear()
     step = job.launch(frame)
     checksum = type_bulk(crun, 40)

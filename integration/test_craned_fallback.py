@@ -37,14 +37,14 @@ def fallback(node):
 
 @pytest.mark.parametrize("kind", FOREIGN)
 def test_upstream_gets_the_same_pid_and_the_same_frame(node, fallback, kind):
-    job = node.job().allocate()
+    job = node.job().allocate() if kind == "pod" else node.job().start()
     frame = FOREIGN[kind](job, env={"LARGER_THAN_A_PIPE": "x" * 2_000_000})
     data = delimited(frame.SerializeToString())
     upstream = node.craned.spawn(frame, data=data)
     assert upstream.wait_for_exit() == 0
     assert Path(node.scratch, f"upstream.{upstream.pid}").read_bytes() == data
     assert (upstream.answer, upstream.reports) == (b"\x02\x08\x01", [])
-    cgroups.destroy(job.cgroup)
+    cgroups.destroy(job.cgroup if kind == "pod" else upstream.cgroup)
 
 
 def test_other_steps_stay_with_us(node, fallback):

@@ -28,15 +28,15 @@ def assert_only_root_may_change(directory):
     assert (directory.is_symlink(), owner, mode & 0o022) == (False, 0, 0), directory
 
 
-@pytest.mark.parametrize("umask", [0, 0o077])
-def test_modes_do_not_depend_on_craneds_umask(node, umask):
+@pytest.mark.parametrize(("umask", "output_mode"), [(0, 0o644), (0o077, 0o600)])
+def test_only_the_output_files_mode_depends_on_craneds_umask(node, umask, output_mode):
     node.craned.popen["umask"] = umask
     gate, hook = node.gate(), node.script("hook", "echo words")
     job = node.job(prologs=[hook], epilogs=[hook], task_epilogs=[hook]).start()
     step = job.launch(job.batch(gate))
     gate.reached()
     assert owner_and_mode(step.script) == (ALICE, 0o700)
-    assert owner_and_mode(Path(HOME, "Crane-42.out")) == (ALICE, 0o644)
+    assert owner_and_mode(Path(HOME, "Crane-42.out")) == (ALICE, output_mode)
     for path in (step.socket, job.extern.socket, step.log, *filter(Path.is_file, STATE.rglob("*"))):
         assert owner_and_mode(path) == (0, 0o600), path
     cgroups = Path("/sys/fs/cgroup").glob("**/job_42/step_1/user/**/")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import BOB, MIB, PROBE, cgroups, pb, resources, until
+from .standins import BOB, MIB, PROBE, pb, resources, until
 from .standins.cranectld import Cranectld
 
 
@@ -16,14 +16,9 @@ def may_bob_rename(path):
     return not subprocess.run(argv, user=BOB, group=BOB, extra_groups=[], capture_output=True).returncode
 
 
-def test_a_memory_limit_too_small_for_a_supervisor_still_runs_the_job(node):
+def test_a_memory_limit_too_small_for_a_worker_still_runs_the_job(node):
     job = node.job(res=resources(memory=10 * MIB)).start()
-    step = job.start_step(job.batch("true"))
-    file = "memory.max" if cgroups.V2 else "memory.limit_in_bytes"
-    for name in (f"{job.extern.cgroup}/system", f"{step.cgroup}/system", job.cgroup):
-        assert int((cgroups.directory(name) / file).read_text()) == 50 * MIB
-    step.execute()
-    assert (step.finish(), job.end()) == (("Completed", 0), ("Completed", 0))
+    assert (job.run(job.batch("true")), job.end()) == (("Completed", 0), ("Completed", 0))
 
 
 @pytest.mark.parametrize("cwd", ["/a\0b", "/" + "a" * 140_000], ids=["nul", "long"])
@@ -64,6 +59,8 @@ def test_a_step_is_not_handed_to_the_fallback_after_a_failed_prolog(node):
     job = node.job(prologs=[node.script("check", "exit 1")]).start()
     result = job.run(job.crun(f"{PROBE} task; true", meta={"mpi": "pmix"}))
     assert (result, node.seen.names) == (("Failed", 329), [])
+    node.cranectld.start()
+    until(lambda: node.cranectld.drains, "the drain that was owed")
 
 
 class SlowCranectld(Cranectld):

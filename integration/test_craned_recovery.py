@@ -1,44 +1,19 @@
-"""What is owed under craned is still paid, in order, when a supervisor or a watcher is killed."""
+"""Epilogs still run under craned, in order, when a front, a worker or both are killed."""
 
 import os
-import re
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
-from .standins import PROBE, V2, alive, cgroups, until
+from .standins import PROBE, alive, cgroups, processes, until
+from .standins.node import RUN
 
-OWED = Path("/var/lib/csupervisor/owed")
-
-
-def watcher_of(job):
-    """The pid namespace is the test's own, so the title can belong to no other process."""
-
-    def find():
-        for path in Path("/proc").glob("[0-9]*/cmdline"):
-            with suppress(OSError):
-                if f"[{job.id}.0] watcher".encode() in path.read_bytes():
-                    return int(path.parent.name)
-        return None
-
-    return until(find, "the watcher")
+each_victim = pytest.mark.parametrize("kill", ["kill", "kill_worker"], ids=["front", "worker"])
 
 
-def kill_watcher(job):
-    os.kill(pid := watcher_of(job), signal.SIGKILL)
-    until(lambda: not alive(pid), "the watcher to die")
-
-
-def lose_watcher_and_supervisor(job):
-    def prolog_is_written_down():
-        with suppress(OSError):
-            return any(re.search(r'PROLOG_RAN": ?"1', path.read_text()) for path in OWED.iterdir())
-
-    until(prolog_is_written_down, "the watcher to hear of the Prolog")
-    kill_watcher(job)
-    job.extern.kill()
+def lose_the_extern_step(job):
+    job.extern.kill_both()
     job.end()
 
 
@@ -46,9 +21,10 @@ def node_hooks(node, name="", epilog=""):
     return {"prologs": [node.probed(f"Prolog{name}")], "epilogs": [node.probed(f"Epilog{name}", epilog)]}
 
 
-def test_no_step_runs_after_the_epilog_of_a_killed_extern_supervisor(node):
+@each_victim
+def test_no_step_runs_after_the_epilog_of_a_killed_extern_supervisor(node, kill):
     job = node.job(**node_hooks(node)).start()
-    job.extern.kill()
+    getattr(job.extern, kill)()
     node.seen["Epilog"]
     assert job.run(job.batch(f"{PROBE} task; true")) == ("Failed", 329)
     job.end()
@@ -58,7 +34,7 @@ def test_no_step_runs_after_the_epilog_of_a_killed_extern_supervisor(node):
 
 
 @pytest.mark.v1_guest
-def test_the_watcher_leaves_craneds_systemd_unit(node):
+def test_the_worker_and_the_template_leave_craneds_systemd_unit(node):
     mounts = [cgroups.MOUNT / name for name in ("", "unified", "systemd")]
     if not (tracked := [mount for mount in mounts if (mount / "cgroup.procs").exists()]):
         pytest.skip("none of systemd's hierarchies is mounted")
@@ -66,28 +42,26 @@ def test_the_watcher_leaves_craneds_systemd_unit(node):
     moves = "".join(f"echo $$ >{unit}/cgroup.procs\n" for unit in units)
     node.craned.program = node.script("in-unit", f'{moves}exec {node.craned.program} "$@"')
     gate = node.gate()
+    if node.template_pid:
+        processes.end(node.template_pid)
     try:
         for unit in units:
             unit.mkdir()
         job = node.job(epilogs=[node.script("held", gate)]).start()
-        watcher = watcher_of(job)
         assert job.end() == ("Completed", 0)
-        epilog = gate.reached()
-        for unit in units:
-            assert (unit / "cgroup.procs").read_text() == ""
-            held = (unit.with_name("csupervisor") / "cgroup.procs").read_text().split()
-            assert {watcher, epilog} <= set(map(int, held))
+        assert all(map(alive, (job.extern.worker_pid, node.template_pid, gate.reached())))
+        assert [(unit / "cgroup.procs").read_text() for unit in units] == [""] * len(units)
         gate.open()
         assert (node.leftovers(), len(gate.arrivals), node.cranectld.drains) == ([], 1, [])
     finally:
-        for path in (*units, *(unit.with_name("csupervisor") for unit in units)):
+        for unit in units:
             with suppress(OSError):
-                path.rmdir()
+                unit.rmdir()
 
 
 @pytest.mark.parametrize("next_id", [43, 42], ids=["another", "requeued"])
-def test_the_next_job_first_runs_an_epilog_whose_watcher_and_supervisor_were_lost(node, next_id):
-    lose_watcher_and_supervisor(node.job(42, **node_hooks(node, "-lost", "exit 3")).start())
+def test_the_next_job_first_runs_an_epilog_whose_front_and_worker_were_lost(node, next_id):
+    lose_the_extern_step(node.job(42, **node_hooks(node, "-lost", "exit 3")).start())
     job = node.job(next_id, **node_hooks(node)).start()
     assert node.seen.names == ["Prolog-lost", "Epilog-lost", "Prolog"]
     told = node.seen["Epilog-lost"].env
@@ -99,7 +73,7 @@ def test_the_next_job_first_runs_an_epilog_whose_watcher_and_supervisor_were_los
 
 
 def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
-    lose_watcher_and_supervisor(node.job(**node_hooks(node)).start())
+    lose_the_extern_step(node.job(**node_hooks(node)).start())
     assert node.command("run", "--", "true").returncode == 0
     assert node.seen.names == ["Prolog"]
     assert node.command("recover").returncode == 0
@@ -107,24 +81,28 @@ def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
     assert node.seen.names == ["Prolog", "Epilog"]
 
 
-def test_a_killed_watcher_is_replaced_and_the_epilog_runs_once(node):
+@each_victim
+def test_the_epilog_of_a_killed_extern_supervisor_runs_once_with_no_wait_for_another_job(node, kill):
     job = node.job(**node_hooks(node)).start()
-    kill_watcher(job)
-    assert (job.end(), node.leftovers()) == (("Completed", 0), [])
+    getattr(job.extern, kill)()
+    assert job.extern.wait_for_exit() == -signal.SIGKILL
+    job.end()
+    assert (node.leftovers(), job.extern.sequence) == ([], ["Running"])
     assert "nothing to recover" in node.command("recover").stderr
     assert node.seen.names == ["Prolog", "Epilog"]
     assert node.seen["Epilog"].env["CRANE_PROLOG_RAN"] == "1"
 
 
-def test_an_epilog_whose_watcher_is_killed_under_it_is_run_again_before_the_next_job(node):
+def test_an_epilog_whose_worker_is_killed_under_it_is_run_again_before_the_next_job(node):
     gate = node.gate()
     job = node.job(**node_hooks(node, epilog=f"{gate}; {PROBE} finished")).start()
     job.extern.shut_down()
     script = gate.reached()
-    kill_watcher(job)
-    until(lambda: not alive(script), "the script to die with its watcher")
-    job.extern.finish()
+    job.extern.kill_worker()
+    job.extern.wait_for_exit()
     job.end()
+    gate.reached(2)
+    assert not alive(script)
     gate.open()
     node.job(prologs=[node.probed("next")]).start()
     assert node.seen.names == ["Prolog", "Epilog", "Epilog", "finished", "next"]
@@ -161,9 +139,9 @@ def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
     step = job.launch(job.batch("true"))
     gate.reached()
 
-    def removed():  # as craned does on v1, which moves the survivors up
+    def removed():  # by hand, as craned on v2 has nowhere to move the survivors to
         for path in cgroups.subtree(f"{step.cgroup}/user"):
-            above = cgroups.MOUNT / ("init.scope" if V2 else path.relative_to(cgroups.MOUNT).parts[0])
+            above = cgroups.MOUNT / ("init.scope" if cgroups.V2 else path.relative_to(cgroups.MOUNT).parts[0])
             with suppress(OSError):
                 for pid in (path / "cgroup.procs").read_text().split():
                     (above / "cgroup.procs").write_text(pid)
@@ -176,13 +154,14 @@ def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
     assert (node.seen.names, node.cranectld.drains) == (["later"], [])
 
 
-def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node):
+@each_victim
+def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node, kill):
     running, gate = node.gate(), node.gate()
     slow = node.script("slow", f"{gate}; {PROBE} finished; true")
     job = node.job(task_epilogs=[slow, node.probed("later")], epilogs=[node.probed("Epilog")]).start()
     step = job.launch(job.batch(running))
     running.reached()
-    step.kill()
+    getattr(step, kill)()
     assert job.end() == ("Completed", 0)
     gate.reached()
     gate.open()
@@ -190,10 +169,11 @@ def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node):
     assert len(gate.arrivals) == 1
 
 
-def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job):
+@pytest.mark.parametrize("kill", ["kill", "kill_worker", "kill_both"])
+def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job, kill):
     step = job.start_step(job.batch("true"), wait=False)
-    step.kill()
     assert step.socket.exists()
+    getattr(step, kill)()
     job.end()
     assert node.leftovers() == []
 
@@ -201,9 +181,9 @@ def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job):
 @pytest.mark.parametrize("cleared_by", ["recover", "the next job"])
 def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared_by):
     job = node.job().start(wait=False)
-    job.extern.kill()
-    job.end()
-    os.utime(job.extern.socket, (0, 0))  # a new socket may be about to listen
+    lose_the_extern_step(job)
+    for socket in (job.extern.socket, *RUN.glob("job_*")):
+        os.utime(socket, (0, 0))  # a new socket may be about to listen
     if cleared_by == "recover":
         assert node.command("recover").returncode == 0
     else:
@@ -211,12 +191,13 @@ def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared
     assert node.leftovers() == []
 
 
-def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, job):
+@pytest.mark.parametrize("kill", ["kill", "kill_worker", "kill_both"])
+def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, job, kill):
     step = job.start_step(job.batch("true"))
     node.craned.refusals = 1000
     step.execute()
     until(lambda: node.craned.refused, "the report")
-    step.kill()
+    getattr(step, kill)()
     node.craned.refusals = 0
     job.end()
     assert node.leftovers() == []
@@ -227,9 +208,9 @@ def test_a_killed_steps_script_is_removed_although_its_user_touched_it(node, job
     gate = node.gate()
     step = job.launch(job.batch(f"touch -d yesterday $0; {gate}"))
     gate.reached()
-    step.kill()
+    step.kill_both()
     if cleared_by != "its job":
-        job.extern.kill()
+        job.extern.kill_both()
     job.end()
     if cleared_by == "recover":
         assert node.command("recover").returncode == 0

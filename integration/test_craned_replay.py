@@ -12,6 +12,7 @@ from .standins import ALICE, HOME, SUCCESS, alive, cgroups, delimited, pb, until
 
 RECORDINGS = Path(__file__).with_name("recordings")
 OUTPUT = f"{HOME}/Crane-42.out"
+OWED = Path("/var/lib/csupervisor/owed")
 
 
 class Replay:
@@ -53,8 +54,11 @@ class Replay:
         assert step.execute() == SUCCESS
         return step
 
-    def verify(self, *, unlike=()):
-        """Ends the job and compares it with the recording, less the parts named."""
+    def verify(self, *, unlike=(), told=None):
+        """Ends the job and compares it with the recording, less the parts named.
+
+        `told` is part of the one line that we add to the output, where upstream ends a task without a word.
+        """
         for step in self.job.steps[1:]:
             step.finish()
         if not self.job.ended:
@@ -66,6 +70,11 @@ class Replay:
             "processes": self.node.seen.names,
             "output_files": {str(path): describe(path) for path in Path(HOME).glob("*[-]*")},
         }
+        if told:
+            output = actual["output_files"][OUTPUT]
+            *lines, last = output["content"].splitlines(keepends=True)
+            assert last.startswith("csupervisor: ") and told in last
+            output["content"] = "".join(lines)
         if "task" in actual["processes"]:
             task = self.node.seen["task"]
             assert task.numbers("Uid") == task.numbers("Gid") == {ALICE}
@@ -90,7 +99,6 @@ def describe(path):
         "v1/task_hooks",
         "v2/batch_ok",
         "v2/fractional_cpu",
-        "v2/oom",
         "v2/runinjob_ok",
         "v2/task_hooks",
     ],
@@ -107,10 +115,16 @@ def test_bad_cwd(node):
     replay.verify()
 
 
+def test_oom(node):
+    replay = Replay(node, "v2/oom")
+    replay.launch()
+    replay.verify(told="out of memory")
+
+
 def test_time_limit(node):
     replay = Replay(node, "v1/time_limit")
     replay.launch()
-    replay.verify()
+    replay.verify(told="time limit")
 
 
 def test_io_patterns(node):
@@ -131,6 +145,7 @@ def test_calloc(node):
     replay = Replay(node, "v1/calloc")
     step = replay.launch()
     assert step.status() == "Running"
+    until(lambda: list(OWED.rglob("*step-1*")), "the step to be admitted, and so to owe its epilog")
     assert step.terminate("NORMAL_COMPLETION")
     replay.verify()
 
@@ -140,7 +155,7 @@ def test_cancel(node):
     step = replay.launch()
     assert alive(node.seen["task"].pid)
     assert step.terminate()
-    replay.verify()
+    replay.verify(told="cancelled")
 
 
 def test_cancel_before_execute(node):
@@ -155,7 +170,7 @@ def test_change_time_limit(node):
     step = replay.launch(start_time={"seconds": int(time.time()) - 2})
     assert alive(node.seen["task"].pid)
     assert step.change_time(limit=3)
-    replay.verify()
+    replay.verify(told="time limit")
 
 
 def test_craned_restart(node):

@@ -186,6 +186,9 @@ def test_without_cranectld_a_failed_prolog_still_lets_no_task_start(node, troubl
     assert job.end()[1] != 328
     again = node.job(42).start()
     assert again.run(again.batch("true")) == ("Completed", 0)
+    CONFIG.write_text("ControlMachine: ctld\n")
+    node.cranectld.start(tls=tls)
+    assert "exited 3" in the_drain(node)
 
 
 @pytest.mark.v1_guest

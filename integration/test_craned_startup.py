@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from .standins import CSUPERVISOR, HOME, MIB, PROBE, cgroups, delimited, until
+from .standins import CSUPERVISOR, HOME, MIB, PROBE, alive, cgroups, delimited, until
 from .standins.messages import varint
+from .standins.processes import title
 
 # Fields 1000 to 1003, one of each wire type.
 UNKNOWN_FIELDS = b"\xc0\x3e\x07" + b"\xc9\x3e12345678" + b"\xd2\x3e\x03abc" + b"\xdd\x3e1234"
 
 
-def test_the_forked_pid_itself_serves_the_step_under_its_title(job):
+def test_the_forked_pid_stands_for_the_step_under_its_title(job):
     step = job.start_step(job.batch("true"))
     assert step.check().supervisor_pid == step.pid
-    title = Path(f"/proc/{step.pid}/cmdline").read_bytes() + Path(f"/proc/{step.pid}/comm").read_bytes()
-    assert b"csupervisor" in title and b"[42.1]" in title
+    until(lambda: title(step.pid).startswith("csupervisor: [42.1]"), "the front's title")
+    assert title(step.worker_pid) == "csupervisor: [42.1] worker"
     step.execute()
     assert step.finish() == ("Completed", 0)
     assert step.returncode == 0
@@ -108,7 +109,8 @@ def test_a_signal_to_craneds_process_group_does_not_end_the_job(node, number):
 def test_a_signal_straight_after_the_handshake_is_ignored(node):
     job = node.job().start(wait=False)
     for name in ("INT", "TERM", "TSTP", "QUIT", "PIPE", "USR1", "USR2", "ALRM", "HUP"):
-        os.kill(job.extern.pid, signal.Signals[f"SIG{name}"])
+        for pid in (job.extern.pid, job.extern.worker_pid):
+            os.kill(pid, signal.Signals[f"SIG{name}"])
     job.extern.wait_for("Running")
     assert job.end() == ("Completed", 0)
 
@@ -139,6 +141,7 @@ def test_the_check_for_leftovers_sees_a_process_and_a_file(node):
     Path("/tmp/crane").mkdir()
     node.craned.program = node.script("untidy", untidy)
     node.job().start().end()
+    until(lambda: not alive(node.jobs[0].extern.worker_pid), "the worker to exit")
     process, file = node.leftovers(within=0)
     assert "sleep 300" in process and file == "file /tmp/crane/extra"
     os.kill(int(process.split()[1].rstrip(":")), signal.SIGKILL)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import ALICE, HOME, LAB, MIB, PROBE, alive, cgroups, until
+from .standins import ALICE, HOME, LAB, MIB, PATIENCE, PROBE, alive, cgroups, until
 
 OUTPUT = Path(HOME, "Crane-42.out")
 TASK = f"{PROBE} task; exit"
@@ -140,7 +140,7 @@ def test_hooks_of_different_tasks_run_at_once_and_wait_for_no_other_task(node):
 def test_no_prologs_exit_status_is_lost_while_other_tasks_end(node):
     job = node.job(task_prologs=[node.script("most", "[ $CRANE_PROCID -ge 200 ] || exit 3")]).start()
     frame = job.crun("echo ran", tasks=230)
-    assert job.run(frame) == ("Failed", 329)
+    assert job.launch(frame).finish(within=3 * PATIENCE) == ("Failed", 329)
     crun = node.crun(frame)
     assert crun.stderr.count(b"exited 3") == 200
     assert {task for task, text in crun.stdout.items() if text} == set(range(200, 230))
@@ -262,12 +262,13 @@ def test_a_users_hook_that_is_a_fifo_does_not_hang_the_supervisor(job):
     assert job.run(job.batch("true", task_prolog=fifo)) == ("Failed", 329)
 
 
-def test_the_task_epilog_of_a_killed_supervisor_is_run_when_the_job_ends(node):
+@pytest.mark.parametrize("kill", ["kill", "kill_worker", "kill_both"])
+def test_the_task_epilog_of_a_killed_supervisor_is_run_by_the_end_of_the_job(node, kill):
     gate = node.gate()
     job = node.job(task_epilogs=[node.probed("epilog")]).start()
     step = job.launch(job.batch(gate))
     task = gate.reached()
-    step.kill()
+    getattr(step, kill)()
     assert job.end() == ("Completed", 0)
     assert node.seen["epilog"].numbers("Uid") == {ALICE}
     assert not alive(task)

@@ -34,6 +34,7 @@ class Crun:
         self.x11 = {}  # connection: bytes from the client
         self.x11_closed = set()
         self.dropped = 0
+        self.keeps_up = False  # When true, the queue never overflows.
         self.keep_stdout = True  # When false, only its size and checksum are kept.
         self.stdout_size = self.stdout_crc = 0
         self.reading = threading.Event()  # Cleared, cfored reads no more and flow control sets in.
@@ -69,7 +70,7 @@ class Crun:
         now = time.monotonic()
         while self._queued and self._queued[0] <= now:
             self._queued.popleft()
-        if len(self._queued) > QUEUE_LENGTH:  # The first has left the queue and is being forwarded.
+        if len(self._queued) > QUEUE_LENGTH and not self.keeps_up:  # The first is being forwarded.
             self.dropped += 1
             return
         data = getattr(payload, "msg", b"")

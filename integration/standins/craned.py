@@ -12,7 +12,7 @@ import grpc
 from . import cgroups, processes
 from .messages import Server, delimited, pb, unary
 from .supervisor import READY, Report, Supervisor
-from .waiting import SLOWDOWN
+from .waiting import until
 
 SOCKET = Path("/var/crane/craned/craned.sock")
 OUTPUT = Path("/var/crane/craned/stdout")
@@ -32,6 +32,7 @@ class Craned(Server):
         self.leaked = []  # Its own cgroups that it could not remove, and would at its next start.
         self.finds_workers = True  # That costs each supervisor one more connection than craned's.
         self._by_id = {}
+        self._unanswered = []
         self._registers_at = math.inf
 
     def start(self, *, gzip=False, register=True):
@@ -45,9 +46,13 @@ class Craned(Server):
             compression=grpc.Compression.Gzip if gzip else None,
         )
 
-    def stop(self, grace=SLOWDOWN):
-        """A report that was heard is answered first. `stop(None)` may lose the answer, as a crash does."""
-        super().stop(grace)
+    def stop(self):
+        self.wait_for_answers()
+        super().stop()
+
+    def wait_for_answers(self):
+        """Until every report that was heard has had its answer. One whose answer is lost comes again."""
+        until(lambda: not self._unanswered, "craned's answers")
 
     def register(self, after=0):
         self._registers_at = time.monotonic() + after
@@ -94,7 +99,9 @@ class Craned(Server):
         return survivors
 
     def _status_change(self, change, context):
-        report = Report.of(change)
+        self._unanswered.append(report := Report.of(change))
+        if not context.add_callback(self._unanswered.pop):
+            self._unanswered.pop()
         if self.refusals:
             self.refusals -= 1
             self.refused.append(report)

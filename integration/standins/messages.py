@@ -75,8 +75,8 @@ class Server:
     def running(self):
         return self._server is not None
 
-    def stop(self, grace=None):
-        """Goes away without warning: calls in flight fail, unless they end within `grace` seconds."""
+    def stop(self):
+        """Goes away without warning: calls in flight fail."""
         if self._server:
-            self._server.stop(grace).wait()
+            self._server.stop(None).wait()
             self._server = None

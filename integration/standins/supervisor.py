@@ -170,6 +170,12 @@ class Supervisor:
         self.killed = True
         processes.end(self.worker_pid)
 
+    def kill_both(self):
+        """Neither lives to act on the other's death."""
+        os.kill(self.worker_pid, signal.SIGSTOP)
+        self.kill()
+        self.kill_worker()
+
     def peak_memory(self):
         """The most bytes that have been resident in the worker so far."""
         status = Path(f"/proc/{self.worker_pid}/status").read_text()
