@@ -15,6 +15,8 @@ each_victim = pytest.mark.parametrize("kill", ["kill", "kill_worker"], ids=["fro
 def lose_the_extern_step(job):
     job.extern.kill_both()
     job.end()
+    for socket in (job.extern.socket, *RUN.glob("job_*")):
+        os.utime(socket, (0, 0))  # a new socket may be about to listen
 
 
 def node_hooks(node, name="", epilog=""):
@@ -182,8 +184,6 @@ def test_a_supervisor_killed_as_it_starts_leaves_no_socket(node, job, kill):
 def test_an_extern_supervisor_killed_as_it_starts_leaves_no_socket(node, cleared_by):
     job = node.job().start(wait=False)
     lose_the_extern_step(job)
-    for socket in (job.extern.socket, *RUN.glob("job_*")):
-        os.utime(socket, (0, 0))  # a new socket may be about to listen
     if cleared_by == "recover":
         assert node.command("recover").returncode == 0
     else:
@@ -204,14 +204,12 @@ def test_a_supervisor_killed_while_it_waits_for_craned_leaves_no_socket(node, jo
 
 
 @pytest.mark.parametrize("cleared_by", ["its job", "recover", "the next job"])
-def test_a_killed_steps_script_is_removed_although_its_user_touched_it(node, job, cleared_by):
+def test_a_killed_steps_orphan_ends_and_its_script_goes_although_its_user_touched_it(node, job, cleared_by):
     gate = node.gate()
     step = job.launch(job.batch(f"touch -d yesterday $0; {gate}"))
     gate.reached()
     step.kill_both()
-    if cleared_by != "its job":
-        job.extern.kill_both()
-    job.end()
+    job.end() if cleared_by == "its job" else lose_the_extern_step(job)
     if cleared_by == "recover":
         assert node.command("recover").returncode == 0
     elif cleared_by == "the next job":

@@ -163,7 +163,9 @@ class CgroupScope(Scope):
 
     def place(self, launch: Launch) -> Launch:
         join = self.group.join_files() + (self._beside.join_files() if self._beside else [])
-        return self._note(launch._replace(join=join, cpu_ids=self._cpu_ids))
+        launch = launch._replace(join=join, cpu_ids=self._cpu_ids)
+        # On v1 craned moves a job's survivors out of it, where recovery knows them only by a mark.
+        return super().place(launch) if self._swept and cgroup.version() == 1 else self._note(launch)
 
     def adopt(self, pid: int) -> None:
         for group in filter(None, (self.group, self._beside)):
