@@ -69,7 +69,7 @@ def test_calls_to_crane_are_told_from_mentions(site):
         'subprocess.run(["ccancel", job])',
     ]
     mentions = ["# cqueue", "true # ; cqueue", "echo use ccontrol", "cat /var/log/crun.log", "echo ${cqueue}"]
-    script = site.write("p.sh", "\n".join(["#!/bin/sh", *calls, *mentions, "crunch", "cinfo=1"]), 0o755)
+    script = site.write("p.sh", "\n".join(["#!/bin/cat", *calls, *mentions, "crunch", "cinfo=1"]), 0o755)
     assert [finding["line"] for finding in findings(site, Epilog=script)] == [2, 3, 4, 5, 6]
 
 

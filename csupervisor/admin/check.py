@@ -1,4 +1,4 @@
-"""`csupervisor check`: what would run, and what is wrong with it. Runs nothing."""
+"""`csupervisor check`: what would run, and what is wrong with it. Runs no hook."""
 
 import os
 import re
@@ -14,9 +14,10 @@ from ..config import document as siteconfig
 from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, runner
 from ..engine.hooks import read_head
 from ..rules.header import parse_header, rule_lines
-from ..rules.hooks import TRAITS, Hook, Script, policy
+from ..rules.hooks import ROOT_HOOKS, TRAITS, Hook, Script, policy
 from ..rules.text import printable
-from .inspection import ROOT_HOOKS, inspect
+from . import cluster
+from .inspection import inspect
 from .output import Cell, emit, emit_json, paint, table
 
 
@@ -24,10 +25,11 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     path = siteconfig.chosen_path(arguments.config, env)
     name = path or siteconfig.DEFAULT_PATH
     try:
-        config = interpret(siteconfig.load(path))
+        document = siteconfig.load(path)
+        config = interpret(document)
         scripts = [script for hook in HOOK_KEYS for script in config.hooks.scripts(hook)]
         rows = [_describe(script, config) for script in scripts]
-        findings = [*config.findings, *_exposed(config), *_order(config)]
+        findings = [*config.findings, *_exposed(config), *_order(config), *cluster.faults(document)]
         findings.sort(key=lambda finding: finding.line or 0)
         for script in dict.fromkeys(scripts):
             findings += [*inspect(script, config), *_rules(script, config)]

@@ -11,22 +11,18 @@ from shlex import quote
 
 from ..config.hooks import Config, Finding, nearest
 from ..rules.header import KEYWORD, MAX_HEADER_BYTES, rule_lines
-from ..rules.hooks import Hook, Script
+from ..rules.hooks import ROOT_HOOKS, Script
+from ..rules.outcome import Exited
+from ..rules.text import printable
+from .porting import assumptions
+from .probe import probe
 
-ROOT_HOOKS = (Hook.PROLOG, Hook.EPILOG, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
 MAX_READ = 1 << 20
 BACKUP = re.compile(
     r"(~|\.(bak|backup|old|orig|save|sw[op]|tmp|rej|rpm(new|save|orig)|(dpkg|ucf)-\w+)([._-]?[0-9][0-9._-]*)?"
     r"|/#[^/]*#)$"
 )
-CRANE_NAME = r"(cqueue|ccontrol|cacctmgr|cacct|cinfo|ccancel|cbatch|crun|calloc|ceff|creport)(?![\w./=-])"
-CRANE_COMMAND = re.compile(
-    r"""(?:^|[;&|(`!]|\(\[|(?<!\$)\{
-          |\b(?:if|then|do|else|elif|while|until|exec|sudo|nohup|env|command|xargs|timeout\s+\S+)\s)
-        \s*(?:\w+=\S*\s+)*["']?(?:[^\s=]*/)?"""
-    + CRANE_NAME,
-    re.VERBOSE,
-)
+SHELLS = {"sh": (), "dash": (), "ksh": (), "zsh": ("-f",), "bash": ("-O", "extglob")}  # `shopt` is not run
 RULE_LIKE = re.compile(r"\s*(#CHOOK\b|#+\s*CHOOK\W*--)", re.IGNORECASE)
 PATH_SLIPS = {
     r"/~|\$": "~ and variables are not expanded: write the full path",
@@ -57,9 +53,9 @@ def inspect(script: Script, config: Config) -> Iterator[Finding]:
         elif script.hook not in ROOT_HOOKS:
             yield from (finding(*fault, "warning") for fault in _closed_to_users(path, mode, config.path))
         if script.hook in ROOT_HOOKS:
-            yield from (finding(*fault) for fault in _writable_by_others(path))
+            yield from (finding(*fault) for fault in writable_by_others(path))
         with open(path, "rb") as file:
-            yield from _content(script, file.read(MAX_READ))
+            yield from _content(script, file.read(MAX_READ), config)
     except (FileNotFoundError, NotADirectoryError):
         yield finding(*_missing(path, f"{config.path}:{config.lines[script.hook]}"))
     except OSError as problem:
@@ -101,7 +97,7 @@ def _way_to(path: Path) -> dict[Path, os.stat_result]:
     return places
 
 
-def _writable_by_others(path: str) -> Iterator[tuple[str, str]]:
+def writable_by_others(path: str) -> Iterator[tuple[str, str]]:
     """Whoever can change the script, or any directory on the way to it, can run anything as root."""
     script = Path(path).resolve()
     homes = (script, script.parent, Path(path).parent.resolve())
@@ -117,7 +113,7 @@ def _writable_by_others(path: str) -> Iterator[tuple[str, str]]:
             yield f"{fault} {who}", fix
 
 
-def _content(script: Script, data: bytes) -> Iterator[Finding]:
+def _content(script: Script, data: bytes, config: Config) -> Iterator[Finding]:
     path = script.path
     if data.startswith(b"\x7fELF"):
         return
@@ -131,6 +127,8 @@ def _content(script: Script, data: bytes) -> Iterator[Finding]:
     lines = os.fsdecode(data.removeprefix(codecs.BOM_UTF8)).split("\n")
     if crlf := next((number for number, line in enumerate(lines, 1) if line.endswith("\r")), None):
         yield Finding("error", path, crlf, "it has CRLF line endings", f"sed -i 's/\\r$//' {quote(path)}")
+    elif not data.startswith(codecs.BOM_UTF8):
+        yield from _syntax(script, lines[0])
     if lines[0].startswith("#!"):
         yield from _interpreter(script, lines[0][2:].split())
     else:
@@ -142,10 +140,22 @@ def _content(script: Script, data: bytes) -> Iterator[Finding]:
             placed = line.split()[0] == KEYWORD
             fix = "move it up, among the first comments" if placed else f"begin it with `{KEYWORD} `"
             yield Finding("warning", path, number, f"this {KEYWORD} line is not read", fix)
-        code = re.sub(r"(^|\s)#.*", "", line[:1000])
-        if re.search(CRANE_NAME, code) and (match := CRANE_COMMAND.search(code)):
-            message = f"it calls the Crane command {match[1]}, which loads cranectld and can hang"
-            yield Finding("warning", path, number, message, "use the CRANE_* variables, and exit 1 to drain")
+    yield from assumptions(script, lines, config)
+
+
+def _syntax(script: Script, first_line: str) -> Iterator[Finding]:
+    """What the system's shell of that name says on parsing the script, which runs none of it."""
+    words = first_line[2:].split() if first_line.startswith("#!") else ["sh"]
+    names = (os.path.basename(word) for word in words if not word.startswith("-") and "=" not in word)
+    name = next((name for name in names if name != "env"), "")
+    if name in SHELLS and (shell := shutil.which(name, path="/bin:/usr/bin")):
+        outcome, errors = probe(shell, *SHELLS[name], "-n", script.path)
+        if isinstance(outcome, Exited) and outcome.status and errors:
+            said = [error.removeprefix(f"{printable(script.path)}:").strip() for error in errors]
+            line = re.match(r"(?:line )?([0-9]+):", said[0])
+            message = f"{name} finds a syntax error: {'; '.join(said)}"
+            fix = f"mend it until `{name} -n {quote(script.path)}` is silent"
+            yield Finding("error", script.path, int(line[1]) if line else None, message, fix)
 
 
 def _interpreter(script: Script, words: list[str]) -> Iterator[Finding]:

@@ -24,15 +24,20 @@ class Gpu(NamedTuple):
     variables: tuple[str, ...]  # in which craned counts a job's GPUs
 
 
-def gpus(document: Document, host: str) -> list[Gpu]:
-    """Those of the entry that names this host, by its full name or its short one."""
+def entry_of(document: Document, host: str) -> Node | None:
+    """The entry that names this host, by its full name or its short one."""
     ours, room = {host, host.partition(".")[0]}, MAX_NAMES
     for entry in document.root.child("Nodes").items:
         names = _expand(document, entry.child("name"), room)
         room -= len(names)
         if ours.intersection(names):
-            return list(islice(_gpus_of(document, entry), MAX_NAMES))
-    return []
+            return entry
+    return None
+
+
+def gpus(document: Document, host: str) -> list[Gpu]:
+    entry = entry_of(document, host)
+    return list(islice(_gpus_of(document, entry), MAX_NAMES)) if entry else []
 
 
 def _gpus_of(document: Document, entry: Node) -> Iterator[Gpu]:

@@ -25,6 +25,9 @@ class Hook(StrEnum):
     CTLD_EPILOG = "CranectldEpilog"
 
 
+ROOT_HOOKS = (Hook.PROLOG, Hook.EPILOG, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
+
+
 class OnFailure(StrEnum):
     WARN = "warn"
     FAIL = "fail"
