@@ -143,6 +143,7 @@ class Site:
             "HOME": str(self.directory),
             "CSUPERVISOR_CONFIG": str(self.config),
             "CSUPERVISOR_STATE_DIR": str(self.state),
+            "CSUPERVISOR_SYSLOG": "",
         }
         self._settings, self._started, self._numbers = {}, [], count(1)
         self.configure()

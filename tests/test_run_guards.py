@@ -4,13 +4,12 @@ import json
 import os
 import resource
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 from csupervisor.procs import marks
-from csupervisor.store.records import MAX_OUTPUT_CHARS, MAX_RECORDS
+from csupervisor.store.records import MAX_OUTPUT_CHARS
 
 from .harness import until
 
@@ -62,20 +61,6 @@ def test_a_stored_drain_reason_is_escaped_when_it_is_shown(site):
     stored.write_text(stored.read_text().replace("RED", json.dumps(RED).strip('"')))
     shown = site.call("node").stdout
     assert "[31mb" in shown and RED not in shown
-
-
-def test_a_long_jobs_record_outlasts_those_of_the_jobs_that_came_and_went(site):
-    long = site.start_job("note up; await go", "--job-id", 7)
-    site.wait_for_note("up")
-    site.run("true", "--job-id", 8)
-    jobs = site.state / "jobs"
-    (short,) = jobs.glob("*-8-job.json")
-    for number in range(MAX_RECORDS):
-        (jobs / f"{time.time_ns():020d}-{100 + number}-job.json").write_bytes(short.read_bytes())
-    site.open_gate("go")
-    assert long.wait().status == 0
-    assert site.call("show", 7).status == 0
-    assert len(list(jobs.iterdir())) == MAX_RECORDS
 
 
 def test_a_steps_own_hooks_cannot_swell_the_record(site):

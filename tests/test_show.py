@@ -1,27 +1,16 @@
 """`csupervisor show`, the records behind it, and drain reasons."""
 
-import os
 import re
-import shutil
 import stat
 from datetime import datetime
 
 from csupervisor.admin.output import width
-from csupervisor.admin.show import BAR_WIDTH, LISTED_JOBS
-from csupervisor.store.records import MAX_RECORDS
+from csupervisor.admin.show import BAR_WIDTH
 
 from .harness import CSUPERVISOR, until
 
 CONTROLS = r"printf '\033]0;title\a\033[2Jback\rover \377 \302\233\n'"
 ESCAPED = r"\x1b]0;title\x07\x1b[2Jback\rover \xff \x9b"
-
-
-def copy_only_record(site, times):
-    """Older jobs, without the time that running them would take."""
-    (record,) = (site.state / "jobs").iterdir()
-    for number in range(1, times + 1):
-        copy = shutil.copy(record, record.with_name(f"{number:020}-{number}-job.json"))
-        os.utime(copy, (number, number))
 
 
 def once_shown(site, condition):
@@ -140,16 +129,6 @@ def test_a_job_whose_supervisor_was_killed_is_not_shown_as_running(site):
         assert site.show()["status"] == "Failed"
     finally:
         site.call("recover")
-
-
-def test_records_are_pruned_oldest_first_and_the_list_is_short(site):
-    site.run()
-    copy_only_record(site, MAX_RECORDS + 5)
-    site.run("true", "-J", "newest")
-    assert len(list((site.state / "jobs").iterdir())) == MAX_RECORDS
-    assert (site.call("show", 7).status, site.call("show", 8).status) == (1, 0)
-    listed = site.show("--list")
-    assert (len(listed), listed[-1]["name"]) == (LISTED_JOBS, "newest")
 
 
 def test_a_flood_of_output_leaves_a_small_record(site):

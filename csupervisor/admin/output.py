@@ -3,8 +3,11 @@
 import json
 import os
 import sys
+import time
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from functools import cache
 
 from ..rules.text import printable
 
@@ -14,11 +17,17 @@ Cell = str | tuple[str, str]  # text, or text and colour
 
 
 def paint(text: str, colour: str) -> str:
-    wanted = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if wanted and colour and text else text
+    return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if colour and text and _in_colour() else text
+
+
+@cache
+def _in_colour() -> bool:
+    return os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
@@ -36,12 +45,23 @@ def table(rows: Sequence[Sequence[Cell]]) -> list[str]:
     ]
 
 
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="milliseconds")
+
+
 def emit(*lines: str) -> None:
     if sys.stdout:
-        sys.stdout.buffer.write(
-            "".join(f"{line}\n" for line in lines).encode(sys.stdout.encoding, "backslashreplace")
-        )
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
 
 
 def emit_json(value: object) -> None:
     emit(json.dumps(value, indent=2))
+
+
+def emit_json_rows(values: Iterable[object]) -> None:
+    """An array with a line for each value, which is several times faster than indenting."""
+    emit("[" + ",".join(f"\n  {json.dumps(value)}" for value in values) + "\n]")

@@ -3,7 +3,10 @@
 import argparse
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import NoReturn
 
 from .. import __version__
@@ -51,6 +54,14 @@ def duration(text: str) -> int:
     raise Invalid(
         f"'{text}' is not a time above zero in the form [DAYS-]HOURS:MINUTES:SECONDS, such as 0:10:00"
     )
+
+
+def moment(text: str) -> float:
+    if match := re.fullmatch("([0-9]{1,10})([smhd])", text):
+        return time.time() - int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).timestamp()
+    raise Invalid(f"'{text}' is neither a time such as 2026-03-01 or 2026-03-01T14:30, nor an age such as 2h")
 
 
 def pattern(text: str) -> str:
@@ -129,6 +140,11 @@ def _show(parser: Parser) -> None:
         "job", nargs="?", type=whole_number(2**32 - 1), metavar="JOB", help="default: the last"
     )
     which.add_argument("--list", action="store_true", help="list recent jobs")
+    add = parser.add_argument_group("with --list").add_argument
+    add("--failed", action="store_true", help="only jobs that did not complete, or that drained the node")
+    add("--user", metavar="NAME", help="only this user's jobs")
+    add("--since", type=moment, metavar="TIME", help="only jobs started since: 2026-03-01T14:30, 30m, 2h, 7d")
+    add("--limit", type=whole_number(2**32 - 1), metavar="N", help="the last N that match (default: 50)")
     _json(parser)
     _state(parser)
 
@@ -143,14 +159,15 @@ def _node(parser: Parser) -> None:
 COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "run": ("run COMMAND as a job with all its hooks; inside alloc, as a step", _job),
     "alloc": ("hold an allocation while COMMAND runs; each `run` in it is a step", _job),
-    "check": ("show the configured hooks and what is wrong with them; runs nothing", _check),
-    "show": ("show a job's timeline", _show),
-    "node": ("show this node's state, or drain or resume it", _node),
+    "check": ("show the configured hooks and what is wrong with them; runs no hook", _check),
+    "show": ("show a job's timeline, or list jobs", _show),
+    "node": ("show this host's jobs and drains, or drain or resume the node that `run` plays", _node),
+    "metrics": ("print this node's counters in Prometheus's text format", _state),
     "recover": ("end what killed jobs left, and run the epilogs that they owe", _state),
 }
 
 
-def _overview() -> Parser:
+def overview_parser() -> Parser:
     parser = Parser(
         prog="csupervisor",
         description="A job-step supervisor for CraneSched, with the whole Prolog/Epilog system.",
@@ -163,14 +180,19 @@ def _overview() -> Parser:
     return parser
 
 
+def command_parser(command: str) -> Parser:
+    summary, add_arguments = COMMANDS[command]
+    parser = Parser(prog=f"csupervisor {command}", description=summary, allow_abbrev=False)
+    add_arguments(parser)
+    return parser
+
+
 def parse(words: list[str]) -> argparse.Namespace:
     if not words or words[0] not in COMMANDS:
-        overview = _overview()
+        overview = overview_parser()
         overview.parse_args(words)
         overview.error("the command comes first")
-    summary, add_arguments = COMMANDS[words[0]]
-    parser = Parser(prog=f"csupervisor {words[0]}", description=summary, allow_abbrev=False)
-    add_arguments(parser)
+    parser, add_arguments = command_parser(words[0]), COMMANDS[words[0]][1]
     arguments = parser.parse_args(words[1:], argparse.Namespace(command=words[0]))
     if add_arguments is _job:
         arguments.argv = tuple(arguments.argv[arguments.argv[:1] == ["--"] :])
@@ -178,6 +200,10 @@ def parse(words: list[str]) -> argparse.Namespace:
             parser.error("COMMAND is missing")
     if add_arguments is _node and (arguments.action == "drain") != bool(arguments.reason):
         parser.error("--reason goes with drain, and drain needs it")
+    if add_arguments is _show and not arguments.list:
+        for name in ("failed", "user", "since", "limit"):
+            if getattr(arguments, name) != parser.get_default(name):
+                parser.error(f"--{name} goes with --list")
     return arguments
 
 

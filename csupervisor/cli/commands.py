@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Mapping
 
 from ..admin.check import check
+from ..admin.metrics import metrics
 from ..admin.node import node
 from ..admin.recover import recover
 from ..admin.show import show
@@ -54,4 +55,7 @@ def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
         from ..craned.recover import ClusterNode  # gRPC, which would double the start of every other command
 
         return run(recover(open_state(parsed.state_dir, env), ClusterNode))
-    return (show if parsed.command == "show" else node)(parsed, open_state(parsed.state_dir, env))
+    state = open_state(parsed.state_dir, env)
+    if parsed.command == "metrics":
+        return metrics(state)
+    return show(parsed, state) if parsed.command == "show" else node(parsed, state, env)

@@ -17,6 +17,7 @@ from ..procs.offload import call
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
+from ..procs.syslog import Syslog
 from ..rules.errors import Problem
 from ..rules.events import Observers
 from ..rules.outcome import Code, Result, failure
@@ -97,7 +98,7 @@ async def assemble(
             denied=outside.denied,
         )
         ledger.try_put(HEAD, head, durable=frame.owes_epilog)
-    observer = Observers(node.log, recorder, node.ctld)
+    observer = Observers(node.log, recorder, Syslog(spec.job.id), node.ctld)
     context = Context(spec.job.id, node.reaper, observer, ledger, outside, node.inherited)
     return Parts(frame, account, context, recorder, job, step, no_cgroup)
 

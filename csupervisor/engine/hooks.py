@@ -158,6 +158,7 @@ class Runner:
             if reruns and reruns.left <= 0:
                 place = None
             effects = consequences(script, rules, verdict)
+            activity.outcome = verdict.outcome
             activity.end(verdict, failed=verdict.outcome != OK)
             if verdict.failed:
                 activity.effect = "it runs again" if place else effects.effect(script.hook)

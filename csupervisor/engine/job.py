@@ -195,7 +195,8 @@ class Job:
         finally:
             failed = await self._run_owed(Hook.CTLD_EPILOG)
         self.failure = self.failure or failed
-        self._recorder.finish(self._door.recorded(self.result), self._usage)
+        no_step_ran = self.failure is not None and self.main_result is None
+        self._recorder.finish(self._door.recorded(self.result), self._usage, is_the_jobs=no_step_ran)
         self._context.ledger.close()
         return failed
 

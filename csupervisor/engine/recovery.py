@@ -19,6 +19,7 @@ from ..procs.ending import end
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
+from ..procs.syslog import Syslog
 from ..rules.directives import changed, unpack
 from ..rules.environment import task_hook_env
 from ..rules.errors import Problem
@@ -109,7 +110,7 @@ class _DeadJob(lifecycle.Door):
         reaper, self._same_boot = recovery.reaper, head.boot == recovery.state.owner.boot
         annexes = cgroup.reopen(head.annexes) if head.annexes and self._same_boot else None
         outside = Outside(reaper, recovery.home, annexes, head.denied)
-        observer = Observers(recovery.log, self._recorder, node)
+        observer = Observers(recovery.log, self._recorder, Syslog(head.job.id), node)
         self._context = Context(head.job.id, reaper, observer, ledger, outside, recovery.inherited)
         self._tree = Scope(reaper)
         self._lost: list[str] = []

@@ -135,6 +135,7 @@ class Task:
         ending = step.request.ending.result() if step.request.ending.done() else None
         result = natural(outcome, out_of_memory=out_of_memory)
         self._exit_status = result.exit_status
+        activity.outcome = outcome
         activity.end(result.reason or "ok", failed=result.status is not Status.Completed)
         if ending:
             result, activity.effect = ending.judge(result), ending.reason

@@ -16,13 +16,12 @@ from ..rules.spec import Job, User
 from ..store import records
 from ..store.ledger import HEAD, Head, Ledger, others
 from ..store.node import Node
+from ..store.records import FIRST_JOB_ID
 from ..store.state import State
 from . import plan
 from .placement import Placement
 from .request import Request
 
-# Far above a cluster's own, so that a rehearsed epilog never cleans up after a real job.
-FIRST_JOB_ID = 4000000001
 NO_CGROUPS = "no cgroup can be made here (that needs root or delegation)"
 
 
@@ -95,7 +94,7 @@ async def admit(
 
 def _free_ids(state: State, wanted: int | None) -> Iterator[int]:
     busy = {ledger.job_id for ledger in others(state, Observer())}
-    start = (records.last_job_id(state, FIRST_JOB_ID) or FIRST_JOB_ID - 1) + 1
+    start = (records.last_job_id(state) or FIRST_JOB_ID - 1) + 1
     candidates = [wanted] if wanted else chain(range(start, 2**32), range(FIRST_JOB_ID, start))
     return (job_id for job_id in candidates if job_id not in busy)
 

@@ -97,6 +97,7 @@ class Allocation:
                 result = stop.judge(None)
             else:
                 result = natural(outcome := child.ended.result())
+                activity.outcome = outcome
                 if isinstance(outcome, NotStarted):
                     context.observer.notice(str(outcome))
         activity.end(result.reason or "ok", failed=result.status is not Status.Completed)

@@ -17,6 +17,7 @@ from ..procs.ending import EndRequest
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import Scope
+from ..procs.syslog import Syslog
 from ..procs.waiting import first, resolve
 from ..rules.environment import node_hook_env
 from ..rules.errors import Problem
@@ -43,7 +44,7 @@ class LocalJob(Door):
     ) -> None:
         self.spec, self.scope, ledger, self._recorder = admitted
         self.state, self.config, self.step_ids = state, config, count(1)
-        self._keepers = (self._recorder, LocalNode(state, console))
+        self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
         outside = Outside(reaper, annexes=self.scope.group and self.scope.group.parent)
         self.context = Context(
             self.spec.id, reaper, Observers(console, *self._keepers), ledger, outside, inherited

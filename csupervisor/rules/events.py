@@ -3,6 +3,7 @@
 import time
 
 from .hooks import Hook
+from .outcome import CANCELLED, Outcome
 from .text import printable
 
 
@@ -18,6 +19,7 @@ class Activity:
         self.from_user = False  # the script was named on a command line
         self.over_limits = False  # the job's limits account for its failure
         self.seconds: float | None = None
+        self.outcome: Outcome | None = None
         self.verdict = "running"
         self.failed = False
         self.effect = ""
@@ -27,6 +29,11 @@ class Activity:
     def end(self, verdict: object, *, failed: bool) -> None:
         self.seconds = time.monotonic() - self._clock
         self.verdict, self.failed = printable(str(verdict)), failed
+
+    @property
+    def at_fault(self) -> bool:
+        """It failed, and not for a cancel."""
+        return self.failed and self.outcome != CANCELLED
 
     @property
     def title(self) -> str:

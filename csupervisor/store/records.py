@@ -1,11 +1,14 @@
 """Job records: what ran, for how long and how it ended.
 
-Each process writes a record of its own, named `<start>-<job>-<part>.json`. A `run` or `alloc` is one part;
-under craned each step is one, and so is the watcher that runs the Epilog.
+Each process writes a record of its own, `jobs/<order>-<job>-<part>.json`. A `run` or `alloc` is one part;
+under craned each step is one. The order is the time in nanoseconds, or one more than the last order if the
+clock has been set back.
 """
 
 import asyncio
+import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,17 +16,24 @@ from cgroup import Usage
 
 from ..rules.errors import Problem
 from ..rules.events import Activity, Observer
-from ..rules.outcome import Result, Status
+from ..rules.outcome import NotStarted, Result, Status
 from ..rules.spec import Job
 from ..rules.text import printable
+from .counters import USER_SCRIPT, Counters
 from .directory import Directory
+from .index import Index
+from .locks import if_free
 from .state import State
 
-MAX_RECORDS = 1000
 MAX_ENTRIES = 2000  # past this, only failures and hooks outside tasks, up to a quarter more
 MAX_OUTPUT_CHARS = 1 << 17
 SAVE_DELAY_SECONDS = 0.1
-WHOLE_JOB, EXTERN, PRIMARY, WATCHER = "job", "0", "1", "epilog"
+WHOLE_JOB, EXTERN, PRIMARY = "job", "0", "1"
+FIRST_PARTS = (WHOLE_JOB, EXTERN)  # each begins a job, so a requeued job is a new one
+FILE = re.compile(r"([0-9]{20})-([0-9]{1,10})-([0-9]{1,10}|job|epilog)\.json")
+# Far above a cluster's own, so that a rehearsed epilog never cleans up after a real job.
+FIRST_JOB_ID = 4000000001
+LAST_ORDER, LAST_JOB_ID = "last-order.json", "last-job-id.json"
 
 
 class Entry(NamedTuple):
@@ -33,14 +43,21 @@ class Entry(NamedTuple):
     step_id: int | None
     task_id: int | None
     started: float
-    seconds: float | None
+    seconds: float | None  # None if it has not ended, or was lost
     verdict: str
     failed: bool
     effect: str
     output: tuple[str, ...]
+    brief: str = ""  # for a column, where the verdict is a sentence
+
+    @property
+    def running(self) -> bool:
+        return self.seconds is None and not self.failed
 
 
 class Record(NamedTuple):
+    """Index lines hold these fields by position, up to `entries`."""
+
     job_id: int
     name: str
     user: str
@@ -53,16 +70,25 @@ class Record(NamedTuple):
     ended: float | None = None
     cpu_seconds: float | None = None
     max_memory: int | None = None
+    drained: bool | None = None  # None in the file of release 0.1
+    booted: float | None = None  # its times are this plus the uptime, so setting the clock moves none
     entries: tuple[Entry, ...] = ()
     omitted: int = 0
 
     def live(self, state: State) -> bool:
         return self.ended is None and state.is_alive(self.writer)
 
+    def now(self) -> float:
+        """The time by the clock of a record that is live."""
+        return time.time() if self.booted is None else self.booted + _uptime()
+
     def interrupted(self) -> "Record":
         """As it stands once its writer is known to be dead."""
-        entries = [e._replace(verdict="lost", failed=True) if e.seconds is None else e for e in self.entries]
+        entries = [e._replace(verdict="lost", failed=True) if e.running else e for e in self.entries]
         return self._replace(entries=tuple(entries))
+
+    def summary(self) -> tuple[object, ...]:
+        return self[: self._fields.index("entries")]
 
 
 class Name(NamedTuple):
@@ -70,104 +96,151 @@ class Name(NamedTuple):
     job_id: int
     part: str
 
-
-def listing(jobs: Directory) -> list[Name]:
-    """Oldest first."""
-    found = []
-    for file in jobs.names():
-        fields = file.removesuffix(".json").split("-")
-        if file.endswith(".json") and len(fields) == 3 and fields[1].isdecimal():
-            found.append(Name(file, int(fields[1]), fields[2]))
-    return found
+    @property
+    def order(self) -> int:
+        return int(self.file.partition("-")[0])
 
 
-def steps_of(jobs: Directory, job_id: int) -> dict[str, Record]:
-    """The ordinary steps, by id, of the last job under craned to have had this id."""
-    found: dict[str, Record] = {}
-    for name in reversed(listing(jobs)):
-        if name.job_id == job_id and name.part in (EXTERN, WHOLE_JOB):
-            break
-        if name.job_id == job_id and name.part != WATCHER and (record := jobs.read(name.file, Record)):
-            found[name.part] = record
-    return found
+class Last(NamedTuple):
+    number: int
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def boot_of(record: Record) -> str:
+    return record.writer.rpartition("/")[2]
+
+
+def listing(state: State) -> list[Name]:
+    """Oldest first. Too slow for a step's start or end."""
+    matches = filter(None, map(FILE.fullmatch, state.child("jobs").names()))
+    return [Name(match[0], int(match[2]), match[3]) for match in matches]
+
+
+def read(state: State, file: str) -> Record | None:
+    record = state.child("jobs").read(file, Record)
+    if record and record.drained is None:
+        return record._replace(drained=any(e.effect.endswith("node drained") for e in record.entries))
+    return record
 
 
 def writer_of(state: State, file: str) -> str:
     """The process that last wrote a record, or nothing if that cannot be read."""
     with suppress(Problem):
-        if file and (record := state.child("jobs").read(file, Record)):
+        if file and (record := read(state, file)):
             return record.writer
     return ""
 
 
-def last_job_id(state: State, at_least: int) -> int | None:
-    used = (name.job_id for name in reversed(listing(state.child("jobs"))))
-    return next((job_id for job_id in used if job_id >= at_least), None)
+def _last(state: Directory, file: str, otherwise: Callable[[], int]) -> int:
+    with suppress(Problem):
+        if (last := state.read(file, Last)) and 0 <= last.number < 1 << 63:
+            return last.number
+    with suppress(Problem):
+        return otherwise()
+    return 0
 
 
-def prune(state: State) -> None:
-    """By last change and not by start, so that a long job does not drop out as it ends."""
-    jobs = state.child("jobs")
-    files = jobs.names()
-    if len(files) <= MAX_RECORDS:
-        return
-    for file in sorted(files, key=jobs.modified)[:-MAX_RECORDS]:
-        with suppress(Problem):  # a damaged one is kept
-            record = jobs.read(file, Record) if file.endswith(".json") else None
-            if not (record and record.live(state)):
-                jobs.remove(file)
+def _set_last(state: Directory, file: str, number: int) -> None:
+    """Whoever else has the lock is writing much the same."""
+    with suppress(Problem), if_free(state, f"{file}.lock") as held:
+        if held:
+            state.write(file, Last(number))
+
+
+def last_job_id(state: State) -> int | None:
+    """That of the last `run` or `alloc` to have had one in their own range."""
+
+    def from_records() -> int:
+        return next((name.job_id for name in reversed(listing(state)) if name.job_id >= FIRST_JOB_ID), 0)
+
+    return _last(state, LAST_JOB_ID, from_records) or None
+
+
+def next_order(state: State) -> int:
+    """Higher than any before it."""
+
+    def from_records() -> int:
+        return max((name.order for name in listing(state)), default=0)
+
+    order = max(time.time_ns(), _last(state, LAST_ORDER, from_records) + 1)
+    _set_last(state, LAST_ORDER, order)
+    return order
+
+
+def _new_record(job: Job) -> Record:
+    now = time.time()
+    name, user = printable(job.name, 200), printable(job.user.name)
+    return Record(job.id, name, user, now, "", drained=False, booted=now - _uptime())
 
 
 class Recorder(Observer):
-    """Keeps one record up to date. A record that cannot be written costs the job nothing."""
+    """Keeps one record, and the counters, up to date. What cannot be written costs the job nothing."""
 
-    def __init__(self, state: State | None, file: str, record: Record, log: Observer) -> None:
-        self._state, self.file, self._log = state, file, log
+    def __init__(self, state: State | None, name: Name, record: Record, log: Observer) -> None:
+        self._state, self._name, self.file, self._log = state, name, name.file, log
         self._record = record._replace(writer=state.owner.process if state else "", ended=None)
+        if record.booted is None or boot_of(record) not in ("", boot_of(self._record)):
+            self._record = self._record._replace(booted=max(time.time(), record.started) - _uptime())
         self._entries: dict[Activity, Entry] = {}
         self._omitted, self._output_left = record.omitted, MAX_OUTPUT_CHARS
+        self._counters = Counters()
         self._timer: asyncio.TimerHandle | None = None
-        self._complained = False
+        self._saved = self._complained = False
 
     @classmethod
     def begin(cls, state: State | None, job: Job, part: str, log: Observer) -> "Recorder":
-        record = Record(job.id, printable(job.name), printable(job.user.name), time.time(), "")
-        return cls(state, f"{time.time_ns():020}-{job.id}-{part}.json", record, log)
+        if state and part == WHOLE_JOB and job.id >= FIRST_JOB_ID:
+            _set_last(state, LAST_JOB_ID, job.id)
+        file = f"{next_order(state) if state else 0:020}-{job.id}-{part}.json"
+        return cls(state, Name(file, job.id, part), _new_record(job), log)
 
     @classmethod
     def resume(cls, state: State, file: str, job: Job, log: Observer) -> "Recorder":
         """Take over the record of a supervisor that was killed."""
-        record = None
+        if not (match := FILE.fullmatch(file)):
+            return cls.begin(state, job, WHOLE_JOB, log)
         try:
-            record = state.child("jobs").read(file, Record) if file else None
+            record = read(state, file) or _new_record(job)
         except Problem as problem:
             log.notice(str(problem))
-        if record is None:
-            return cls.begin(state, job, file.removesuffix(".json").rpartition("-")[2] or WHOLE_JOB, log)
-        return cls(state, file, record.interrupted(), log)
+            return cls.begin(state, job, match[3], log)
+        return cls(state, Name(file, job.id, match[3]), record.interrupted(), log)
 
     def began(self, activity: Activity) -> None:
         if len(self._entries) < MAX_ENTRIES:
             self._note(activity)
 
     def ended(self, activity: Activity) -> None:
+        if activity.hook:
+            script = USER_SCRIPT if activity.from_user else printable(activity.script, 200)
+            self._counters.count_run(activity.hook, script, activity.seconds or 0, failed=activity.at_fault)
         notable = (activity.failed or activity.task is None) and len(self._entries) < MAX_ENTRIES * 1.25
         if notable or activity in self._entries:
             self._note(activity)
         else:
             self._omitted += 1
 
+    def drain(self, reason: str) -> None:
+        self._record = self._record._replace(drained=True)
+        self._counters.drains += 1
+        self._save_soon()
+
     def _note(self, a: Activity) -> None:
         self._output_left -= sum(map(len, a.output))
         output = tuple(a.output if self._output_left > 0 or a.step is None else ())
         script, user = printable(a.script, 200), printable(a.user)
-        self._entries[a] = Entry(
-            a.hook, script, user, a.step, a.task, a.started, a.seconds, a.verdict, a.failed, a.effect, output
-        )
-        self.save_soon()
+        started = self._entries[a].started if a in self._entries else self._record.now() - (a.seconds or 0)
+        brief = "not started" if isinstance(a.outcome, NotStarted) else ""
+        ending = a.seconds, a.verdict, a.failed, a.effect, output, brief
+        self._entries[a] = Entry(a.hook, script, user, a.step, a.task, started, *ending)
+        self._save_soon()
 
-    def save_soon(self) -> None:
+    def _save_soon(self) -> None:
         """Changes are gathered, the longer the more there is to write."""
+        self._saved = False
         if self._timer is None:
             delay = SAVE_DELAY_SECONDS + len(self._entries) / 1000
             self._timer = asyncio.get_running_loop().call_later(delay, self.save)
@@ -178,28 +251,49 @@ class Recorder(Observer):
             self._timer = None
         if self._state is None:
             return
-        entries = (*self._record.entries, *self._entries.values())
-        try:
-            self._state.child("jobs").write(
-                self.file, self._record._replace(entries=entries, omitted=self._omitted)
-            )
-        except Problem as problem:
-            if not self._complained:
-                self._log.notice(str(problem))
-            self._complained = True
-
-    def finish(self, result: Result, usage: Usage) -> None:
-        self._record = self._record._replace(
-            status=result.status.name,
-            exit_code=result.exit_status,
-            crane_exit_code=int(result.code),
-            reason=printable(result.reason),
-            ended=time.time(),
-            cpu_seconds=usage.cpu_seconds,
-            max_memory=usage.peak_memory,
+        record = self._record._replace(
+            entries=(*self._record.entries, *self._entries.values()), omitted=self._omitted
         )
+        self._saved = False
+        try:
+            self._state.child("jobs").write(self.file, record)
+            self._counters.flush(self._state)
+            self._saved = True
+        except Problem as problem:
+            self._complain(problem)
+
+    def _complain(self, problem: Exception) -> None:
+        if not self._complained:
+            self._log.notice(str(problem))
+        self._complained = True
+
+    def finish(self, result: Result, usage: Usage, *, is_the_jobs: bool = False) -> None:
+        """A record that was resumed with a result keeps it. A primary step's result is always the job's."""
+        if self._record.exit_code is None:
+            self._record = self._record._replace(
+                status=result.status.name,
+                exit_code=result.exit_status,
+                crane_exit_code=int(result.code),
+                reason=printable(result.reason),
+                cpu_seconds=usage.cpu_seconds,
+                max_memory=usage.peak_memory,
+            )
+            if is_the_jobs or self._name.part in (WHOLE_JOB, PRIMARY):
+                self._counters.jobs[result.status.name] += 1
+        self._record = self._record._replace(ended=self._record.now())
         self.save()
 
     def prune(self) -> None:
-        if self._state:
-            prune(self._state)
+        """Enter the finished record in the history, and drop what that pushes out."""
+        if self._state is None:
+            return
+        if not self._saved:  # a full disk may have room now that the ledger is gone
+            self.save()
+        try:
+            index = Index(self._state)
+            index.add(self.file, self._name.part in FIRST_PARTS, self._record.summary())
+            with index.if_free() as held:
+                if held:
+                    index.prune()
+        except (Problem, OSError) as problem:
+            self._complain(problem)

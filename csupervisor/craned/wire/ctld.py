@@ -16,6 +16,7 @@ from ...rules.events import Observer
 from ...rules.outcome import Result, Status
 from ...rules.text import printable
 from ...store.drains import Drain, OwedDrains
+from ...store.sent import note_sent
 from ...store.state import State
 from . import rpc
 from .dial import dial
@@ -66,9 +67,17 @@ class Cranectld(Observer):
                     "Drain", craned_id=drain.node or self.node, drain=True, reason=drain.reason
                 )
                 if request and await self._call("UpdateNodeDrainState", request):
+                    self._note_sent(request.craned_id, request.reason)
                     self._owed.strike(name)
                 else:
                     await pauses.pause()
+
+    def _note_sent(self, node: str, reason: str) -> None:
+        try:
+            if self._state:
+                note_sent(self._state, node, reason)
+        except Problem as problem:
+            self._log.notice(str(problem))
 
     async def settled(self) -> bool:
         """Wait for the retry time at most. False if a drain is still owed."""

@@ -1,0 +1,130 @@
+"""Jobs, put together from the records of their parts."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from ..procs.stderr import to_stderr
+from ..rules.errors import Problem
+from ..rules.outcome import Status
+from ..rules.text import message
+from ..store import records
+from ..store.index import SEGMENT_LINES, Index
+from ..store.records import FIRST_PARTS, Name, Record
+from ..store.state import State
+from .owed import survey
+
+RUNNING, UNKNOWN = Status.Running.name, "Unknown"
+KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
+NOT_STORED = "its result was not stored, as happens when the state directory is full"
+
+
+class History:
+    """A job is given as one Record, whose `ended` is None only if that is not known or has not come."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.jobs: list[list[Name]] = []  # the parts of each, oldest job first
+        latest: dict[int, list[Name]] = {}
+        for name in records.listing(state):
+            if name.part in FIRST_PARTS or name.job_id not in latest:
+                latest[name.job_id] = []
+                self.jobs.append(latest[name.job_id])
+            latest[name.job_id].append(name)
+
+    def whole(self, names: list[Name]) -> Record | None:
+        """With its hooks and tasks. None if no part can be read."""
+        parts = {name.part: record for name in names if (record := self._read(name))}
+        return self._merge(parts) if parts else None
+
+    def summaries(self) -> Iterator[Record]:
+        """Newest first, from the index where it has them."""
+        indexed = self._indexed()
+        for names in reversed(self.jobs):
+            parts = {}
+            for name in names:
+                record = Record(*indexed[name.file]) if name.file in indexed else None
+                if record is None or record.ended is None:
+                    record = self._read(name)
+                if record:
+                    parts[name.part] = record
+            if parts:
+                yield self._merge(parts)
+
+    def _indexed(self) -> dict[str, list[Any]]:
+        """Reads the index, and adds what it lacks: records of release 0.1, or of a full disk."""
+        with suppress(Problem, OSError):
+            index = Index(self._state)
+            with index.if_free() as held:
+                indexed = index.summaries()
+                lacking = [name for names in self.jobs for name in names if name.file not in indexed]
+                for number, name in enumerate(lacking if held else (), 1):
+                    with suppress(Problem):  # named if it is shown
+                        record = records.read(self._state, name.file)
+                        if record and not self._state.is_alive(record.writer):
+                            indexed[name.file] = list(record.summary())
+                            index.add(name.file, name.part in FIRST_PARTS, indexed[name.file])
+                    if number % SEGMENT_LINES == 0:
+                        index.prune()
+                return indexed
+        return {}
+
+    def _read(self, name: Name) -> Record | None:
+        try:
+            record = records.read(self._state, name.file)
+            if record is None or record.ended is not None or record.live(self._state):
+                return record
+            record = records.read(self._state, name.file) or record  # its writer may have finished since
+        except Problem as problem:
+            to_stderr(message(str(problem)))
+            return None
+        if record.exit_code is not None:
+            return record.interrupted()
+        if name.job_id in self._killed:
+            return record.interrupted()._replace(status=Status.Failed.name, reason=KILLED)
+        return record.interrupted()._replace(status=UNKNOWN, reason=NOT_STORED)
+
+    @cached_property
+    def _killed(self) -> list[int]:
+        return survey(self._state).killed_jobs
+
+    def _merge(self, parts: dict[str, Record]) -> Record:
+        first = next(iter(parts.values()))
+        main = parts.get(records.PRIMARY, first)  # the primary step's result is the job's
+        status, exit_code, crane_exit_code = main.status, main.exit_code, main.crane_exit_code
+        ended, drained, omitted, entries = main.ended and first.started, False, 0, []
+        for part in parts.values():
+            shift = _shift(part, first)
+            if part.live(self._state):
+                status, exit_code, crane_exit_code, ended = RUNNING, None, None, None
+            elif ended is not None and part.ended is not None:
+                ended = max(ended, part.ended + shift)
+            drained, omitted = drained or bool(part.drained), omitted + part.omitted
+            if part.entries:
+                entries += [entry._replace(started=entry.started + shift) for entry in part.entries]
+        return Record(
+            main.job_id,
+            first.name,
+            first.user,
+            first.started,
+            first.writer,
+            status,
+            exit_code,
+            crane_exit_code,
+            main.reason,
+            ended,
+            main.cpu_seconds if first.cpu_seconds is None else first.cpu_seconds,
+            main.max_memory if first.max_memory is None else first.max_memory,
+            drained,
+            first.booted,
+            tuple(sorted(entries, key=lambda entry: entry.started)) if entries else (),
+            omitted,
+        )
+
+
+def _shift(part: Record, first: Record) -> float:
+    """What brings a part's times to the clock of the job's first, if the clock was set between them."""
+    if part.booted is None or first.booted is None or abs(shift := first.booted - part.booted) < 0.001:
+        return 0.0
+    return shift if records.boot_of(part) == records.boot_of(first) else 0.0
