@@ -1,7 +1,7 @@
 # Every target installs what it needs first. See docs/testing.md.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test bench soak proto vagrant-v1 vagrant-v2
+.PHONY: demo test package bench soak proto vagrant-v1 vagrant-v2
 
 demo:
 	@scripts/setup.sh run
@@ -10,6 +10,10 @@ demo:
 test:
 	@scripts/setup.sh test
 	@scripts/test.sh $(ARGS)
+
+package:
+	@scripts/setup.sh package
+	@package/build.sh
 
 bench:
 	@scripts/setup.sh integration

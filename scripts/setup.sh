@@ -1,20 +1,23 @@
 #!/bin/bash
-# Usage: setup.sh run|integration|test
+# Usage: setup.sh run|package|integration|test
 # Installs what is missing, and nothing when run again: Debian packages (as root) and .venv.
 #   run           the product
+#   package       also what builds the deb and the rpm, except micromamba
 #   integration   also the development tools, and the programs that integration/ calls
-#   test          also shellcheck, and what the QEMU guests need
+#   test          all of those, shellcheck, mmdebstrap, and what the QEMU guests need
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(python3 python3-venv python3-dev gcc libc6-dev libcap-dev ca-certificates)
 for_integration=(iproute2 openssl xauth util-linux procps)
+for_packages=(binutils rpm)
 for_guests=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd systemd dbus dbus-user-session)
 case ${1:-} in
   run) extras=() ;;
+  package) extras=(); packages+=("${for_packages[@]}") ;;
   integration) extras=(dev); packages+=("${for_integration[@]}") ;;
-  test) extras=(dev); packages+=("${for_integration[@]}" "${for_guests[@]}" shellcheck) ;;
-  *) echo "usage: $0 run|integration|test" >&2; exit 2 ;;
+  test) extras=(dev); packages+=("${for_integration[@]}" "${for_packages[@]}" "${for_guests[@]}" shellcheck mmdebstrap) ;;
+  *) echo "usage: $0 run|package|integration|test" >&2; exit 2 ;;
 esac
 
 say() { echo "setup: $*" >&2; }

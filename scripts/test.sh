@@ -1,5 +1,5 @@
 #!/bin/bash
-# Usage: test.sh [lint] [types] [unit] [host] [conda] [v1] [v2] [systemd]
+# Usage: test.sh [lint] [types] [unit] [host] [conda] [package] [v1] [v2] [systemd]
 # Runs the named suites, or all, and ends with a line for each. A suite that cannot run on this machine is
 # skipped with the reason; with CI=true that is a failure, unless only micromamba is missing.
 # shellcheck disable=SC2317  # suites are called by name
@@ -20,6 +20,7 @@ suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
 suite_conda() { scripts/conda.sh && share 4 conda_node; }
+suite_package() { package/test.sh; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
 suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
 
@@ -64,7 +65,7 @@ obstacle() {
   case $1 in lint | types | unit) return ;; esac
   if [ $EUID != 0 ]; then
     echo "needs root"
-  elif [[ $1 == host || $1 == conda ]]; then
+  elif [[ $1 == host || $1 == conda || $1 == package ]]; then
     integration/private-node.sh true 2>&1 | tail -n 1
   elif [ "$(uname -m)" != x86_64 ]; then
     echo "the guests need an x86_64 host"
@@ -74,7 +75,7 @@ obstacle() {
 run() {
   local reason started=$SECONDS verdict
   reason=$(obstacle "$1")
-  if [ "$1" = conda ] && ! command -v micromamba >/dev/null; then
+  if [[ $1 == conda || $1 == package ]] && ! command -v micromamba >/dev/null; then
     verdict="skipped: needs micromamba"
   elif [ -n "$reason" ]; then
     [ "${CI:-}" = true ] && verdict="FAILED: $reason" || verdict="skipped: $reason"
@@ -87,7 +88,7 @@ run() {
 }
 
 suites=("$@")
-[ $# -gt 0 ] || suites=(lint types unit host conda v1 v2 systemd)
+[ $# -gt 0 ] || suites=(lint types unit host conda package v1 v2 systemd)
 for suite in "${suites[@]}"; do
   declare -F "suite_$suite" >/dev/null || { echo "test.sh: no suite is named $suite" >&2; exit 2; }
 done
