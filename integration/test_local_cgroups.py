@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -217,11 +218,16 @@ def audit(event, arguments):
     if event == "open" and str(arguments[0]).rpartition("/")[2].startswith({OPTIONAL_FILES}):
         os.mknod("{site.directory}/asked-%d" % int.from_bytes(os.urandom(4)))
         raise FileNotFoundError(2, "No such file or directory")
+del sys.argv[0]
 sys.addaudithook(audit)
+from csupervisor.cli import main
+main()
 """
-    site.env["PYTHONPATH"] = str(site.write("old-kernel/sitecustomize.py", hide).parent)
+    site.wrapper = [sys.executable, "-c", hide]
     site.hooks(Epilog="note ${CRANE_JOB_MAX_MEMORY-unknown}")
-    assert site.run("(linger orphan &); seen orphan", "--mem", "100M")[::2] == (0, "")
+    assert site.run("(linger orphan &); seen orphan", "--mem", "100M", "--cgroup-root", site.tree.path)[
+        ::2
+    ] == (0, "")
     assert (site.notes, site.survivors(), site.tree.below()) == (["unknown"], [], [])
     assert list(site.directory.glob("asked-*"))
 

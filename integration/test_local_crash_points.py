@@ -1,6 +1,7 @@
 """`run` is killed just before each of its changes to files, cgroups and processes in turn."""
 
 import signal
+import sys
 from itertools import count
 
 import pytest
@@ -25,7 +26,10 @@ def audit(event, arguments):
         if not left:
             os.write(2, f"killed before {event} {arguments}\\n".encode())
             os.kill(supervisor, 9)
+del sys.argv[0]
 sys.addaudithook(audit)
+from csupervisor.cli import main
+main()
 """
 
 
@@ -33,8 +37,9 @@ def survives_a_kill_at(point):
     """False once the job ends before that point."""
     with local_site() as site:
         site.hooks(**{hook: f"note {hook}" for hook in [*OWES, *OWES["TaskProlog"]]})
-        trap = {"PYTHONPATH": site.write("trap/sitecustomize.py", TRAP).parent, "DIE_AT": point}
-        done = site.run("linger orphan & seen orphan", env=trap)
+        site.wrapper = [sys.executable, "-c", TRAP]
+        done = site.run("linger orphan & seen orphan", "--cgroup-root", site.tree.path, env={"DIE_AT": point})
+        site.wrapper = []
         if done.status != -signal.SIGKILL:
             assert done.status == 0
             return False

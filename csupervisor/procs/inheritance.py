@@ -1,9 +1,9 @@
 """What a task or hook inherits, and from whom. docs/hooks.md has the same as a table.
 
-| From craned, or from the caller of `run` | umask (022 in place of 0) and resource limits: `Inherited` |
-| From the caller of `run` alone | CPU affinity and nice; under craned, every CPU of its cpuset |
-| From the job | user, groups, cgroup, cores, directory, variables and streams: the rest of a `Launch` |
-| From nobody | signal handling, other descriptors, the OOM score, a session: all are fresh |
+- From craned, or the caller of `run`: the umask (022 in place of 0), resource limits and nice. That is `Inherited`.
+- From the caller of `run` alone: CPU affinity. Under craned it is every CPU of the cpuset.
+- From the job: user, groups, cgroup, cores, directory, variables and streams. That is the rest of a `Launch`.
+- From nobody: signal handling, other descriptors and the OOM score.
 """
 
 import _signal  # `signal` wraps each call in enum lookups, which cost more than the calls here
