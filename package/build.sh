@@ -42,7 +42,7 @@ cp package/csupervisor-recover.service "$root/usr/lib/systemd/system"
 ln -s ../csupervisor-recover.service "$root/usr/lib/systemd/system/multi-user.target.wants"
 cp -r README*.md CHANGELOG.md docs examples "$doc"
 cp -r "$runtime/licences" "$doc/third-party"
-"$home/bin/python3" package/manual.py "$root/usr/share" bin/*
+"$home/bin/python3" package/manual.py "$root/usr/share"
 chmod -R u=rwX,go=rX "$root"
 
 version=$("$home/bin/python3" -c 'import csupervisor; print(csupervisor.__version__)')

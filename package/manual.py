@@ -1,10 +1,9 @@
-"""Usage: manual.py SHARE_DIRECTORY PROGRAM...
+"""Usage: manual.py SHARE_DIRECTORY
 
-Writes man pages and bash completion from the command line's parsers, and a page for each other program.
+Writes man pages and bash completion from the command line's parsers.
 """
 
 import argparse
-import ast
 import gzip
 import sys
 from pathlib import Path
@@ -37,7 +36,7 @@ def term(action):
     return " ".join(filter(None, [", ".join(action.option_strings or action.choices or ()), action.metavar]))
 
 
-def pages(programs):
+def pages():
     overview = overview_parser()
     commands = [(f"csupervisor-{name}(1)", summary) for name, (summary, _) in COMMANDS.items()]
     usage = f"csupervisor COMMAND [options]; {overview.epilog}"
@@ -45,10 +44,10 @@ def pages(programs):
     for command, (summary, _) in COMMANDS.items():
         name, usage = f"csupervisor-{command}", command_parser(command).format_usage().removeprefix("usage: ")
         yield name, page(name, summary, usage, [(term(a), a.help % ()) for a in arguments_of(command)])
-    for program in programs:
-        if program.name != "csupervisor":
-            summary = " ".join(ast.get_docstring(ast.parse(program.read_text())).split("\n\n")[0].split())
-            yield program.name, page(program.name, summary, program.name, [])
+    for hook in ("Prolog", "Epilog"):
+        name = f"csupervisor-{hook.lower()}"
+        summary = f"run {hook.lower()}.d/*, beside config.yaml, as craned's {hook}"
+        yield name, page(name, summary, f"{hook}: /usr/bin/{name}, under JobLifecycleHook in config.yaml", [])
 
 
 def completion():
@@ -79,7 +78,7 @@ def write(path, data):
 
 
 if __name__ == "__main__":
-    share, *programs = map(Path, sys.argv[1:])
-    for name, text in pages(programs):
+    share = Path(sys.argv[1])
+    for name, text in pages():
         write(share / f"man/man1/{name}.1.gz", gzip.compress(text.encode(), mtime=0))
     write(share / "bash-completion/completions/csupervisor", "\n".join([*completion(), ""]).encode())

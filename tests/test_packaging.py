@@ -1,11 +1,17 @@
-"""A wheel built from this tree, installed as a user would. Needs the package index."""
+"""This tree, installed by pip as a user would. Needs the package index."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
+
+import pytest
+
+from csupervisor import __version__
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ["csupervisor", "cgroup"]
@@ -25,6 +31,7 @@ def copy_sources(target):
     for package in PACKAGES:
         shutil.copytree(ROOT / package, target / package, ignore=shutil.ignore_patterns("__pycache__"))
     shipped = {str(path.relative_to(target)) for path in target.rglob("*") if path.is_file()}
+    shutil.copytree(ROOT / "bin", target / "bin")
     for name in ["pyproject.toml", "README.md"]:
         shutil.copy(ROOT / name, target)
     return shipped
@@ -36,7 +43,7 @@ def test_the_wheel_is_complete_and_runs_a_job_on_a_machine_with_no_compiler(tmp_
     call(*pip, "wheel", "--no-deps", "./source", cwd=tmp_path, CC="/bin/false")
     (wheel,) = tmp_path.glob("csupervisor-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {name for name in archive.namelist() if ".dist-info/" not in name} == shipped
+        assert {name for name in archive.namelist() if not name.startswith("csupervisor-")} == shipped
 
     call(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     # pip's cache could hold a wheel that a compiler once made.
@@ -47,3 +54,26 @@ def test_the_wheel_is_complete_and_runs_a_job_on_a_machine_with_no_compiler(tmp_
     run = ["venv/bin/csupervisor", "run", "-C", "config.yaml", "--state-dir", tmp_path / "state", "--"]
     assert call(*run, "true", cwd=tmp_path) == ""
     assert call(*run, "echo", "hello", cwd=tmp_path) == "hello\n"
+
+
+def test_pip_installs_every_program_from_a_git_url(tmp_path):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    copy_sources(source := tmp_path / "source")
+    shutil.copy(ROOT / ".gitignore", source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        call(*git, *words, cwd=source, GIT_CONFIG_GLOBAL=os.devnull)
+    install = ["install", "--no-deps", "--target", "installed", f"git+file://{source}"]
+    call(sys.executable, "-m", "pip", *install, cwd=tmp_path)
+    assert set(os.listdir(tmp_path / "installed/bin")) == set(os.listdir(ROOT / "bin"))
+    version = call(sys.executable, "-m", "csupervisor", "--version", cwd=tmp_path / "installed")
+    assert version == f"csupervisor {__version__}\n"
+
+
+def test_the_packages_lock_every_dependency_and_the_notes_have_this_release():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["prctl"]]
+    locked = re.findall("(?m)^(.+)==", (ROOT / "package/pip.lock").read_text())
+    assert {re.match(r"[\w-]+", requirement)[0] for requirement in wanted} <= set(locked)
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 # Every stored float is a time or a duration, and a sum of a few must still be a date.
-LARGEST = {int: 1 << 64, float: 1 << 33}
+LARGEST = {int: 1 << 64, float: 1 << 34}
 
 
 def dump(value: Any) -> Any:
