@@ -67,7 +67,7 @@ class Task:
         try:
             self._own_env = {**rank_env(spec, self.id), **step.kind.environment(self.id)}
             if spec.epilogs:
-                ledger.try_put(self._key, OwedTask(self.id, self._own_env))
+                ledger.put_task(self._key, OwedTask(self.id, self._own_env))
             try:
                 result = await self._prologs() or await self._main()
             finally:

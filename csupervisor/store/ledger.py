@@ -126,6 +126,16 @@ class Ledger:
         except Problem as problem:
             self._complain(problem)
 
+    def put_task(self, key: str, task: OwedTask) -> None:
+        """On a full disk an empty file, which takes no room, still tells recovery of the task."""
+        try:
+            self.put(key, task)
+        except Problem as problem:
+            self._complain(problem)
+            with suppress(Problem, OSError):
+                if self._owed:
+                    os.close(self._owed.open_lock(f"{self._prefix}{key}.json"))
+
     def _complain(self, problem: Problem) -> None:
         if not self._complained:
             self._log.notice(f"{problem}; if this process is killed, epilogs may not be run")
