@@ -6,6 +6,7 @@ is let go in time whatever the job is doing, and the worker sees the Epilog thro
 
 import asyncio
 import os
+import socket
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -48,14 +49,17 @@ class ExternSupervisor(Supervisor):
             self.leave()
 
     async def _live(self) -> None:
-        parts = await assemble(self.node, self.frame, leftover(self.socket.path), None)
-        self.frame = parts.frame
-        parts.recorder.save()
-        self.watch(parts.step)
         with ExitStack() as stack:
+            listener = self._listen_to_steps(stack, path := sockets.job_path(self.frame.spec.job.id))
+            parts = await assemble(self.node, self.frame, leftover(self.socket.path) + leftover(path), None)
+            self.frame = parts.frame
+            parts.recorder.save()
+            self.watch(parts.step)
             job = self._own(parts)
             async with job.life(), asyncio.TaskGroup() as tasks:
-                await self._listen_to_steps(stack)
+                if listener:
+                    server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
+                    stack.callback(server.close)
                 job.tell(Event.ALLOCATE)
                 announcing = tasks.create_task(self._announce(job, stack))
                 await first(self._shutdown, self.lost)
@@ -92,20 +96,18 @@ class ExternSupervisor(Supervisor):
         self._owned = job, door
         return job
 
-    async def _listen_to_steps(self, stack: ExitStack) -> None:
+    def _listen_to_steps(self, stack: ExitStack, path: str) -> socket.socket | None:
         """Without this they go by our status, as they would by upstream's."""
-        job_id = self.frame.spec.job.id
-        files.remove(admission.failed_prolog_path(job_id))  # of an earlier job with this id
+        files.remove(admission.failed_prolog_path(self.frame.spec.job.id))  # of an earlier job with this id
         try:
             files.own_directory(sockets.RUN_DIRECTORY, 0o700)
-            files.clear(path := sockets.job_path(job_id))
+            files.clear(path)
             listener = files.listen(path)
-            stack.callback(files.Own(path).remove)
         except OSError as error:
             self.log.notice(f"cannot listen to the job's steps: {error}")
-        else:
-            server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
-            stack.callback(server.close)
+            return None
+        stack.callback(files.Own(path).remove)
+        return listener
 
     async def _answer(self, message: admission.Message) -> admission.Answer:
         assert self._owned
