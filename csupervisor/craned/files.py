@@ -25,10 +25,14 @@ class Own:
         with suppress(OSError, ValueError):
             self.fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # so no other file can get its inode
 
-    def remove(self) -> None:
+    def is_there(self) -> bool:
         with suppress(OSError):
-            if os.path.samestat(os.fstat(self.fd), os.lstat(self.path)):
-                os.unlink(self.path)
+            return os.path.samestat(os.fstat(self.fd), os.lstat(self.path))
+        return False
+
+    def remove(self) -> None:
+        if self.is_there():
+            remove(self.path)
 
 
 def listen(path: str) -> socket.socket:

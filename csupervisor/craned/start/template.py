@@ -4,6 +4,7 @@ It never reads from a front, so nothing of one job can reach the next through it
 """
 
 import codecs
+import fcntl
 import gc
 import os
 import resource
@@ -55,20 +56,24 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
     def fork(connection: socket.socket) -> None:
         with connection, suppress(OSError):  # its front then starts cold
             if os.fork() == 0:
-                for fd in (listener.detach(), own.fd, *awaited[1:]):
+                for fd in (listener.detach(), own.fd, directory, *awaited[1:]):
                     os.close(fd)
                 work(connection)
 
-    own = files.Own(path)
+    own, directory = files.Own(path), os.open(protocol.RUN_DIRECTORY, os.O_RDONLY)
     try:
         fork(socket.socket(fileno=front))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        # Once our socket is gone no front can reach us, and the next one starts another template.
+        signal.signal(signal.SIGIO, lambda *_: own.is_there() or sys.exit())
+        with suppress(OSError):
+            fcntl.fcntl(directory, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
         linux.set_title("csupervisor: template")
         home.enter("template")
         rpc.warm_up()
         gc.collect()
         gc.freeze()
-        while linux.is_alive(identity):
+        while linux.is_alive(identity) and own.is_there():
             if (
                 listener.fileno()
                 in select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)[0]
