@@ -54,3 +54,19 @@ def node(request):
 def job(node):
     """Job 42 of alice, with no hooks and its extern step Running."""
     return node.job().start()
+
+
+@pytest.fixture(params=["run", "batch"])
+def door(request):
+    """One way to play a job; see `doors.py`."""
+    from .doors import Batch, Crun, Run
+    from .local import local_site
+
+    with local_site() as site:
+        if request.param == "run":
+            yield Run(site)
+            return
+        node = request.getfixturevalue("node")
+        yield (door := {"batch": Batch, "crun": Crun}[request.param](site, node))
+        if door.wrapper:
+            node.end_template()

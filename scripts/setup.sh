@@ -9,7 +9,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(python3 python3-venv python3-dev gcc libc6-dev libcap-dev ca-certificates)
-for_integration=(iproute2 openssl xauth util-linux procps)
+for_integration=(iproute2 openssl xauth util-linux procps locales)
 for_packages=(binutils rpm)
 for_guests=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd systemd dbus dbus-user-session)
 case ${1:-} in

@@ -54,7 +54,7 @@ def create(name, resources, *, floor=0):
 def _limit(name, resources, floor):
     cpu, memory = directory(name, "cpu"), directory(name)
     if V2 and resources.cpu_ids:
-        (cpu / "cpuset.cpus").write_text(",".join(map(str, resources.cpu_ids)))
+        _set_cores(cpu / "cpuset.cpus", ",".join(map(str, resources.cpu_ids)))
     if quota := round(PERIOD * resources.cpu_count):
         if V2:
             (cpu / "cpu.max").write_text(f"{quota} {PERIOD}")
@@ -84,9 +84,15 @@ def create_v1_cpuset(name, cpu_ids):
     for path, cpus in ((directory("", "cpuset"), ()), (directory(name, "cpuset"), cpu_ids)):
         path.mkdir(exist_ok=True)
         (path / "cpuset.mems").write_text((path.parent / "cpuset.mems").read_text())
-        (path / "cpuset.cpus").write_text(
-            ",".join(map(str, cpus)) or (path.parent / "cpuset.cpus").read_text()
+        _set_cores(
+            path / "cpuset.cpus", ",".join(map(str, cpus)) or (path.parent / "cpuset.cpus").read_text()
         )
+
+
+def _set_cores(file, value):
+    """On a node that is declared with cores that it lacks, these writes fail and craned goes on."""
+    with suppress(OSError):
+        file.write_text(value)
 
 
 def move(pid, name, cpuset):
@@ -94,7 +100,7 @@ def move(pid, name, cpuset):
     for path in directories(name):
         (path / ("cgroup.procs" if V2 else "tasks")).write_text(str(pid))
     if not V2:
-        (directory(cpuset, "cpuset") / "cgroup.procs").write_text(str(pid))
+        _set_cores(directory(cpuset, "cpuset") / "cgroup.procs", str(pid))
 
 
 def subtree(name, top="crane"):

@@ -90,6 +90,11 @@ class Node:
         """None if no template is running."""
         return processes.template()
 
+    def end_template(self):
+        """The next step starts cold."""
+        if pid := self.template_pid:
+            processes.end(pid, signal.SIGTERM)
+
     def job(self, id=None, **settings):
         """Describes a job, with the fields of `Job`. Nothing runs until its `start`."""
         self.jobs.append(job := Job(self.craned, id or next(self._job_ids), **settings))

@@ -1,0 +1,289 @@
+"""craned and cranectld restart, suspend a job or give it up, and the promises still hold."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from .standins import PROBE, SLOWDOWN, alive, until
+
+DRAINS = Path("/var/lib/csupervisor/drains")
+FAIL = "echo disk is full >&2; exit 3"
+HOOKS = ["prologs", "task_epilogs", "epilogs"]
+
+
+def probed_job(node, **settings):
+    return node.job(**{name: [node.probed(name)] for name in HOOKS} | settings).start()
+
+
+def owed_drains():
+    return list(DRAINS.glob("*.json"))
+
+
+def refused_drain(node):
+    """An Epilog has failed while cranectld holds the node down."""
+    gate = node.gate()
+    job = node.job(epilogs=[node.script("check", f"{gate}; {FAIL}")]).start()
+    job.end()
+    gate.reached()
+    node.craned.restart(register=False)
+    gate.open()
+    until(lambda: node.cranectld.refused, "a refused drain")
+    return job
+
+
+def the_drain(node):
+    until(lambda: node.cranectld.drains and not owed_drains(), "the drain to be taken")
+    assert node.leftovers() == []
+    (reason,) = node.cranectld.drains
+    return reason
+
+
+def test_a_refused_drain_is_sent_again_until_it_is_taken(node):
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
+    refused_drain(node)
+    time.sleep(1.5)
+    assert owed_drains()
+    node.craned.register()
+    assert "disk is full" in the_drain(node)
+
+
+def test_a_prologs_drain_outlasts_a_restart_of_cranectld(node):
+    gate = node.gate()
+    job = node.job(prologs=[node.script("check", f"{gate}; {FAIL}")]).start(wait=False)
+    gate.reached()
+    node.cranectld.start(register=False)
+    gate.open()
+    until(lambda: node.cranectld.refused, "a refused drain")
+    node.craned.register()
+    until(lambda: node.cranectld.statuses, "the job to fail")
+    assert job.end() == ("Failed", 329)
+    assert "disk is full" in the_drain(node)
+
+
+@pytest.mark.parametrize("sender", ["recover", "the next job"])
+def test_a_drain_is_still_owed_when_its_sender_is_killed(node, sender):
+    refused_drain(node).extern.kill_worker()
+    node.craned.register()
+    if sender == "recover":
+        assert node.command("recover").returncode == 0
+    else:
+        node.job().start().end()
+    assert "disk is full" in the_drain(node)
+
+
+def lose_both(step):
+    """Neither process gets to act on the other's death."""
+    os.kill(step.worker_pid, signal.SIGSTOP)
+    step.kill()
+    step.kill_worker()
+
+
+def test_an_epilog_that_fails_under_recover_drains_the_clusters_node(node):
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    lose_both(job.extern)
+    job.end()
+    assert node.command("recover").returncode == 0
+    assert "disk is full" in the_drain(node)
+    assert "IDLE" in node.command("node", "--json").stdout
+
+
+def test_recover_fails_while_a_drain_stays_owed(node):
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    lose_both(job.extern)
+    job.end()
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
+    node.cranectld.start(register=False)
+    done = node.command("recover")
+    assert (done.returncode, "cranectld" in done.stderr, node.cranectld.drains) == (1, True, [])
+    node.craned.register()
+    assert node.command("recover").returncode == 0
+    assert "disk is full" in the_drain(node)
+
+
+def test_a_suspended_job_is_still_suspended_after_craned_restarts(node):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.batch(gate))
+    task = gate.reached()
+    job.suspend()
+    replies = node.craned.restart()
+    assert {name: reply.supervisor_pid for name, reply in replies.items()} == {
+        s.name: s.pid for s in job.steps
+    }
+    assert job.frozen and alive(task)
+    job.resume(limit=3600)
+    gate.open()
+    assert (step.finish(), job.end(), gate.arrivals) == (("Completed", 0), ("Completed", 0), [task])
+
+
+@pytest.mark.parametrize("hook", ["task_prologs", "task_epilogs"])
+def test_the_time_for_which_a_job_is_suspended_is_not_its_hooks(node, hook):
+    gate, timeout = node.gate(), 2 * SLOWDOWN
+    script = node.script("held", f"#CHOOK --timeout {timeout} --on-failure drain\n{gate}; {PROBE} done; exit")
+    job = node.job(**{hook: [script]}).start()
+    step = job.launch(job.batch("true"))
+    gate.reached()
+    job.suspend()
+    time.sleep(timeout + 0.5)
+    assert job.frozen
+    job.resume(limit=3600)
+    time.sleep(0.2)
+    gate.open()
+    assert (step.finish(), node.seen.names, node.cranectld.drains) == (("Completed", 0), ["done"], [])
+
+
+@pytest.mark.parametrize("suspended", [False, True], ids=["running", "suspended"])
+def test_a_job_that_is_dropped_without_a_word_gets_its_epilogs_and_we_exit(node, suspended):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.batch(f"setsid sleep 300 & {gate}"))
+    gate.reached()
+    if suspended:
+        job.suspend()
+    job.drop()
+    node.seen["epilogs"]
+    assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], HOOKS, [])
+    assert (job.extern.sequence, step.sequence) == (["Running"], ["Starting"])
+
+
+def test_a_dropped_job_with_no_hooks_leaves_no_supervisor(node, job):
+    job.start_step(job.batch("true"))
+    job.drop()
+    assert node.leftovers() == []
+
+
+def test_a_step_that_is_dropped_gets_its_epilog_and_the_job_goes_on(node):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.batch(gate))
+    task = gate.reached()
+    step.drop()
+    node.seen["task_epilogs"]
+    assert not alive(task)
+    assert (job.run(job.batch("true")), node.seen.all("epilogs")) == (("Completed", 0), [])
+
+
+def test_a_lost_socket_alone_ends_nothing(node):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.batch(f"{gate}; exit 3"))
+    gate.reached()
+    assert job.extern.status() == "Running"  # craned keeps this connection
+    step.socket.unlink()
+    job.extern.socket.unlink()
+    assert job.run(job.batch("true")) == ("Completed", 0)
+    gate.open()
+    assert (step.finish(), node.seen.all("epilogs")) == (("Failed", 3), [])
+    assert (job.end(), node.leftovers(), len(node.seen.all("epilogs"))) == (("Completed", 0), [], 1)
+
+
+@pytest.mark.parametrize("loss", ["shut_down", "kill", "kill_worker", "drop"])
+def test_a_step_that_waits_for_the_prolog_fails_if_the_extern_step_goes(node, loss):
+    gate = node.gate()
+    job = node.job(prologs=[node.script("held", gate)], task_prologs=[node.probed("TaskProlog")])
+    job.start(wait=False)
+    gate.reached()
+    step = job.launch(job.batch(f"{PROBE} task; true"))
+    getattr(job.extern, loss)()
+    assert (step.finish(), node.seen.names) == (("Failed", 329), [])
+    if loss == "drop":
+        job.drop()
+    else:
+        job.end()
+    assert (node.leftovers(), node.cranectld.drains) == ([], [])
+
+
+def test_a_step_with_no_extern_step_has_no_proof_and_runs_nothing(node):
+    job = node.job().allocate()
+    assert (job.run(job.batch(f"{PROBE} task; true")), node.seen.names) == (("Failed", 329), [])
+    job.ended = True
+    node.craned.remove_job_cgroup(job.cgroup)
+
+
+def end_process(step, victim):
+    step.kill() if victim == "front" else step.kill_worker()
+    assert step.wait_for_exit() == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("victim", ["front", "worker"])
+@pytest.mark.parametrize("stage", ["task_prologs", "task", "task_epilogs"])
+def test_a_killed_step_gets_its_task_epilog_while_its_job_goes_on(node, stage, victim):
+    gate = node.gate()
+    held = {stage: f"[ -e {node.scratch}/killed ] || {gate}"}
+    hooks = {
+        name: [node.script(name, f"{held.get(name, ':')}\n{PROBE} {name}; exit")]
+        for name in ("task_prologs", "task_epilogs")
+    }
+    job = node.job(epilogs=[node.probed("epilogs")], **hooks).start()
+    step = job.launch(job.batch(held.get("task", "true")))
+    pid = gate.reached()
+    (node.scratch / "killed").touch()
+    end_process(step, victim)
+    step.clear()
+    if stage == "task_epilogs":
+        gate.open()
+    assert node.seen["task_epilogs"].numbers("Uid") == {1000}
+    until(lambda: not alive(pid), "what was running to end")
+    assert (node.seen.all("epilogs"), step.sequence) == ([], ["Starting"])
+    assert (job.end(), node.leftovers(), node.cranectld.drains) == (("Completed", 0), [], [])
+    assert node.seen.names[-1] == "epilogs"
+    assert stage == "task_epilogs" or len(node.seen.all("task_epilogs")) == 1
+
+
+@pytest.mark.parametrize("victim", ["front", "worker"])
+def test_a_killed_extern_step_gets_its_epilog_after_the_steps_that_are_running(node, victim):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.batch(gate))
+    gate.reached()
+    end_process(job.extern, victim)
+    assert job.run(job.batch(f"{PROBE} late; true")) == ("Failed", 329)
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+    epilog = node.seen["epilogs"]
+    assert ("/crane/" in epilog.membership, epilog.env["CRANE_PROLOG_RAN"]) == (False, "1")
+    job.end()
+    assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], HOOKS, [])
+
+
+@pytest.mark.parametrize("victim", ["front", "worker"])
+def test_an_extern_step_that_is_killed_in_its_prolog_ends_it_and_runs_the_epilog(node, victim):
+    gate = node.gate()
+    job = node.job(prologs=[node.script("held", gate)], epilogs=[node.probed("Epilog", FAIL)])
+    job.start(wait=False)
+    prolog = gate.reached()
+    end_process(job.extern, victim)
+    node.seen["Epilog"]
+    assert not alive(prolog)
+    job.end()
+    assert "Epilog" in the_drain(node)
+    assert (node.seen.names, job.extern.sequence) == (["Epilog"], [])
+
+
+def test_a_job_whose_workers_are_all_killed_at_once_gets_its_epilogs_in_order(node):
+    gate = node.gate()
+    job = probed_job(node)
+    job.launch(job.batch(gate))
+    gate.reached()
+    for step in job.steps:
+        os.kill(step.worker_pid, signal.SIGSTOP)
+    for step in job.steps:
+        step.kill_worker()
+    job.end()
+    node.seen["epilogs"]
+    assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], HOOKS, [])
+
+
+def test_a_requeued_job_does_not_take_its_first_runs_prolog_for_its_own(node):
+    first = probed_job(node)
+    lose_both(first.extern)
+    first.end()
+    gate = node.gate()
+    job = node.job(first.id, prologs=[node.script("held", f"{gate}; exit 1")]).start(wait=False)
+    gate.reached()
+    step = job.launch(job.batch(f"{PROBE} task; true"))
+    gate.open()
+    assert (step.finish(), node.seen.names) == (("Failed", 329), ["prologs", "epilogs"])

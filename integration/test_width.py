@@ -1,0 +1,39 @@
+"""Steps with many tasks: each gets its own result and epilog, and the state directory stays small."""
+
+from .doors import through
+from .standins import SLOWDOWN, until
+
+pytestmark = through("run", "crun")
+WIDTH = 60 // SLOWDOWN
+
+
+def stored(door):
+    return sum(path.stat().st_size for path in door.state.rglob("*") if path.is_file())
+
+
+def test_a_cancelled_wide_step_runs_each_tasks_epilog_once(door):
+    door.hooks(
+        TaskProlog="echo export OWN=$CRANE_PROCID",
+        TaskEpilog="note $OWN $CRANE_PROCID $((CRANE_TASK_EXIT_CODE > 128))",
+    )
+    door.start("linger task$CRANE_PROCID", tasks=WIDTH)
+    for task in range(WIDTH):
+        door.site.process(f"task{task}")
+    door.cancel()
+    assert door.finish().status == "Cancelled"
+    assert sorted(door.notes) == sorted(f"{task} {task} 1" for task in range(WIDTH))
+    assert (door.site.survivors(), door.drains) == ([], [])
+
+
+def test_no_more_is_stored_than_the_task_prologs_printed(door):
+    """Even in bytes that JSON would escape. Besides that there is the record, and what any step stores."""
+    tasks, each = 4, 100_000
+    export = f"printf 'export V%s=' $n; head -c {each} /dev/zero | tr '\\0' '\\377'; echo"
+    door.hooks(TaskProlog=f"for n in 1 2 3 4 5; do {export}; done", TaskEpilog="note $(printenv V5 | wc -c)")
+    door.start("note started; await gate", tasks=tasks)
+    until(lambda: len(door.notes) == tasks, "the tasks")
+    size = stored(door)
+    door.site.open_gate("gate")
+    assert (door.finish().status, door.notes[tasks:]) == ("Completed", [str(each + 1)] * tasks)
+    assert size <= tasks * 5 * each + 100_000
+    assert stored(door) <= 100_000
