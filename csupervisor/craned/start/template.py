@@ -29,6 +29,7 @@ CODECS = ("ascii", "idna", "unicode_escape", "utf-8-sig", "utf-16")  # each is a
 def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoReturn:
     """Serve one front and, if there is a `path` to listen on, those that follow."""
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.chdir("/")
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
