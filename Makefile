@@ -27,6 +27,8 @@ proto:
 	@scripts/setup.sh integration
 	.venv/bin/python -m grpc_tools.protoc -Icsupervisor/craned/wire \
 		--descriptor_set_out=csupervisor/craned/wire/crane.desc crane.proto
+	.venv/bin/python -m grpc_tools.protoc -Icsupervisor/containers \
+		--descriptor_set_out=csupervisor/containers/cri.desc cri.proto
 
 vagrant-v1 vagrant-v2: vagrant-%:
 	vagrant up $*

@@ -63,11 +63,3 @@ def test_without_upstream_a_pmix_step_fails_and_crun_says_why(node, path):
     crun = node.crun(frame)
     assert b"pmix" in crun.stderr.lower() and crun.exits[0][0] != 0
     assert node.seen.names == []
-
-
-def test_without_upstream_a_container_step_fails_and_its_job_ends(node):
-    job = node.job()
-    step = job.start(FOREIGN["pod"](job)).launch(FOREIGN["container"](job))
-    assert step.finish() == ("Failed", 324)
-    assert "container" in step.reports[-1].reason.lower()
-    assert node.seen.names == []

@@ -10,8 +10,9 @@ cd "$(dirname "$0")/.."
 
 packages=(python3 python3-venv python3-dev gcc libc6-dev libcap-dev ca-certificates)
 for_integration=(iproute2 openssl xauth util-linux procps locales)
+for_integration+=(busybox-static libseccomp2 iptables bindfs fuse3) # for containers
 for_packages=(binutils rpm)
-for_guests=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd systemd dbus dbus-user-session)
+for_guests=(qemu-system-x86 cpio kmod xz-utils zstd systemd dbus dbus-user-session)
 case ${1:-} in
   run) extras=() ;;
   package) extras=(); packages+=("${for_packages[@]}") ;;
@@ -110,3 +111,8 @@ if [[ $installed != "$stamp" && $installed != "dev ${stamp# }" ]]; then
   echo "$stamp" >.venv/installed
 fi
 .venv/bin/python -m compileall -q csupervisor cgroup
+
+if [[ $1 == integration || $1 == test ]] && ! integration/containers/fetch.sh .venv/containerd; then
+  say "no containerd could be fetched, so its tests will skip"
+  [ "${CI:-}" != true ]
+fi

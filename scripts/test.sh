@@ -22,7 +22,7 @@ suite_host() { share 4 host_node; } # A node takes one test at a time, and most 
 suite_conda() { scripts/conda.sh && share 4 conda_node; }
 suite_package() { package/test.sh; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
-suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_systemd_scope.py; }
+suite_systemd() { in_guest systemd "${pytest[@]}" --noconftest integration/test_{systemd_scope,containers_systemd}.py; }
 
 suite_v1() {
   local marks=v1_guest

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Protocol
 
+from ..containers.claims import Claims
 from ..engine.console import Console
 from ..engine.node import LocalNode
 from ..engine.recovery import Recovery
@@ -39,8 +40,9 @@ async def recover(state: State, join_cluster: Callable[[Reaper, State, Observer]
 
     for number in cancel_signals():
         reaper.signals.handle(number, lambda _: console.notice("epilogs are never cut short; please wait"))
+    containers = await Claims(state, reaper, console).sweep()
     recovered, stuck = await recovery.run(node_of)
-    if not (cluster.remove_leftovers() or recovered or stuck):
+    if not (cluster.remove_leftovers() or containers or recovered or stuck):
         console.notice("nothing to recover")
     for number in cancel_signals():
         reaper.signals.handle(number, lambda arrived: os._exit(128 + arrived))
@@ -49,4 +51,4 @@ async def recover(state: State, join_cluster: Callable[[Reaper, State, Observer]
             "cranectld has not taken the node's drain; it stays owed, for the next job or `recover`"
         )
         return 1
-    return 1 if stuck else 0
+    return 1 if stuck or not all(containers) else 0

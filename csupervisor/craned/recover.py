@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 from ..config import cluster
+from ..containers.claims import Claims
 from ..engine.context import open_state
 from ..engine.locks import wait_for_steps
 from ..engine.recovery import Recovery
@@ -74,6 +75,7 @@ async def main(name: str, log_path: str, script_path: str) -> int:
         ours = head.under_craned and (head.step == step_id or step_id == 0)
         return node.of(head) if ours else None
 
+    await Claims(state, reaper, log).sweep(job_id)
     await recovery.run(node_of, job_id)
     remove_leftovers(state, job_id, os.path.dirname(script_path))
     await node.ctld.delivered()

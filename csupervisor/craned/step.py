@@ -23,7 +23,7 @@ from ..rules.outcome import Code, Ending, Result, Status, failure
 from ..rules.patterns import expand
 from ..rules.spec import StepSpec
 from ..store.ledger import leftover, step_key
-from . import admission, files
+from . import admission, containers, files
 from .crun import attach
 from .crun.link import Link
 from .parts import Node, Parts, assemble
@@ -104,7 +104,10 @@ class StepSupervisor(Supervisor):
             refusal = ending.result().judge(None) if asking.cancel() else asking.result()
         step.spec = step.spec._replace(refusal=refusal or step.spec.refusal)
         async with AsyncExitStack() as stack:
-            streams = await self._streams(stack, parts, step)
+            if self.frame.kind is Kind.CONTAINER:
+                streams, kind = await containers.attach(stack, self.node, parts, step)
+            else:
+                streams, kind = await self._streams(stack, parts, step), None
             if step.spec.epilogs and parts.step:
                 parts.context.ledger.try_put(
                     step_key(step.spec.id), owed_by(parts.context, step.spec, parts.step)
@@ -113,7 +116,7 @@ class StepSupervisor(Supervisor):
                 step.spec._replace(time_limit=self._clock[0], deadline=self._clock[1]),
                 step,
             )
-            result = await step.run(streams)
+            result = await step.run(streams, kind)
         if self._link and self._link.given_up and result.status is Status.Completed:
             # Its tasks succeeded, but their output was never delivered.
             result = ending.result()._replace(status=ending.result().status or Status.Failed).judge(result)
@@ -122,7 +125,7 @@ class StepSupervisor(Supervisor):
     def _write_script(self) -> Result | None:
         spec, path = self.frame.spec, self.frame.script_path
         try:
-            if spec.argv and not spec.refusal:
+            if self.frame.kind in (Kind.BATCH, Kind.CRUN) and not spec.refusal:
                 files.own_directory(os.path.dirname(path))
                 fd = files.create(path, 0o700)
                 try:

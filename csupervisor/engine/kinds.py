@@ -23,6 +23,8 @@ class Running(Protocol):
 
     def out_of_memory(self) -> bool: ...
 
+    def peak_memory(self) -> int | None: ...
+
 
 class Kind:
     async def prepare(
@@ -67,3 +69,6 @@ class Process:
 
     def out_of_memory(self) -> bool:
         return self._oom_kills(self._scope) > self._earlier_kills
+
+    def peak_memory(self) -> int | None:
+        return self._scope.usage().peak_memory

@@ -188,7 +188,10 @@ class Task:
 
     def _memory(self) -> str:
         limit = min(filter(None, (self._spec.tasks[self.id].memory, self._spec.limits.memory)), default=0)
-        figures = {"limit": limit or self._spec.job_memory, "peak": self._scope.usage().peak_memory}
+        figures = {
+            "limit": limit or self._spec.job_memory,
+            "peak": self._process and self._process.peak_memory(),
+        }
         known = [f"{name} {text.size(count)}" for name, count in figures.items() if count]
         return f" ({', '.join(known)})" if known else ""
 

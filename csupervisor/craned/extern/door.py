@@ -7,6 +7,7 @@ from typing import Any
 
 from cgroup import CgroupError, Usage
 
+from ...containers.claims import Claims
 from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_steps
 from ...engine.recovery import Recovery
@@ -16,6 +17,7 @@ from ...rules.events import Observer
 from ...rules.hooks import Hook
 from ...rules.outcome import Refusal, Result
 from ...store.ledger import Head, HookList
+from ..containers import pod_of
 from ..parts import Node, Parts
 from ..recover import remove_leftovers
 
@@ -27,6 +29,7 @@ class ExternDoor(Door):
         self._node, self._parts, self._context, self._refusal = node, parts, parts.context, refusal
         self.system = parts.step and parts.step.child("system")  # RunInJob's hooks, beside the front
         self.logins = parts.step and parts.step.child("user")
+        self.pod = pod_of(node, parts)
         self.steps_cpu_seconds: dict[int, float] = {}
         if self.system:
             self.system.spared = {front}
@@ -44,6 +47,8 @@ class ExternDoor(Door):
         self._node.ctld.deliver()
         if self._refusal:
             raise Refusal(self._refusal)
+        if self.pod:
+            await self.pod.start(cancel)
 
     async def _recover(self, only_job: int | None) -> None:
         """Our job's dead steps, or else all that is dead of jobs that are over. A requeued one had our id."""
@@ -57,6 +62,7 @@ class ExternDoor(Door):
             return node.ctld if head.under_craned and over else None
 
         with suppress(Problem, OSError):  # the state directory, of which the log has been told
+            await Claims(node.state, node.reaper, node.log).sweep(only_job, retry=bool(self.pod))
             await recovery.run(node_of, only_job)
 
     async def wait_for_steps(self) -> None:
@@ -88,6 +94,8 @@ class ExternDoor(Door):
             async with asyncio.timeout(STEPS_SECONDS):
                 await self.wait_for_steps()
         await self._recover(self._context.job_id)
+        if self.pod:
+            await self.pod.remove()
 
     async def clean_up(self) -> None:
         if self.system:

@@ -69,6 +69,8 @@ class ExternSupervisor(Supervisor):
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
                 await job.until(lambda: job.phase is Phase.ENDED)
         parts.recorder.prune()
+        if self._owned and (pod := self._owned[1].pod):
+            await pod.see_removed()
 
     def _own(self, parts: Parts) -> Job:
         spec, umask = parts.frame.spec, self.node.inherited.umask

@@ -19,6 +19,7 @@ from ...rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
 from ...rules.text import printable
 from .. import files
 from ..log import LogSettings
+from . import containers
 from .messages import kind
 from .settings import NodeSettings
 
@@ -36,6 +37,7 @@ class Kind(Enum):
     BATCH = 1
     CALLOC = 2
     CRUN = 3
+    CONTAINER = 4
 
 
 class X11(NamedTuple):
@@ -71,6 +73,7 @@ class Frame(NamedTuple):
     cpuset_cgroup: str
     login: bool  # its environment is to be a login's
     is_foreign: bool  # CSUPERVISOR_FALLBACK would run it
+    containers: containers.Containers | None  # of a job with a pod
 
     @property
     def name(self) -> str:
@@ -117,6 +120,8 @@ def decode(data: bytes) -> Frame:
     step, meta = init.step, init.step.interactive_meta
     if step_id == 0:
         what = Kind.EXTERN
+    elif step.HasField("container_meta"):
+        what = Kind.CONTAINER
     elif step.type == INTERACTIVE:
         what = Kind.CRUN if meta.interactive_type == CRUN else Kind.CALLOC
     else:
@@ -151,6 +156,7 @@ def decode(data: bytes) -> Frame:
         step_cgroup=f"crane/{fsdecode(init.job_cg_str) or f'job_{job_id}'}/step_{step_id}",
         login=step.get_user_env,
         is_foreign=step.HasField("pod_meta" if what is Kind.EXTERN else "container_meta") or bool(meta.mpi),
+        containers=containers.decode(init),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 
@@ -216,8 +222,8 @@ def _warnings(step: Any, what: Kind) -> tuple[Warn, ...]:
 def _refusal(step: Any, what: Kind) -> Result | None:
     if what is Kind.EXTERN:
         return None
-    if step.HasField("container_meta"):
-        return failure(Code.SPAWN, f"this is a container step, {NOT_OURS}")
+    if what is Kind.CONTAINER:
+        return containers.refusal(step)
     if step.interactive_meta.mpi:
         return failure(Code.MPI, f"--mpi {printable(step.interactive_meta.mpi)} needs PMIx, {NOT_OURS}")
     known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY, COMMON)
@@ -231,6 +237,8 @@ def _refusal(step: Any, what: Kind) -> Result | None:
 
 
 def _argv(step: Any, what: Kind, script_path: str) -> tuple[str, ...]:
+    if what is Kind.CONTAINER:
+        return containers.argv(step)
     if what not in (Kind.BATCH, Kind.CRUN):
         return ()
     shell, command = ("/bin/bash", *["--login"] * step.get_user_env, "-c"), step.sh_script.strip()

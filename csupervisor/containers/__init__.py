@@ -1,0 +1,1 @@
+"""Pods and containers, run by a CRI runtime such as containerd."""

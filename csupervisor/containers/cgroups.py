@@ -1,0 +1,114 @@
+"""The cgroup beneath which the runtime makes a pod's or a container's own.
+
+With the cgroupfs driver it is inside the job's. The systemd driver takes only slices, so there it is a slice
+with the same limits.
+"""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+import cgroup
+from cgroup import Cgroup, Limits, files
+
+from ..procs.reaper import Reaper
+from ..procs.scopes import CgroupScope
+from ..rules.errors import Problem
+from .children import run
+
+ROOT = "/sys/fs/cgroup"  # compiled into craned and runc
+
+
+class Parent(NamedTuple):
+    path: str  # within each hierarchy
+    # On v1 runc makes the path in every hierarchy, craned's or not, and removes only its last part.
+    new_ancestors: tuple[str, ...] = ()
+
+    @property
+    def slice(self) -> str:
+        name = os.path.basename(self.path)
+        return name if name.endswith(".slice") else ""
+
+    @property
+    def group(self) -> Cgroup:
+        if cgroup.version() == 2:
+            return cgroup.reopen({"": ROOT + self.path})
+        names = [entry.name for entry in os.scandir(ROOT) if entry.is_dir()]
+        return cgroup.reopen({name: f"{ROOT}/{name}{self.path}" for name in names})
+
+    def child_slice(self, name: str) -> "Parent":
+        return Parent(f"{self.path}/{self.slice.removesuffix('.slice')}-{name}.slice")
+
+
+def beneath(group: Cgroup, name: str) -> Parent:
+    """A new child of one of a job's cgroups."""
+    inside = os.path.relpath(group.directory, ROOT)
+    path = f"/{inside if cgroup.version() == 2 else inside.partition('/')[2]}/{name}"
+    absent, above = [], Parent(path).group
+    for _ in range(path.count("/") - 2):  # `crane` stays, as craned's own does
+        above = above.parent
+        absent += [directory for directory in above.directories if not os.path.isdir(directory)]
+    return Parent(path, tuple(absent))
+
+
+async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
+    """A transient one, of which nothing remains once it is stopped."""
+    values = {}
+    if limits.memory:
+        values["MemoryMax"] = limits.memory
+        if limits.memory_and_swap:
+            values["MemorySwapMax"] = max(0, limits.memory_and_swap - limits.memory)
+    if limits.cpus:
+        values["CPUQuotaPerSecUSec"] = int(limits.cpus * 1e6)
+    argv = ["busctl", "--quiet", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]
+    argv += ["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail"]
+    properties = [word for key, value in values.items() for word in (key, "t", str(value))]
+    await run(reaper, f"start {name}", [*argv, str(len(values)), *properties, "0"])
+
+
+async def remove(reaper: Reaper, parent: Parent) -> None:
+    scope = CgroupScope(reaper, parent.group)
+    if parent.slice and not scope.lost:
+        await scope.empty()
+        await run(reaper, f"stop {parent.slice}", ["systemctl", "--quiet", "stop", parent.slice])
+    if left := await scope.destroy():
+        raise Problem(f"cannot remove {left}")
+    for directory in parent.new_ancestors:
+        with suppress(OSError):  # never made, or another step's container is beneath it
+            os.rmdir(directory)
+
+
+def cpus_of(group: Cgroup) -> str:
+    """The list of CPUs of a cpuset."""
+    name = "cpuset.cpus.effective" if cgroup.version() == 2 else "cpuset.cpus"
+    return files.read(f"{group.directory}/{name}").strip()
+
+
+class OomWatch:
+    """Whether the kernel has killed a process of a container for want of memory.
+
+    v1 counts a kill only in the container's own cgroup, which the runtime removes moments after the exit. If
+    it is too late to read that, the kernel's notice that the limit was hit has to do.
+    """
+
+    def __init__(self, group: Cgroup) -> None:
+        self._group, self._notices = group, -1
+        if memory := group.paths.get("memory"):
+            self._notices = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            with open(f"{memory}/memory.oom_control") as control:
+                files.write(f"{memory}/cgroup.event_control", f"{self._notices} {control.fileno()}")
+
+    def killed(self) -> bool:
+        """Ask as soon as the container has exited."""
+        if self._group.oom_kills():
+            return True
+        if self._notices < 0 or len(files.subtree(self._group.directory)) > 1:
+            return False
+        try:
+            return os.eventfd_read(self._notices) > 0
+        except BlockingIOError:
+            return False
+
+    def close(self) -> None:
+        if self._notices >= 0:
+            os.close(self._notices)

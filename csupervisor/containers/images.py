@@ -1,0 +1,39 @@
+"""Having a step's image on the node."""
+
+from typing import Any
+
+from ..rules.errors import Problem
+from .cri import CriError, Runtime
+from .spec import Image
+
+ALWAYS, IF_NOT_PRESENT, NEVER = POLICIES = ("Always", "IfNotPresent", "Never")
+
+
+def pull_policy(image: Image) -> str:
+    if image.pull_policy and image.pull_policy not in POLICIES:
+        raise Problem(f"the pull policy '{image.pull_policy}' is not one of {', '.join(POLICIES)}")
+    tag = image.name.rpartition("/")[2].partition(":")[2]
+    return image.pull_policy or (ALWAYS if tag in ("", "latest") or "@" in image.name else IF_NOT_PRESENT)
+
+
+async def obtain(runtime: Runtime, image: Image, pod_config: Any) -> str:
+    """The image's id."""
+    if not image.name:
+        raise Problem("the step names no image")
+    policy, name = pull_policy(image), {"id": image.name}
+    present: str = (await runtime.call("ImageStatus", image=name)).image.id
+    if present and policy != ALWAYS:
+        return present
+    if policy == NEVER:
+        raise Problem(f"the image {image.name} is not on this node, and the pull policy is {NEVER}")
+    auth = {"username": image.username, "password": image.password, "server_address": image.server}
+    try:
+        pulled = await runtime.call(
+            "PullImage",
+            image=name,
+            auth=auth if image.username or image.password else None,
+            sandbox_config=pod_config,
+        )
+    except CriError as error:  # a registry's answer may repeat what it was sent
+        raise Problem(str(error).replace(image.password, "***") if image.password else str(error)) from None
+    return str(pulled.id)

@@ -1,0 +1,95 @@
+"""Handing a user's files to the runtime, which opens by name and as root whatever it is told.
+
+A path that was checked can be a link to somewhere else a moment later. So the user opens it, what they opened
+is mounted in a directory that only root can change, and the runtime is given that name. All of this can block.
+"""
+
+import ctypes
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ..procs.linux import LIBC
+from ..rules.spec import User
+
+MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
+MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
+
+
+def _libc(function: str, *arguments: object) -> None:
+    if getattr(LIBC, function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _mount(source: str, target: str, flags: int) -> None:
+    _libc("mount", os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(flags), None)
+
+
+@contextmanager
+def acting_as(user: User) -> Iterator[None]:
+    """For a child of root's. Only the saved uid stays 0."""
+    os.setgroups(user.groups)
+    os.setresgid(user.gid, user.gid, user.gid)
+    os.setresuid(user.uid, user.uid, 0)
+    try:
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+
+
+def open_source(path: str) -> int:
+    """A descriptor of a file that the caller may read, or of a directory that they may also search."""
+    directory = os.path.isdir(path)
+    fd = os.open(path, os.O_PATH | os.O_DIRECTORY * directory)  # O_DIRECTORY makes autofs mount it
+    if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK * directory):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+    return fd
+
+
+def bind(fd: int, target: str) -> None:
+    if stat.S_ISDIR(os.fstat(fd).st_mode):
+        os.mkdir(target)
+    else:
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL))
+    _mount(f"/proc/self/fd/{fd}", target, MS_BIND | MS_REC)
+    _mount("none", target, MS_PRIVATE | MS_REC)
+
+
+def bind_source(user: User, source: str, target: str) -> bool:
+    """Returns whether it is read-only, which the runtime would otherwise undo."""
+    with acting_as(user):
+        fd = open_source(source)
+        read_only = bool(os.fstatvfs(fd).f_flag & os.ST_RDONLY)
+    bind(fd, target)
+    return read_only
+
+
+def make_unbindable(directory: str) -> None:
+    """A new directory for binds, which a bind of / or /run then leaves out, in place of doubling them."""
+    os.mkdir(directory)
+    _libc("mount", b"tmpfs", os.fsencode(directory), b"tmpfs", ctypes.c_ulong(0), b"mode=700")
+    _mount("none", directory, MS_UNBINDABLE)
+
+
+def unbind(path: str) -> None:
+    """Undo a bind or `make_unbindable`, with all that is below it."""
+    with suppress(OSError):  # nothing was mounted yet, or else the removal will say so
+        # Were it still shared, the mounts below it would take their originals with them.
+        _mount("none", path, MS_PRIVATE | MS_REC)
+        detach(path)
+    with suppress(FileNotFoundError):
+        (os.rmdir if os.path.isdir(path) else os.unlink)(path)
+
+
+def unbind_all(directory: str) -> None:
+    """And remove the directory."""
+    with suppress(FileNotFoundError):
+        for name in os.listdir(directory):
+            unbind(f"{directory}/{name}")
+        os.rmdir(directory)
+
+
+def detach(path: str) -> None:
+    _libc("umount2", os.fsencode(path), MNT_DETACH | UMOUNT_NOFOLLOW)

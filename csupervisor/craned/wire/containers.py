@@ -1,0 +1,86 @@
+"""The init frame's settings for containers, a job's pod and a step's container."""
+
+from typing import Any, NamedTuple
+
+from ...containers.cri import Runtime
+from ...containers.spec import Bindfs, ContainerSpec, Dns, Image, PodSpec, Port, Site, SubidRule, Subids
+from ...rules.outcome import Code, Result, failure
+from ...rules.text import printable
+from .settings import retry_seconds
+
+
+class Containers(NamedTuple):
+    site: Site | None  # None where the cluster has containers turned off
+    pod: PodSpec
+    container: ContainerSpec | None
+
+
+def decode(init: Any) -> Containers | None:
+    """None for a job that has no pod."""
+    step = init.step
+    if not (step.HasField("pod_meta") or step.HasField("container_meta")):
+        return None
+    return Containers(
+        _site(init.container_config, printable(init.craned_id))
+        if init.HasField("container_config")
+        else None,
+        _pod(step.pod_meta),
+        _container(step.container_meta) if step.HasField("container_meta") else None,
+    )
+
+
+def refusal(step: Any) -> Result | None:
+    if (tasks := len(step.task_res_map)) > 1:
+        return failure(Code.SPAWN, f"a container step has one task on a node, not {tasks}")
+    return None
+
+
+def argv(step: Any) -> tuple[str, ...]:
+    """What the step's record shows."""
+    meta = step.container_meta
+    return (meta.image.name, *filter(None, [meta.command]), *meta.args)
+
+
+def _site(config: Any, node: str) -> Site:
+    def rules(mappings: Any) -> tuple[SubidRule, ...]:
+        return tuple(SubidRule(m.id, m.id_count, m.subid_start, m.subid_size) for m in mappings)
+
+    dns, subid, bindfs = config.dns, config.subid, config.bindfs
+    return Site(
+        Runtime(config.runtime_endpoint, config.image_endpoint, retry_seconds()),
+        node,
+        Dns(dns.cluster_domain, tuple(dns.servers), tuple(dns.searches), tuple(dns.options)),
+        Subids(subid.managed, rules(subid.uid_mappings), rules(subid.gid_mappings)),
+        Bindfs(bindfs.binary, bindfs.mount_base_dir) if config.HasField("bindfs") else None,
+    )
+
+
+def _pod(meta: Any) -> PodSpec:
+    return PodSpec(
+        labels=dict(meta.labels),
+        annotations=dict(meta.annotations),
+        network=meta.namespaces.network,
+        pid=meta.namespaces.pid,
+        ipc=meta.namespaces.ipc,
+        userns=meta.userns,
+        uid=meta.run_as_user,
+        gid=meta.run_as_group,
+        ports=tuple(Port(p.protocol, p.container_port, p.host_port, p.host_ip) for p in meta.ports),
+        dns_servers=tuple(meta.dns_servers),
+    )
+
+
+def _container(meta: Any) -> ContainerSpec:
+    image = meta.image
+    return ContainerSpec(
+        image=Image(image.name, image.pull_policy, image.server_address, image.username, image.password),
+        command=meta.command,
+        args=tuple(meta.args),
+        workdir=meta.workdir,
+        env=dict(meta.env),
+        tty=meta.tty,
+        stdin=meta.stdin,
+        stdin_once=meta.stdin_once,
+        mounts=dict(meta.mounts),
+        cdi_devices=tuple(meta.cdi_devices),
+    )

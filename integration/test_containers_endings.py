@@ -1,0 +1,166 @@
+"""However a container job ends, it has its epilogs and leaves no pod, container, mount or cgroup.
+
+The `runtime` and `node` fixtures look for those after every test.
+"""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from .containers import log_of, with_containerd
+from .standins import HOME, cgroups, processes, until
+
+containerd, runtime = with_containerd("stable")
+native = pytest.mark.native
+WAIT = "echo ready; until [ -e /home/go ]; do sleep 0.05; done; exit 7"
+
+
+def running(runtime, node):
+    """A job with both epilogs, and its step, whose container exits 7 when told to."""
+    job = node.job(epilogs=[node.probed("epilog")], task_epilogs=[node.probed("task-epilog")])
+    runtime.start_pod(job)
+    step = job.launch(runtime.container(job, WAIT, mounts={HOME: "/home"}))
+    until(lambda: log_of(step))
+    (claim,) = Path("/var/lib/csupervisor/containers").glob(f"{step.name}-{'?' * 16}")
+    until(lambda: not json.loads(claim.read_text())["calling"], "the answer to StartContainer")
+    return job, step
+
+
+def go():
+    Path(HOME, "go").touch()
+
+
+def both_epilogs_ran(node):
+    until(lambda: "epilog" in node.seen.names, "the Epilog")
+    assert node.seen.names == ["task-epilog", "epilog"]
+    assert node.cranectld.drains == []
+
+
+@native
+def test_a_failed_prolog_leaves_no_pod(runtime, node):
+    job = node.job(prologs=["/bin/false"], epilogs=[node.probed("epilog")])
+    job.start(runtime.pod(job), wait=False)
+    until(lambda: node.cranectld.statuses)
+    assert job.end() == ("Failed", 329)
+    assert node.seen["epilog"]
+
+
+@native
+def test_the_pod_is_gone_before_the_epilog(runtime, node):
+    gate = node.gate()
+    job = runtime.start_pod(node.job(epilogs=[node.script("epilog", gate)]))
+    assert len(runtime.pods()) == 1
+    job.extern.shut_down()
+    gate.reached()
+    assert runtime.pods() == []
+    gate.open()
+
+
+@native
+def test_a_job_that_ends_while_its_pod_starts(runtime, node):
+    job = node.job()
+    job.start(runtime.pod(job), wait=False)
+    until(lambda: list(Path("/var/lib/csupervisor/containers").glob("*")))
+    job.end()
+
+
+@pytest.mark.parametrize("victim", [pytest.param("kill", marks=native), "kill_worker"])
+def test_a_killed_steps_container_goes_at_once(runtime, node, victim):
+    job, step = running(runtime, node)
+    getattr(step, victim)()
+    assert node.seen["task-epilog"]
+    until(lambda: not runtime.containers(), "the container's removal")
+    assert len(runtime.pods()) == 1
+    job.end()
+    both_epilogs_ran(node)
+
+
+@native
+@pytest.mark.parametrize("victim", ["kill", "kill_worker"])
+def test_a_container_outlives_a_killed_extern_step_and_then_the_pod_goes(runtime, node, victim):
+    job, step = running(runtime, node)
+    getattr(job.extern, victim)()
+    assert job.run(runtime.container(job, "true"))[0] == "Failed"
+    go()
+    assert step.finish() == ("Failed", 7)
+    both_epilogs_ran(node)
+    until(lambda: not runtime.pods(), "the pod's removal")
+
+
+@native
+@pytest.mark.parametrize("by", ["recover", "the next job"])
+def test_with_every_supervisor_killed_the_pod_is_found_later(runtime, node, by):
+    job, _ = running(runtime, node)
+    pids = [pid for supervisor in job.steps for pid in (supervisor.pid, supervisor.worker_pid)]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    for pid in pids:
+        processes.end(pid)
+    for supervisor in job.steps:
+        supervisor.killed = True
+    assert len(runtime.containers()) == 1
+    if by == "recover":
+        assert node.command("recover").returncode == 0
+    else:
+        node.job().start()
+    both_epilogs_ran(node)
+    assert runtime.leftovers() == []
+
+
+@native
+def test_a_job_that_craned_drops(runtime, node):
+    job, _ = running(runtime, node)
+    job.drop()
+    both_epilogs_ran(node)
+
+
+@native
+def test_an_exit_status_survives_a_restart_of_the_runtime(runtime, node):
+    job, step = running(runtime, node)
+    runtime.stop()
+    go()
+    until(lambda: not cgroups.processes(f"{step.cgroup}/user"))
+    runtime.start(node)
+    assert step.finish() == ("Failed", 7)
+    assert job.run(runtime.container(job, "true")) == ("Completed", 0)
+
+
+@native
+@pytest.mark.parametrize("back", ["soon", "late"])
+def test_a_cancel_needs_no_runtime_and_the_pod_goes_when_it_is_back(runtime, node, back):
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "60" if back == "soon" else "3"
+    job, step = running(runtime, node)
+    runtime.stop()
+    step.terminate()
+    assert step.finish() == ("Cancelled", 256 + 9)
+    assert job.end() == ("Completed", 0)
+    both_epilogs_ran(node)
+    if back == "late":
+        until(lambda: not processes.alive(job.extern.worker_pid))
+        assert node.command("recover").returncode == 1
+    runtime.start(node)
+    if back == "late":
+        assert node.command("recover").returncode == 0
+
+
+@native
+@pytest.mark.parametrize("fault", ["absent", "silent", "not configured"])
+def test_without_a_runtime_the_step_fails_and_the_node_stays_up(runtime, node, fault):
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "0.5"
+    path = node.scratch / "runtime.sock"
+    with socket.socket(socket.AF_UNIX) as listener:
+        if fault == "silent":
+            listener.bind(str(path))
+            listener.listen()
+        config = None if fault == "not configured" else {"runtime_endpoint": f"unix://{path}"}
+        job = runtime.start_pod(node.job(epilogs=[node.probed("epilog")]), config)
+        step = job.launch(runtime.container(job, "true"))
+        assert step.finish() == ("Failed", 323)
+    words = {"absent": f"cannot reach the container runtime at unix://{path}", "silent": "did not answer"}
+    assert words.get(fault, "not enabled") in log_of(step)[0]
+    assert job.end() == ("Completed", 0)
+    assert node.seen["epilog"] and node.cranectld.drains == []
