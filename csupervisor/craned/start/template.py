@@ -71,7 +71,8 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
             fcntl.fcntl(directory, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
         linux.set_title("csupervisor: template")
         home.enter("template")
-        rpc.warm_up()
+        rpc.warm_up(scratch := f"{protocol.RUN_DIRECTORY}/template-{os.getpid()}")  # where no user can call
+        files.remove(scratch)
         gc.collect()
         gc.freeze()
         while linux.is_alive(identity) and own.is_there():

@@ -1,7 +1,6 @@
 """gRPC, through grpclib: serving unary methods, and calling them."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -78,17 +77,17 @@ async def status_of(path: str) -> int | None:
     return None
 
 
-def warm_up() -> None:
-    """Make some calls to ourselves, so that the libraries have made what they make at their first."""
+def warm_up(path: str) -> None:
+    """Call ourselves at `path`, so that the libraries have made what they make at their first call."""
 
     async def calls() -> None:
-        listener, name = socket.socket(socket.AF_UNIX), f"\0csupervisor-{os.urandom(8).hex()}"
-        listener.bind(name)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(path)
         server = await serve(
             listener, {f"{SUPERVISOR}/CheckStatus": ("Empty", "StatusReply", lambda _: {"ok": True})}
         )
         for _ in range(WARM_UP_CALLS):
-            await status_of(name)
+            await status_of(path)
         server.close()
         await server.wait_closed()
 
