@@ -1,6 +1,8 @@
 """A job under the stand-in craned."""
 
 import math
+import signal
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from ..standins import cgroups, processes, resources, until
+from ..standins import V2, cgroups, processes, resources, until
 from . import scripts
 from .plan import CPU, KILLS_OF_A_STEP, MEMORY, PIDS, TMPFS
 from .trial import FIFO, LONGEST_JOB, Trial
@@ -21,6 +23,17 @@ LIMITS = {
     CPU: {"res": resources(cpus=scripts.SMALL_CPU)},
     PIDS: {"pids_max": scripts.FEW_PIDS},
 }
+
+
+def _fell_to_the_oom_killer(supervisor):
+    """Which is no fault of a front's where root may not lower oom_score_adj, as in many containers."""
+    if supervisor.returncode != -signal.SIGKILL or supervisor.killed or supervisor.overran:
+        return False
+    events = cgroups.directory(f"{supervisor.cgroup}/system") / (
+        "memory.events" if V2 else "memory.oom_control"
+    )
+    shield = subprocess.run(["sh", "-c", "echo -1000 >/proc/self/oom_score_adj"], stderr=subprocess.DEVNULL)
+    return shield.returncode and "oom_kill 0" not in events.read_text().splitlines()
 
 
 class CranedTrial(Trial):
@@ -138,6 +151,10 @@ class CranedTrial(Trial):
         supervisor = self.supervisors[number]
         supervisor.wait_for_exit(LONGEST_JOB)
         with self._acting:
+            if self.plan.hostility in (MEMORY, TMPFS) and _fell_to_the_oom_killer(supervisor):
+                self.counts["Allowed/fronts lost"] += 1
+                supervisor.killed = self.lost_a_front = True
+                self.victims.add(number)
             supervisor.clear()
         if ends := [report for report in supervisor.reports if report.status == "Completing"]:
             self.results[number] = (ends[0].final, ends[0].code)
@@ -200,7 +217,7 @@ class CranedTrial(Trial):
             step.script.parent.chmod(0o755)
         # A worker that has let its front go has nobody to start a recovery.
         released = any(self.supervisors[number].returncode == 0 for number in self.victims)
-        if released and self.struck.endswith("worker"):
+        if released and self.struck in ("kill-step-worker", "kill-extern-worker"):
             self.counts["Allowed/recoveries by hand"] += 1
             self.witness.note("recover", "job")
             self.node.command("recover")

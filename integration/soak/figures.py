@@ -24,6 +24,7 @@ ROWS = [
     ("Epilogs run again after a crash / outside the job's limits", "Allowed", "repeats", "second runs"),
     ("Jobs that drained the node / whose drain was refused at first", "Allowed", "drains", "drains refused"),
     ("Workers killed after their front's exit, which need `recover`", "Allowed", "recoveries by hand"),
+    ("Unshielded fronts that the OOM killer took", "Allowed", "fronts lost"),
 ]  # fmt: skip
 
 

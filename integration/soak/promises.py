@@ -81,7 +81,7 @@ def missed_epilogs(trial):
     for script, scope, owed in _owed(trial):
         title, runs = _title(script.name, scope), witness.find("begin", script.name, *scope)
         cramped = script.kind == "greedy" or trial.plan.hostility == TMPFS
-        if cramped and script.hook in USER_HOOKS:  # it gets one try, within the job's limits
+        if script.hook in USER_HOOKS and (cramped or trial.struck == "drop"):  # one try, inside the job
             if len(runs) > 1 and not trial.crashed:
                 yield f"{title} was given a second run"
         elif owed and not runs:

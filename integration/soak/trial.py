@@ -33,6 +33,7 @@ class Trial:
         self.results = {}  # by step; 0 is the job's own
         self.drains, self.texts, self.leftovers, self.exposed = [], {}, [], []
         self.stuck = None
+        self.lost_a_front = False  # to the OOM killer
         self.counts = Counter()  # for the figures, of what only the door knows
         self._earlier = processes.pids()
         node.craned.env["CSUPERVISOR_STATE_DIR"] = str(STATE)
@@ -50,7 +51,7 @@ class Trial:
 
     @property
     def crashed(self):
-        return self.struck in CRASHES
+        return self.struck in CRASHES or self.lost_a_front
 
     def listed(self, hook):
         return [self.paths[script.name] for script in self.plan.of(hook)]
@@ -132,9 +133,7 @@ class Trial:
                     os.kill(int(line.detail), signal.SIGKILL)
         self.leftovers += self.node.leftovers(within=2 * SLOWDOWN)
         sockets = Path("/proc/net/unix").read_text(errors="replace")
-        self.leftovers += [
-            f"socket {name}" for name in re.findall(r"@csupervisor-\d+-\w+", sockets)
-        ]  # alloc's
+        self.leftovers += [f"socket {name}" for name in re.findall(r"@csupervisor\S*", sockets)]
         self.leftovers += [f"file {path}" for name in ("owed", "drains") for path in STATE.glob(f"{name}/*")]
         self.look_for_exposure()
 
