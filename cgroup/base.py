@@ -3,12 +3,13 @@
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from signal import SIGKILL
 from typing import NamedTuple, Self
 
 from . import files
+from .bpf import Device
 
 CPU_PERIOD_US = 65536
 MIN_CPU_QUOTA_US = 1000  # the kernel refuses less
@@ -167,6 +168,14 @@ class Cgroup(ABC):
 
     @abstractmethod
     def has_cpuset(self) -> bool: ...
+
+    def has_devices(self) -> bool:
+        """Whether `deny` can work."""
+        return "" in self.paths or "devices" in self.paths
+
+    @abstractmethod
+    def deny(self, devices: Sequence[Device]) -> None:
+        """Keep it, and the cgroups that are then made below it, from these."""
 
     @abstractmethod
     def join_files(self) -> list[str]:

@@ -1,7 +1,7 @@
 """cgroup v1: one directory in each hierarchy. cgroupspy writes the limits."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +9,7 @@ from cgroupspy import controllers
 
 from . import files
 from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
+from .bpf import Device
 
 
 class CgroupV1(Cgroup):
@@ -19,6 +20,10 @@ class CgroupV1(Cgroup):
             for name in ("cpuset.mems", "cpuset.cpus"):
                 if not files.read(f"{path}/{name}").strip():
                     files.write(f"{path}/{name}", files.read(f"{os.path.dirname(path)}/{name}"))
+
+    def deny(self, devices: Sequence[Device]) -> None:
+        for kind, major, minor, _ in devices:
+            files.write(f"{self.paths['devices']}/devices.deny", f"{'abc'[kind]} {major}:{minor} rwm")
 
     def join_files(self) -> list[str]:
         # Moving the calling thread through `tasks` skips a global lock that can stall `cgroup.procs`.

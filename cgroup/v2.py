@@ -1,8 +1,8 @@
 """cgroup v2: one directory in the unified hierarchy."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from . import files
+from . import bpf, files
 from .base import CPU_PERIOD_US, Cgroup, Limits, Usage
 
 CONTROLLERS = ("cpu", "cpuset", "memory")
@@ -29,6 +29,9 @@ class CgroupV2(Cgroup):
     def _control(self, sign: str, names: set[str]) -> None:
         if names:
             files.write(self._file("cgroup.subtree_control"), " ".join(sign + name for name in sorted(names)))
+
+    def deny(self, devices: Sequence[bpf.Device]) -> None:
+        bpf.deny(self.directory, devices)
 
     def join_files(self) -> list[str]:
         return [self._file("cgroup.procs")]

@@ -76,8 +76,9 @@ class Done(NamedTuple):
 
     @property
     def messages(self):
-        """The lines of stderr, less the one which says that there are no cgroups."""
-        return [line for line in self.stderr.splitlines() if NO_CGROUPS not in line]
+        """The lines of stderr, less those which only say how this machine and config differ from a cluster's."""
+        lines = self.stderr.splitlines()
+        return [line for line in lines if NO_CGROUPS not in line and "csupervisor: rehearsal: " not in line]
 
     def said(self, *words):
         """Whether one line of stderr has all of these words."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import PATIENCE, Site
+from .harness import CSUPERVISOR, PATIENCE, Site
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
@@ -21,13 +21,15 @@ def install(site, **settings):
     here = site.directory
     settings = {"base": here / "scratch", "log": here / "usage.log", "writable": f"({here})"} | settings
     settings = {"min_disk_mib": 1, "min_memory_mib": 1} | settings
+    settings |= {"directories": f"({here}/shm)", "driver": here / "driver", "nvidia_smi": here / "nvidia-smi"}
+    (here / "shm").mkdir()
     unused = set(settings)
-    for source in (EXAMPLES / "hooks").iterdir():
-        text = source.read_text()
+    for source in filter(Path.is_file, (EXAMPLES / "hooks").rglob("*")):
+        text = source.read_text().replace("/opt/csupervisor/bin/csupervisor", CSUPERVISOR)
         for name, value in settings.items():
             text, count = re.subn(rf"(?m)^{name}=.*", f"{name}={value}", text)
             unused -= {name} if count else set()
-        site.write(source.name, text, source.stat().st_mode & 0o755)
+        site.write(source.relative_to(EXAMPLES / "hooks"), text, source.stat().st_mode & 0o755)
     assert not unused
 
 
@@ -43,14 +45,69 @@ def test_the_demo_runs_all_ten_hooks_in_order(site):
     )
 
 
-def test_the_hooks_pass_a_strict_check_and_so_does_the_config_in_their_readme(site):
+def test_the_hooks_pass_a_strict_check(site):
     install(site)
     done = site.call("check", "--strict", "--json")
-    assert (done.status, done.json()["findings"]) == (0, [])
-    snippet = re.search(r"```yaml\n(.*?)```", (EXAMPLES / "README.md").read_text(), re.DOTALL)[1]
-    (site.directory / "hooks").symlink_to(".")
-    from_readme = site.call("check", "--strict", "--json", "-C", site.write("readme.yaml", snippet))
-    assert from_readme.stdout.replace("/hooks/", "/").replace("readme.yaml", "config.yaml") == done.stdout
+    assert (done.status, done.json()["findings"], len(done.json()["hooks"])) == (0, [], 7)
+
+
+def fake_gpus(site, answers=""):
+    """Three GPUs whose device numbers are not their indexes. The job gets 2 and 10."""
+    gres = '[{name: gpu, type: a100, EnvInjector: nvidia, DeviceFileRegex: "/absent/nvidia[2,10,1]"}]'
+    with site.config.open("a") as config:
+        config.write(f"Nodes:\n- {{name: '{os.uname().nodename}', gres: {gres}}}\n")
+    for bus, number in enumerate([10, 1, 2]):
+        facts = f"Model: \t\t A100\nGPU UUID: \t GPU-of-{number}\nDevice Minor: \t {number}\n"
+        site.write(f"driver/gpus/0000:0{bus}:00.0/information", facts)
+    site.script(f'note "$*"; case "$*" in {answers} *ecc*) echo 0 ;; esac', "nvidia-smi")
+
+
+def test_only_the_jobs_gpus_are_checked_and_reset(site):
+    install(site)
+    fake_gpus(site)
+    assert (site.run().status, site.notes) == (0, [])
+    done = site.run("note task", "--gres", "gpu:2")
+    assert (done.status, done.messages) == (0, [])
+    assert [note.split()[1] for note in site.notes[:4]] == ["GPU-of-2"] * 2 + ["GPU-of-10"] * 2
+    assert site.notes[4:] == ["task", "--gpu-reset -i GPU-of-2", "--gpu-reset -i GPU-of-10"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "finding"),
+    [
+        ("*of-10*ecc*) echo 3 ;;", 125, "GPU 10 has 3 uncorrected memory errors"),
+        ("*of-2*) echo GPU is lost; exit 15 ;;", 125, "GPU 2 does not answer: GPU is lost"),
+        ("*of-2*apps*) echo 77 ;;", 125, "GPU 2 is still used by process 77"),
+        ("--gpu-reset*of-2) echo In use; exit 255 ;;", 0, "GPU 2 was not reset: In use"),
+    ],
+)
+def test_a_sick_gpu_drains_the_node_and_the_others_are_still_reset(site, answers, status, finding):
+    install(site)
+    fake_gpus(site, answers)
+    assert site.run("true", "--gres", "gpu:2").status == status
+    assert f"exited 1: {finding}" in site.node()["reason"]
+    assert site.notes[-1] == "--gpu-reset -i GPU-of-10"
+
+
+def test_a_gpu_that_the_driver_does_not_know_resets_nothing(site):
+    install(site)
+    fake_gpus(site)
+    shutil.rmtree(site.directory / "driver")
+    assert site.run("true", "--gres", "gpu:1").status == 125
+    assert "GPU 2 is unknown to the driver" in site.node()["reason"] and site.notes == []
+
+
+def test_a_users_files_go_with_their_last_job_and_no_link_is_followed(site):
+    install(site, first_uid=0)
+    precious = site.write("elsewhere/precious", "kept")
+    left = site.write("shm/deep/left", "")
+    (left.parent / "link").symlink_to(precious.parent)
+    longer = site.start_job("note started; await go")
+    site.wait_for_note("started")
+    assert site.run().status == 0 and left.exists()
+    site.open_gate("go")
+    assert (longer.wait().messages, list((site.directory / "shm").iterdir())) == ([], [])
+    assert precious.exists()
 
 
 def test_a_jobs_tasks_share_a_private_tmpdir_that_ends_with_it(site):
@@ -132,4 +189,4 @@ def test_a_usage_log_that_cannot_be_written_drains_nothing(site):
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_the_hooks_pass_shellcheck():
-    assert subprocess.run(["shellcheck", *(EXAMPLES / "hooks").glob("*.sh")]).returncode == 0
+    assert subprocess.run(["shellcheck", *(EXAMPLES / "hooks").rglob("*.sh")]).returncode == 0

@@ -43,11 +43,18 @@ def test_other_lines_are_no_rules(head):
     ],
 )
 def test_a_faulty_option_is_named_and_spoils_no_other(option, named):
-    timeout, on_failure, ((line, fault),) = parse_header(
+    timeout, on_failure, ((line, fault),), *_ = parse_header(
         f"#!/bin/sh\n#CHOOK {option} --on-failure fail".encode()
     )
     assert (timeout, on_failure, line) == (None, OnFailure.FAIL, 2)
     assert named in fault
+
+
+def test_the_two_rules_for_root_take_no_value():
+    head = b"#CHOOK --outside-job --timeout 3 --directives"
+    assert parse_header(head) == Header(3, outside_job=True, directives=True)
+    fault = (1, "--outside-job takes no value, but has 'false'")
+    assert parse_header(b"#CHOOK --outside-job=false") == Header(faults=(fault,))
 
 
 def test_a_value_cut_by_the_size_limit_is_not_used():

@@ -1,20 +1,22 @@
 """`csupervisor check`: what would run, and what is wrong with it. Runs no hook."""
 
+import math
 import os
 import re
 import stat
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from shlex import quote
 from typing import Any
 
 from ..config import document as siteconfig
-from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, runner
+from ..config.companions import NAMES, directory, expanded, is_companion
+from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret
 from ..engine.hooks import read_head
 from ..rules.header import parse_header, rule_lines
-from ..rules.hooks import ROOT_HOOKS, TRAITS, Hook, Script, policy
+from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS, TRAITS, Header, Hook, Script, misplaced, policy
 from ..rules.text import printable
 from . import cluster
 from .inspection import inspect
@@ -27,12 +29,13 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     try:
         document = siteconfig.load(path)
         config = interpret(document)
-        scripts = [script for hook in HOOK_KEYS for script in config.hooks.scripts(hook)]
-        rows = [_describe(script, config) for script in scripts]
-        findings = [*config.findings, *_exposed(config), *_order(config), *cluster.faults(document)]
+        scripts = [pair for hook in HOOK_KEYS for pair in config.scripts(hook)]
+        rows = [_describe(script, run_by, config) for script, run_by in scripts]
+        findings = [*config.findings, *_exposed(config), *_order(config), *_companions(config)]
+        findings += cluster.faults(document)
         findings.sort(key=lambda finding: finding.line or 0)
-        for script in dict.fromkeys(scripts):
-            findings += [*inspect(script, config), *_rules(script, config)]
+        for script, run_by in dict.fromkeys(scripts):
+            findings += [*inspect(script, config), *_rules(script, run_by, config)]
     except siteconfig.Unreadable as problem:
         rows, findings = [], [Finding("error", name, problem.line, problem.fault, problem.fix)]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
@@ -45,11 +48,11 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     return int(failed)
 
 
-def _describe(script: Script, config: Config) -> dict[str, Any]:
+def _describe(script: Script, run_by: str, config: Config) -> dict[str, Any]:
     hook, rules = script.hook, policy(script, parse_header(read_head(script.path)))
     in_job = {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}.get(hook) in config.flags
     of_task = TRAITS[hook].fails == "task"
-    run_by = runner(hook, config.flags)
+    in_job &= not (rules.outside_job and run_by == "csupervisor")
     user = "root" if hook in (Hook.PROLOG, Hook.EPILOG) else f"{run_by}'s"
     return {
         "hook": hook,
@@ -63,16 +66,25 @@ def _describe(script: Script, config: Config) -> dict[str, Any]:
     }
 
 
-def _rules(script: Script, config: Config) -> Iterator[Finding]:
+def _rules(script: Script, run_by: str, config: Config) -> Iterator[Finding]:
     head = read_head(script.path)
-    header, run_by = parse_header(head), runner(script.hook, config.flags)
+    header = parse_header(head)
     for line, fault in header.faults:
-        fix = "write `#CHOOK --timeout SECONDS --on-failure warn|fail|drain`"
+        fix = "write `#CHOOK --timeout SECONDS --on-failure warn|fail|drain`, or add --outside-job or --directives"
         yield Finding("error", script.path, line, f"#CHOOK {fault}", fix)
     first = next(iter(rule_lines(head)), None)
-    if (header.timeout is not None or header.on_failure) and run_by != "csupervisor":
+    for fault in misplaced(script, header):
+        yield Finding("error", script.path, first, f"#CHOOK {fault}", "remove it")
+    prologs = (prolog.path for prolog, _ in config.scripts(Hook.PROLOG)) if header.directives else ()
+    if header.directives and script.hook in ROOT_HOOKS and script.path not in prologs:
+        yield Finding(
+            "warning", script.path, first, "#CHOOK --directives works only in a Prolog", "remove it"
+        )
+    if header._replace(faults=()) != Header() and run_by != "csupervisor":
         message = f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK"
-        fix = "set PrologFlags: RunInJob" if run_by == "craned" else "rely on it only under `csupervisor run`"
+        fix = "rely on it only under `csupervisor run`"
+        if run_by == "craned":
+            fix = f"run it through {NAMES[script.hook]}, or set PrologFlags: RunInJob"
         yield Finding("warning", script.path, first, message, fix)
     elif script.hook is Hook.EPILOG and header.on_failure == "fail":
         message = "in a cluster an Epilog cannot fail its job, so `fail` only spares the node"
@@ -80,6 +92,31 @@ def _rules(script: Script, config: Config) -> Iterator[Finding]:
     if header.on_failure == "drain" and script.hook not in ROOT_HOOKS:
         message = f"{script.hook} runs as the job's user, so any user can make it fail and drain the node"
         yield Finding("warning", script.path, first, message, "write fail, or make the test in the Prolog")
+
+
+def _companions(config: Config) -> Iterator[Finding]:
+    for hook in NODE_HOOKS:
+        for companion in filter(is_companion, config.hooks.scripts(hook)):
+            line, scripts = config.lines[hook], expanded([companion], config.path)
+            if not scripts:
+                message = f"{hook}: {NAMES[hook]} finds no script in {directory(hook, config.path)}"
+                yield Finding("warning", config.path, line, message, "put the scripts there")
+            if Flag.RUN_IN_JOB not in config.flags:  # or nobody executes it
+                yield from inspect(companion, config)
+                yield from _craneds_timeout(companion, scripts, config)
+
+
+def _craneds_timeout(companion: Script, scripts: Sequence[Script], config: Config) -> Iterator[Finding]:
+    hook = companion.hook
+    total = sum(
+        policy(script, parse_header(read_head(script.path))).timeout or math.inf for script in scripts
+    )
+    if total > companion.timeout > 0:
+        key = "PrologEpilogTimeout" if config.hooks.both_timeout else f"{hook}Timeout"
+        own = "have no limit" if total == math.inf else f"may take {total:g} s"
+        message = f"craned waits {companion.timeout:g} s for the whole {hook}, but its scripts {own}"
+        fix = f"give each script a `#CHOOK --timeout`, and make {key} at least their sum"
+        yield Finding("warning", config.path, config.lines.get(key, config.lines[hook]), message, fix)
 
 
 def _exposed(config: Config) -> Iterator[Finding]:
@@ -92,8 +129,8 @@ def _exposed(config: Config) -> Iterator[Finding]:
 
 def _order(config: Config) -> Iterator[Finding]:
     """Scripts that are listed twice, and names that are numbered as if they sorted by number."""
-    for hook, paths in config.hooks.paths.items():
-        line = config.lines.get(hook)
+    for hook in HOOK_KEYS:
+        line, paths = config.lines.get(hook), [script.path for script, _ in config.scripts(hook)]
         for path, count in Counter(paths).items():
             if count > 1:
                 yield Finding(

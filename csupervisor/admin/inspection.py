@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 
+from ..config.companions import BACKUP
 from ..config.hooks import Config, Finding, nearest
 from ..rules.header import KEYWORD, MAX_HEADER_BYTES, rule_lines
 from ..rules.hooks import ROOT_HOOKS, Script
@@ -18,10 +19,6 @@ from .porting import assumptions
 from .probe import probe
 
 MAX_READ = 1 << 20
-BACKUP = re.compile(
-    r"(~|\.(bak|backup|old|orig|save|sw[op]|tmp|rej|rpm(new|save|orig)|(dpkg|ucf)-\w+)([._-]?[0-9][0-9._-]*)?"
-    r"|/#[^/]*#)$"
-)
 SHELLS = {"sh": (), "dash": (), "ksh": (), "zsh": ("-f",), "bash": ("-O", "extglob")}  # `shopt` is not run
 RULE_LIKE = re.compile(r"\s*(#CHOOK\b|#+\s*CHOOK\W*--)", re.IGNORECASE)
 PATH_SLIPS = {

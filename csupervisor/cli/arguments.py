@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import NoReturn
 
 from .. import __version__
-from ..local.request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
+from ..local.request import MAX_CPUS, MAX_GPUS, MAX_MEMORY, MAX_SECONDS, Request
 from ..procs import inheritance
 from ..rules.errors import Problem
 from ..rules.patterns import check_widths
@@ -21,10 +21,10 @@ Invalid = argparse.ArgumentTypeError
 _UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1 << 20}
 
 
-def whole_number(most: int) -> Callable[[str], int]:
+def whole_number(most: int, least: int = 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (re.fullmatch("[0-9]{1,20}", text) and 1 <= int(text) <= most):
-            raise Invalid(f"'{text}' is not a whole number from 1 to the limit of {most}")
+        if not (re.fullmatch("[0-9]{1,20}", text) and least <= int(text) <= most):
+            raise Invalid(f"'{text}' is not a whole number from {least} to the limit of {most}")
         return int(text)
 
     return parse
@@ -62,6 +62,13 @@ def moment(text: str) -> float:
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text).timestamp()
     raise Invalid(f"'{text}' is neither a time such as 2026-03-01 or 2026-03-01T14:30, nor an age such as 2h")
+
+
+def gres(text: str) -> str:
+    match = re.fullmatch(r"gpu(?::[^:,]+)?:([0-9]{1,20})", text)
+    if text and not (match and 1 <= int(match[1]) <= MAX_GPUS):
+        raise Invalid(f"'{text}' is not gpu:N or gpu:TYPE:N, with N from 1 to the limit of {MAX_GPUS}")
+    return text
 
 
 def pattern(text: str) -> str:
@@ -110,6 +117,16 @@ def _job(parser: Parser) -> None:
     add("-J", "--job-name", default="", metavar="NAME", help="default: the command's name")
     add("-A", "--account", default="", metavar="NAME", help="told to hooks and tasks")
     add("-p", "--partition", default="", metavar="NAME", help="told to hooks and tasks")
+    add("-q", "--qos", default="", metavar="NAME", help="told to hooks and tasks")
+    add("--comment", default="", metavar="TEXT", help="told to hooks")
+    add(
+        "--gres",
+        type=gres,
+        default="",
+        metavar="gpu:N",
+        help="GPUs of this node in the config, or else pretended ones",
+    )
+    add("--array", type=whole_number(2**32 - 1, 0), metavar="INDEX", help="play this task of a job array")
     add("-D", "--chdir", default="", metavar="DIR", help="working directory of the tasks")
     streams = "all (default), none, a task id, or a file pattern such as out-%%j-%%t.txt"
     add("-o", "--output", type=pattern, default="", metavar="WHERE", help=f"stdout: {streams}")

@@ -9,7 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 from unicodedata import normalize
 
-from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, parse_seconds
+from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, Script, parse_seconds
+from .companions import NAMES, expanded, is_companion
 from .document import MAX_BYTES, TRUTH, UNREADABLE, Document, Node
 
 SECTION = "JobLifecycleHook"
@@ -76,6 +77,14 @@ class Config(NamedTuple):
     partition: str
     lines: dict[str, int]  # of each key that is set
     findings: list[Finding]
+
+    def scripts(self, hook: Hook) -> list[tuple[Script, str]]:
+        """What would run now, each with who runs it in a cluster."""
+        return [
+            (script, "csupervisor" if is_companion(named) else runner(hook, self.flags))
+            for named in self.hooks.scripts(hook)
+            for script in expanded([named], self.path)
+        ]
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -261,6 +270,9 @@ class _Reader:
         if hook in (Hook.CRUN_PROLOG, Hook.CRUN_EPILOG) and (len(items) > 1 or paths != items):
             message = f"crun reads {hook} as one program: no list, glob or path relative to this file"
             self._warn(self._values[hook], message, "name one script by its full path")
+        for home, name in NAMES.items():
+            if home is not hook and name in map(os.path.basename, paths):
+                self._error(self._values[hook], f"{hook}: {name} is for {home} only", "move it there")
         # Not normpath: `..` after a link is not the link's parent.
         return tuple(sorted((path.replace("/./", "/") for path in paths), key=os.fsencode, reverse=True))
 

@@ -6,12 +6,15 @@ A step starts only on proof that its job's Prolog has succeeded, or that there i
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from ..procs.waiting import Backoff
+from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
+from ..rules.spec import Provision
+from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
 from .wire import rpc
@@ -21,15 +24,20 @@ NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern
 
 
 class Message(NamedTuple):
-    """With no result, it asks whether a step may start."""
+    """With no result, it asks whether a step may start. With a hook, it is from `companion`."""
 
     step_id: int = 0
     result: Result | None = None
     cpu_seconds: float | None = None
+    peak: StepPeak | None = None
+    hook: Hook | None = None
 
 
 class Answer(NamedTuple):
     refusal: Result | None = None
+    provision: Provision = Provision()
+    devices: Mapping[str, tuple[str, ...]] = {}  # a step's own frame has only its share of these
+    comment: str = ""
 
 
 def failed_prolog_path(job_id: int) -> str:
@@ -51,18 +59,18 @@ async def send(job_id: int, message: Message) -> Answer | None:
     return None
 
 
-async def ask(job_id: int) -> Result | None:
-    """None is the proof; anything else is the step's result. It waits for a Prolog that is still running."""
+async def ask(job_id: int) -> Answer:
+    """One with no refusal is the proof. It waits for a Prolog that is still running."""
     async for _ in Backoff(shortest=0.01, longest=1):
         if answer := await send(job_id, Message()):
-            return answer.refusal
+            return answer
         # It is upstream's, or an earlier release's, or it has only just started.
         status = await rpc.status_of(sockets.path_of(job_id, 0))
         if status == Status.Running and not os.path.lexists(failed_prolog_path(job_id)):
-            return None
+            return Answer()
         if status != Status.Configuring:
             break
-    return NO_PROOF
+    return Answer(NO_PROOF)
 
 
 def handler(

@@ -66,6 +66,8 @@ async def assemble(
         if not (group := cgroup.locate(frame.step_cgroup, STEP_CONTROLLERS)):
             raise CgroupError(f"craned's cgroup {frame.step_cgroup} does not exist")
         denied = devices.confine(group)
+        if frame.spec.job.devices and not denied and cgroup.version() == 2:
+            node.log.notice(devices.NO_RULES)
         frame, cpuset = _fit_cores(frame, node.log)
         job = CgroupScope(node.reaper, group.parent, beside=cpuset, swept=True)
         step = job.child(os.path.basename(group.directory))

@@ -20,6 +20,11 @@ def job_path(job_id: int) -> str:
     return f"{RUN_DIRECTORY}/job_{job_id}.sock"
 
 
+def claim_path(job_id: int, hook: str) -> str:
+    """This file tells `companion` that the job's extern step runs that hook, or else its recovery does."""
+    return f"{RUN_DIRECTORY}/job_{job_id}.{hook}"
+
+
 def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> list[tuple[int, int]]:
     """Remove our sockets that nobody listens on, and return their job and step ids.
 

@@ -22,7 +22,7 @@ from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Result, Status, failure
 from ..rules.patterns import expand
 from ..rules.spec import StepSpec
-from ..store.ledger import leftover, step_key
+from ..store.ledger import HEAD, Ledger, leftover, step_key
 from . import admission, containers, files
 from .crun import attach
 from .crun.link import Link
@@ -79,7 +79,7 @@ class StepSupervisor(Supervisor):
         with suppress(TimeoutError):
             async with asyncio.timeout(TELL_SECONDS):
                 await admission.send(
-                    context.job_id, admission.Message(step.spec.id, result, usage.cpu_seconds)
+                    context.job_id, admission.Message(step.spec.id, result, usage.cpu_seconds, step.peak)
                 )
         context.ledger.close()
         await self.node.ctld.settled()  # a drain comes before the release
@@ -101,8 +101,8 @@ class StepSupervisor(Supervisor):
             return NEVER_STARTED
         async with asyncio.TaskGroup() as tasks:
             await first(asking := tasks.create_task(admission.ask(parts.context.job_id)), ending)
-            refusal = ending.result().judge(None) if asking.cancel() else asking.result()
-        step.spec = step.spec._replace(refusal=refusal or step.spec.refusal)
+            answer = admission.Answer(ending.result().judge(None)) if asking.cancel() else asking.result()
+        step.spec = _admitted(parts.context.ledger, step.spec, answer)
         async with AsyncExitStack() as stack:
             if self.frame.kind is Kind.CONTAINER:
                 streams, kind = await containers.attach(stack, self.node, parts, step)
@@ -197,6 +197,16 @@ class StepSupervisor(Supervisor):
         if self._running:
             self._running.set_clock(self.frame.start_time, limit, deadline)
         return {"ok": True}
+
+
+def _admitted(ledger: Ledger, spec: StepSpec, answer: admission.Answer) -> StepSpec:
+    """With what only the extern step knows of the job."""
+    job = spec.job._replace(
+        devices=answer.devices or spec.job.devices, comment=answer.comment or spec.job.comment
+    )
+    if job != spec.job and spec.epilogs and (head := ledger.head()):
+        ledger.try_put(HEAD, head._replace(job=job))
+    return spec.provided(answer.provision)._replace(job=job, refusal=answer.refusal or spec.refusal)
 
 
 def _refuse(step: Step, refusal: Result | None) -> None:

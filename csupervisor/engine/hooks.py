@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..procs.capture import Capture
+from ..procs.capture import TAIL_BYTES, Capture
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.offload import call
@@ -24,8 +24,9 @@ from ..rules import text
 from ..rules.environment import outside_job
 from ..rules.events import Activity
 from ..rules.header import MAX_HEADER_BYTES, parse_header
-from ..rules.hooks import TRAITS, Header, Hook, Policy, Script, policy
+from ..rules.hooks import ROOT_HOOKS, TRAITS, Header, Hook, Policy, Script, misplaced, policy
 from ..rules.outcome import OK, Code, NotStarted, Result, Stage, failure
+from ..rules.quotation import quotation
 from ..rules.spec import User
 from ..rules.verdict import Excuse, Place, Verdict, consequences, judge, rerun
 from ..store.ledger import HookList
@@ -84,6 +85,12 @@ def read_head(path: str) -> bytes:
         return b""
 
 
+def _quotation(script: Script, capture: Capture) -> str:
+    """A task hook's stdout is the user's, and may hold secrets that it exports, so no reason or log gets it."""
+    output = capture.output_tail if script.hook in ROOT_HOOKS else b""
+    return quotation(capture.error_tail, output, TAIL_BYTES)
+
+
 class Runner:
     """Runs scripts for one step or job, reading each one's header once."""
 
@@ -108,7 +115,9 @@ class Runner:
                 await self._context.reaper.turn()
                 if request and request.ending.done():
                     break
-                this = await self._until_conclusive(script, rules, setting, request, reading)
+                this = await self._until_conclusive(
+                    script, rules, setting, request, reading if rules.directives else None
+                )
             failed = failed or this
             if failed and TRAITS[script.hook].is_prolog:
                 break
@@ -120,6 +129,8 @@ class Runner:
                 self._headers[script] = header = parse_header(await self._head(script, user, request))
                 for number, fault in header.faults[:KEPT_LINES]:
                     self._context.observer.notice(f"{script.path}:{number}: #CHOOK {fault}; it is ignored")
+                for fault in misplaced(script, header):
+                    self._context.observer.notice(f"{script.path}: #CHOOK {fault}; it is ignored")
         return self._headers[script]
 
     async def _head(self, script: Script, user: User, request: EndRequest | None) -> bytes:
@@ -142,7 +153,7 @@ class Runner:
         reading: Reading | None,
     ) -> Failure | None:
         context = self._context
-        place: Place | None = Place.JOB if setting.scope else Place.OUTSIDE
+        place: Place | None = Place.JOB if setting.scope and not rules.outside_job else Place.OUTSIDE
         reruns: Backoff | None = None
         while place:
             activity = Activity(script.hook, script.path, setting.user.name, setting.step, setting.task)
@@ -154,6 +165,8 @@ class Runner:
             if run:
                 activity.output = text.lines(run.capture.tail, 300)[-KEPT_LINES:]
                 activity.errors = text.lines(run.capture.error_tail, 300)[-KEPT_LINES:]
+            if run and verdict.failed:
+                activity.quotation = _quotation(script, run.capture)
             place = rerun(script, verdict, Place.OUTSIDE if run and run.carried else place)
             if reruns and reruns.left <= 0:
                 place = None
@@ -195,7 +208,7 @@ class Runner:
         def start(launch: Launch) -> Capture:
             env = setting.env(script)
             # An Epilog can be carried out of the job as it runs.
-            if script.hook is Hook.EPILOG or (script.hook is Hook.PROLOG and scope is context.outside):
+            if script.hook is Hook.EPILOG or (script.hook in ROOT_HOOKS and scope is context.outside):
                 env = outside_job(env)
             launch = launch._replace(argv=[script.path], env=fitted(env) if too_big else env)
             return Capture(context.reaper, launch, *(reading[:2] if reading else ()))

@@ -5,25 +5,33 @@ its events, and does for it what only the door can.
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from signal import SIGTERM
 from typing import Any
 
 from cgroup import Usage
 
+from ..config.companions import expanded
+from ..procs.capture import Capture
 from ..procs.ending import EndRequest
 from ..procs.scopes import Scope
+from ..procs.spool import Spool
 from ..procs.waiting import first, resolve
+from ..rules.directives import parse_directives
 from ..rules.environment import epilog_facts
 from ..rules.errors import Problem
-from ..rules.hooks import GRACE_SECONDS, TRAITS, Hook
+from ..rules.hooks import GRACE_SECONDS, TRAITS, Hook, Script
 from ..rules.lifecycle import TRANSITIONS, UNDECIDED, Event, Phase
 from ..rules.outcome import SUCCESS, Code, Ending, Refusal, Result, Status, failure
+from ..rules.spec import Provision
+from ..rules.usage import StepPeak, without_hooks
 from ..store.ledger import HookList
 from ..store.records import Recorder
+from . import neighbours
 from .context import Context
-from .hooks import Runner, Setting
+from .hooks import Reading, Runner, Setting
 from .locks import holding_the_node, serial_turn
 
 OVER = failure(Code.PROLOG, "the job has ended on this node")
@@ -43,6 +51,9 @@ class Door:
 
     async def end_steps(self) -> None:
         """Until the steps are over, and have had their epilogs."""
+
+    async def wait_for_epilog_call(self) -> None:
+        """Until it is time for the Epilog."""
 
     async def clean_up(self) -> None:
         """Leave nothing of the job."""
@@ -71,10 +82,13 @@ class Job:
         self._runner, self._cancel = Runner(context), EndRequest()
         self._owed: dict[Hook, HookList] = {}
         self._usage = Usage()
+        self._inside = next(iter(inside.values()), None)
         self._holding = ExitStack()
         self._work: asyncio.Task[None] | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.phase = Phase.NEW
+        self.provision = Provision()
+        self.step_peaks: list[StepPeak] = []
         self.failure: Result | None = None  # of one of its own hooks
         self.main_result: Result | None = None  # of its main step, if the door hears of that
 
@@ -163,6 +177,8 @@ class Job:
         for hook, listed in owed.items():
             self._door.owe(hook, listed)
         self._owed = owed
+        for uid in {listed.job_uid for listed in self._hooks.values() if listed.job_uid is not None}:
+            neighbours.arrive(self._context, uid)
         await self._door.prepare(self._cancel.ending)
         return await self._run(Hook.CTLD_PROLOG, self._cancel)
 
@@ -176,17 +192,22 @@ class Job:
         if (epilog := self._owed.get(Hook.EPILOG)) and epilog.holds_node:
             self._holding.enter_context(holding_the_node(self._context))
         self._usage = self._door.usage()  # the cgroup may not outlast the steps
+        hooks = self._inside.usage() if self._inside else Usage()
         await self._door.end_steps()
         self._usage = Usage._make(
             now or then for now, then in zip(self._door.usage(), self._usage, strict=True)
         )
+        self._usage = without_hooks(self._usage, hooks, self.step_peaks)
+
+    async def _wait_for_epilog_call(self) -> None:
+        await self._door.wait_for_epilog_call()
 
     async def _epilog(self) -> Result | None:
         with self._holding:
             if epilog := self._owed.get(Hook.EPILOG):
                 ended = self.main_result or self.failure
                 env = {**epilog_facts(False, ended and ended.exit_status, self._usage), **epilog.env}
-                self._settings[Hook.EPILOG].env = lambda _: env
+                self._hooks[Hook.EPILOG] = epilog._replace(env=env)
             return await self._run_owed(Hook.EPILOG)
 
     async def _clean(self) -> Result | None:
@@ -214,12 +235,25 @@ class Job:
         async with serial_turn(self._context, cancel) if listed.serial else nullcontext():
             if cancel and cancel.done():
                 return None
-            if hook is Hook.PROLOG and (epilog := self._owed.get(Hook.EPILOG)):
+            scripts, env = expanded(listed.scripts, listed.config_path), dict(listed.env)
+            if listed.job_uid is not None:
+                env |= await neighbours.count(self._context, listed.job_uid, ending=hook is Hook.EPILOG)
+            self._settings[hook].env = lambda _: env
+            if scripts and hook is Hook.PROLOG and (epilog := self._owed.get(Hook.EPILOG)):
                 told = epilog._replace(env={**epilog.env, **epilog_facts(True, None, Usage())})
                 self._owed[Hook.EPILOG] = told
                 self._context.ledger.try_put(Hook.EPILOG, told, durable=True)
-            failed = await self._runner.run(listed.scripts, self._settings[hook], request)
+            with closing(Spool()) as spool:
+                reading = Reading(listed.max_output, spool, self._obey)
+                failed = await self._runner.run(scripts, self._settings[hook], request, reading)
         return failed.result(self._context.job_id) if failed else None
+
+    async def _obey(self, script: Script, capture: Capture) -> None:
+        changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
+        for warning in warnings:
+            self._context.observer.notice(f"{script.hook} {script.path}: {warning}")
+        earlier = self.provision
+        self.provision = Provision({**earlier.changes, **changes}, earlier.printed + os.fsdecode(printed))
 
 
 WORK: dict[Phase, Callable[[Job], Awaitable[Result | None]]] = {
@@ -227,6 +261,7 @@ WORK: dict[Phase, Callable[[Job], Awaitable[Result | None]]] = {
     Phase.PROLOG: Job._prolog,
     Phase.ORPHANED: Job._wait_for_steps,
     Phase.COMPLETING: Job._complete,
+    Phase.COMPLETED: Job._wait_for_epilog_call,
     Phase.EPILOG: Job._epilog,
     Phase.CLEANING: Job._clean,
 }

@@ -6,6 +6,7 @@ process outside one only if it has the dead supervisor's mark.
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
 from ..procs.syslog import Syslog
 from ..rules.directives import changed, unpack
-from ..rules.environment import task_hook_env
+from ..rules.environment import outside_job, task_hook_env
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.hooks import Hook, Script
@@ -46,7 +47,9 @@ from . import job as lifecycle
 from .context import Context
 from .hooks import Runner, Setting
 from .locks import end_running_hooks
+from .neighbours import MARKS
 
+NOT_HOOKS = f"{HEAD}|{RUNNING}|{MARKS}"
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 
@@ -96,7 +99,7 @@ class Recovery(NamedTuple):
                 return False
             await _DeadJob(self, ledger, head, node).recover()
         if ledger.unreadable:
-            owed = ", ".join(key[1] for key in ledger.keys_like(".*") if key[1] not in (HEAD, RUNNING))
+            owed = ", ".join(key[1] for key in ledger.keys_like(".*") if not re.fullmatch(NOT_HOOKS, key[1]))
             raise Problem(
                 "; ".join([*map(str, ledger.unreadable.values()), f"still owed: {owed or 'nothing'}"])
             )
@@ -153,7 +156,8 @@ class _DeadJob(lifecycle.Door):
         return LOST
 
     def usage(self) -> Usage:
-        return self._scope.usage() if self._scope else Usage()
+        extern = self._head.under_craned and not self._head.step  # its cgroup has only hooks and logins
+        return self._scope.usage() if self._scope and not extern else Usage()
 
     def _is_theirs(self, mark: int) -> bool:
         return self._same_boot and any(marks.is_in_job(mark, owner) for owner in self._head.families)
@@ -200,7 +204,9 @@ class _DeadJob(lifecycle.Door):
         task = ledger.get(key, OwedTask) or OwedTask(task_id, {"CRANE_PROCID": str(task_id)})
         if problem := ledger.unreadable.get(key):
             context.observer.notice(f"{problem}; its epilogs run with what else is known, and it is removed")
-        job = self._head.job._replace(user=hooks.user)
+        job, inside = self._head.job._replace(user=hooks.user), self._within(hooks.cgroup, f"task_{task_id}")
+        if job.devices and not (inside or self._head.denied):  # it will see every device
+            hooks = hooks._replace(env=outside_job(hooks.env))
 
         def env(script: Script) -> dict[str, str]:
             return task_hook_env(
@@ -208,7 +214,7 @@ class _DeadJob(lifecycle.Door):
             )
 
         async with AsyncExitStack() as stack:
-            scope = self._within(hooks.cgroup, f"task_{task_id}") or await stack.enter_async_context(
+            scope = inside or await stack.enter_async_context(
                 context.outside.annex(None, context.left_behind)
             )
             await runner.run(

@@ -18,6 +18,7 @@ from ..procs.waiting import first
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, combine, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
 from ..rules.text import duration
+from ..rules.usage import StepPeak
 from ..store.ledger import HookList, step_key
 from .context import Context
 from .hooks import Runner
@@ -51,6 +52,7 @@ class Step:
         self._timers: list[asyncio.TimerHandle] = []
         self._results: list[Result] = []
         self.usage = Usage()
+        self.peak: StepPeak | None = None
 
     def leaf(self, task_id: int) -> Scope | CgroupError:
         """A door that waits before the launch can ask for the first, so that its task starts sooner."""
@@ -94,6 +96,7 @@ class Step:
     async def run(self, streams: Streams, kind: Kind | None = None) -> Result:
         """Returns when every task's epilogs have run and nothing of the step is left."""
         context, spec, request, kind = self._context, self.spec, self._request, kind or Kind()
+        began = time.monotonic()
         # The clock runs on afterwards: the door may still be waiting to deliver output.
         self.set_clock(time.time(), spec.time_limit, spec.deadline)
         request.ending.add_done_callback(lambda _: self._scope.thaw())
@@ -111,6 +114,7 @@ class Step:
                     tasks.create_task(self._run_task(shared, task_id, refusal))
                     await context.reaper.turn()
             self.usage = self._user.usage()
+            self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0)
         return combine(self._results)
 
     async def destroy(self) -> None:

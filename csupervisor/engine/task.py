@@ -58,7 +58,9 @@ class Task:
         self._key = task_key(spec.id, task_id)
         self._own_env: dict[str, str | None] = {}
         self._exports: list[Kept] = []
-        self._preamble: list[tuple[int, Kept]] = []
+        self._preamble: list[tuple[int, Kept]] = (
+            [(1, lambda: os.fsencode(spec.printed))] if spec.printed else []
+        )
         self._process: Running | None = None
         self._exit_status: int | None = None
 

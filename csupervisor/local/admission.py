@@ -6,7 +6,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from cgroup import Cgroup, CgroupError
+from cgroup.bpf import Device
+from cgroup.v2 import CgroupV2
 
+from ..config.document import chosen_path
 from ..config.hooks import Config
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
@@ -18,7 +21,7 @@ from ..store.ledger import HEAD, Head, Ledger, others
 from ..store.node import Node
 from ..store.records import FIRST_JOB_ID
 from ..store.state import State
-from . import plan
+from . import gpus, plan
 from .placement import Placement
 from .request import Request
 
@@ -30,6 +33,7 @@ class Admitted(NamedTuple):
     scope: Scope
     ledger: Ledger
     recorder: records.Recorder
+    denied: tuple[Device, ...]
 
 
 def refuse_if_drained(state: State, request: Request) -> None:
@@ -56,9 +60,11 @@ async def admit(
         raise Problem(f"{flags} cannot be enforced: {NO_CGROUPS}")
     with Node(state).locked():
         refuse_if_drained(state, request)
+        config_path = chosen_path(request.config, request.env)
+        share = gpus.choose(request.gres, config_path, state, placement.base if placement else None, log)
         for job_id in _free_ids(state, request.job_id):
             group = placement.job(job_id) if placement else None
-            job = plan.job(job_id, request, config, user, group.directory if group else None)
+            job = plan.job(job_id, request, config, user, group.directory if group else None, share)
             recorder = records.Recorder.begin(state, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
             head = Head(
@@ -71,6 +77,7 @@ async def admit(
                 vacated=bool(placement and placement.vacated),
                 process=state.owner.process,
                 annexes=group.parent.paths if group else None,
+                denied=share.denied if isinstance(group, CgroupV2) else (),
             )
             if not (placement and group) or _claim(placement, group, ledger, head):
                 break
@@ -80,9 +87,11 @@ async def admit(
         try:
             ledger.put(HEAD, head._replace(inodes=tuple(group.inodes() if group else ())), durable=True)
             scope.create(limits, shared=True)
+            if group:
+                share.confine(group)
             scope.child("step_0").create()
             recorder.save()
-            return Admitted(job, scope, ledger, recorder)
+            return Admitted(job, scope, ledger, recorder, head.denied)
         except Problem as error:
             problem = error
         except CgroupError as error:

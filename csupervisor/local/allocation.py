@@ -20,6 +20,7 @@ from ..procs.launch import Launch
 from ..procs.lineage import Lineage
 from ..procs.linux import peer
 from ..procs.waiting import first, readable
+from ..rules.environment import job_env, outside_job, submitters_own
 from ..rules.errors import Problem
 from ..rules.events import Activity
 from ..rules.lifecycle import Event, Phase
@@ -71,7 +72,11 @@ class Allocation:
             )
         launch = Launch(
             argv=request.argv,
-            env={**request.env, **job.spec.env, ALLOCATION_VARIABLE: name},
+            env={
+                **submitters_own(job.spec, request.env),
+                **outside_job(job_env(job.spec)),
+                ALLOCATION_VARIABLE: name,
+            },
             user=user,
             cwd=job.spec.work_dir,
             streams=caller.streams,
@@ -161,10 +166,11 @@ class Allocation:
         held = self._request._replace(
             config=job.config.path, user=job.spec.user.name, job_id=job.spec.id, state_dir=job.state.path,
             account=job.spec.env["CRANE_JOB_ACCOUNT"], partition=job.spec.env["CRANE_JOB_PARTITION"],
+            qos=job.spec.env["CRANE_JOB_QOS"],
         )  # fmt: skip
         for option in JOB_OPTIONS:
             asked, own = getattr(request, option), getattr(held, option)
-            if asked and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
+            if asked not in (None, "") and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
                 flag = "--" + option.replace("_", "-")
                 raise Problem(
                     f"{flag} {asked} differs from job {job.spec.id}'s; give it to alloc, not to a step"

@@ -22,7 +22,7 @@ from ..procs.waiting import first, resolve
 from ..rules.environment import node_hook_env
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
-from ..rules.hooks import Hook
+from ..rules.hooks import NODE_HOOKS, Hook
 from ..rules.lifecycle import Event
 from ..rules.spec import Inherited
 from ..store.ledger import HookList
@@ -42,10 +42,10 @@ class LocalJob(Door):
         console: Observer,
         inherited: Inherited,
     ) -> None:
-        self.spec, self.scope, ledger, self._recorder = admitted
+        self.spec, self.scope, ledger, self._recorder, denied = admitted
         self.state, self.config, self.step_ids = state, config, count(1)
         self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
-        outside = Outside(reaper, annexes=self.scope.group and self.scope.group.parent)
+        outside = Outside(reaper, annexes=self.scope.group and self.scope.group.parent, denied=denied)
         self.context = Context(
             self.spec.id, reaper, Observers(console, *self._keepers), ledger, outside, inherited
         )
@@ -66,7 +66,10 @@ class LocalJob(Door):
             user=account,
             umask=self.context.inherited.umask,
             cgroup=inside.group.paths if inside and inside.group else None,
-            serial=Flag.SERIAL in self.config.flags and hook in (Hook.PROLOG, Hook.EPILOG),
+            serial=Flag.SERIAL in self.config.flags and hook in NODE_HOOKS,
+            config_path=self.config.path,
+            job_uid=self.spec.user.uid if hook in NODE_HOOKS else None,
+            max_output=self.config.hooks.max_output,
         )
 
     def context_for(self, console: Observer, inherited: Inherited) -> Context:

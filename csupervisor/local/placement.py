@@ -22,7 +22,7 @@ SYSTEMD_SECONDS = 10
 
 class Placement:
     def __init__(self, base: Cgroup, vacated: bool = False) -> None:
-        self._base, self.vacated = base, vacated
+        self.base, self.vacated = base, vacated
         self._crane = base.child(JOBS)
 
     def job(self, job_id: int) -> Cgroup:
@@ -43,20 +43,21 @@ class Placement:
                 return
 
     def release(self) -> None:
-        leave_base(self._base, vacated=self.vacated)
+        leave_base(self.base, vacated=self.vacated)
 
 
-async def find(reaper: Reaper, option: str) -> Placement | None:
+async def find(reaper: Reaper, option: str, *, devices: bool) -> Placement | None:
     """None if no cgroup can be made."""
+    controllers = (*CONTROLLERS, "devices") if devices else CONTROLLERS
     if option:
-        base = _writable(cgroup.locate(option, CONTROLLERS))
+        base = _writable(cgroup.locate(option, controllers))
         if base is None:
             raise Problem(f"--cgroup-root: {option} is not a cgroup that you may write to")
         if isinstance(base, CgroupV2):
             with suppress(CgroupError):  # it holds processes; a limit that is asked for will say so
                 base.delegate()
         return Placement(base)
-    own = cgroup.current(CONTROLLERS)
+    own = cgroup.current(controllers)
     # Inside a job, leaving for a scope would shed that job's limits.
     if (
         isinstance(own, CgroupV2)

@@ -13,11 +13,13 @@ from ..engine.streams import Stdio, Streams, output_file
 from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
+from ..rules.devices import GPU
 from ..rules.environment import UNLIMITED_SECONDS, step_env
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
 from ..rules.spec import MAX_TASKS, Job, StepSpec, User, with_memory_floor
 from ..rules.text import size
+from .gpus import Share
 from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
 from .terminal import have_terminal
 
@@ -71,7 +73,7 @@ def limits(request: Request) -> Limits:
     return with_memory_floor(Limits(cpus=cpus, memory=memory, memory_and_swap=memory))
 
 
-def job(job_id: int, request: Request, config: Config, user: User, cgroup: str | None) -> Job:
+def job(job_id: int, request: Request, config: Config, user: User, cgroup: str | None, gpus: Share) -> Job:
     host, ntasks, cpus = os.uname().nodename, request.ntasks or 1, request.cpus_per_task or 1
     mebibytes = (limits(request).memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) >> 20
     name = request.job_name or os.path.basename(request.argv[0])
@@ -79,7 +81,7 @@ def job(job_id: int, request: Request, config: Config, user: User, cgroup: str |
         "CRANE_CLUSTER_NAME": config.cluster or "local",
         "CRANE_CPUS_ON_NODE": f"{cpus * ntasks:.2f}",
         "CRANE_CPUS_PER_TASK": f"{cpus:.2f}",
-        "CRANE_GPUS": "0",
+        "CRANE_GPUS": str(len(gpus.own)),
         "CRANE_JOB_ACCOUNT": request.account or user.name,
         "CRANE_JOB_END_TIME": str(
             min(2**63 - 1, time.time_ns() + (request.time or UNLIMITED_SECONDS) * 10**9)
@@ -89,7 +91,7 @@ def job(job_id: int, request: Request, config: Config, user: User, cgroup: str |
         "CRANE_JOB_NODELIST": host,
         "CRANE_JOB_NUM_NODES": "1",
         "CRANE_JOB_PARTITION": request.partition or config.partition or "local",
-        "CRANE_JOB_QOS": "normal",
+        "CRANE_JOB_QOS": request.qos or "normal",
         "CRANE_MEM_PER_CPU": f"{mebibytes / (cpus * ntasks):.2f}",
         "CRANE_MEM_PER_NODE": f"{mebibytes}M",
         "CRANE_NODEID": "0",
@@ -97,11 +99,17 @@ def job(job_id: int, request: Request, config: Config, user: User, cgroup: str |
         "CRANE_NTASKS_PER_NODE": str(ntasks),
         "CRANE_SUBMIT_DIR": request.cwd,
         "CRANE_SUBMIT_HOST": host,
+        **gpus.env,
     }
     if config.slurm_names:
         env |= {"SLURM_JOBID": str(job_id), "SLURM_JOB_ID": str(job_id), "SLURM_NODEID": "0"}
         env |= {"SLURMD_NODENAME": host, "SLURM_NODELIST": host, "SLURM_WORKING_DIR": request.cwd}
-    return Job(job_id, name, user, request.chdir or request.cwd, env, config.slurm_names, cgroup)
+    array = None if request.array is None else (job_id, request.array)
+    for prefix in ("CRANE", "SLURM")[: 1 + config.slurm_names] if array else ():
+        env |= {f"{prefix}_ARRAY_JOB_ID": str(job_id), f"{prefix}_ARRAY_TASK_ID": str(request.array)}
+    devices = {GPU: tuple(gpu.path for gpu in gpus.own)} if gpus.own else {}
+    work_dir = request.chdir or request.cwd
+    return Job(job_id, name, user, work_dir, env, config.slurm_names, cgroup, array, devices, request.comment)
 
 
 def within(step: Request, allocation: Request) -> Request:
@@ -146,7 +154,7 @@ def step(job: Job, step_id: int, request: Request, config: Config, caller: Calle
         name=request.job_name or job.name,
         argv=request.argv,
         cwd=request.chdir or request.cwd,
-        env=step_env(job, step_id, request.env, request.time or held.time, tasks, len(tasks)),
+        env=step_env(job, step_id, request.env, request.time or held.time, tasks, len(tasks), by_crun=True),
         tasks=tasks,
         limits=limits(request),
         prologs=config.hooks.task_prologs(request.task_prolog),

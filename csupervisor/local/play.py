@@ -15,6 +15,7 @@ from ..rules.outcome import Code, failure
 from . import placement, plan
 from .admission import NO_CGROUPS, admit, refuse_if_drained
 from .allocation import Allocation
+from .differences import differences
 from .job import LocalJob
 from .request import Request
 from .steps import Cancellation, play_step
@@ -58,7 +59,9 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
     if cancellation.ending.done():
         return cancellation.judge(None).exit_status
 
-    place = await placement.find(reaper, request.cgroup_root)
+    for difference in differences(config, verbose=request.verbose):
+        console.notice(f"rehearsal: {difference}")
+    place = await placement.find(reaper, request.cgroup_root, devices=bool(request.gres))
     try:
         admitted = await admit(reaper, state, place, request, config, user, console)
         local = LocalJob(reaper, state, config, admitted, console, request.inherited)

@@ -7,6 +7,7 @@ from ..rules.spec import Inherited
 
 ALLOCATION_VARIABLE = "CSUPERVISOR_ALLOCATION"
 MAX_CPUS = 65536
+MAX_GPUS = 1024
 MAX_MEMORY = 1 << 62
 MAX_SECONDS = 315576000000
 
@@ -39,6 +40,19 @@ class Request(NamedTuple):
     job_id: int | None
     state_dir: str
     cgroup_root: str
+    gres: str = ""
+    array: int | None = None
+    qos: str = ""
+    comment: str = ""
 
 
-JOB_OPTIONS = ("config", "account", "partition", "user", "job_id", "state_dir", "cgroup_root")
+JOB_OPTIONS: tuple[str, ...] = (
+    "config",
+    "account",
+    "partition",
+    "user",
+    "job_id",
+    "state_dir",
+    "cgroup_root",
+)
+JOB_OPTIONS += ("gres", "array", "qos", "comment")

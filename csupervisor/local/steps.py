@@ -106,10 +106,16 @@ async def _run(
         return cancellation.judge(None)
     if refusal:
         return refusal
+    spec = spec.provided(local.job.provision)
+    if spec.epilogs and local.job.provision.changes:
+        context.ledger.try_put(step_key(spec.id), owed_by(context, spec, scope))
     try:
         scope.create()
     except CgroupError as error:
         spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
-    result = cancellation.judge(await Step(context, spec, scope, cancellation).run(streams))
+    step = Step(context, spec, scope, cancellation)
+    result = cancellation.judge(await step.run(streams))
+    if step.peak:
+        local.job.step_peaks.append(step.peak)
     context.left_behind(await scope.destroy())
     return result

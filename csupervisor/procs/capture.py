@@ -26,7 +26,7 @@ class Capture:
         self._kept: list[Kept] = []
         self._fresh = bytearray()
         self.cut = False
-        self.tail = self.error_tail = b""
+        self.tail = self.output_tail = self.error_tail = b""
         ends: list[int] = []
         try:
             for sink in (self._on_stdout, self._on_stderr):
@@ -52,6 +52,7 @@ class Capture:
         if self._spool and len(self._fresh) > SPOOLED_BYTES:
             self._kept.append(self._spool.keep(bytes(self._fresh)))
             self._fresh = bytearray()
+        self.output_tail = (self.output_tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
 
     def _on_stderr(self, data: bytes) -> None:

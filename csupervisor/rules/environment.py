@@ -1,10 +1,13 @@
 """The variables of tasks and hooks."""
 
+import math
 import os
+import re
 from collections.abc import Collection, Mapping
 
 from cgroup import Usage
 
+from .devices import device_files, gpu_numbers
 from .directives import changed
 from .hooks import TRAITS, Hook
 from .spec import Job, StepSpec, User
@@ -12,6 +15,48 @@ from .text import duration
 
 MAX_TOLD_BYTES = 100_000
 UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
+
+# What only csupervisor gives a hook.
+HOOK_VARIABLES = {
+    *(
+        f"CRANE_JOB_{name}"
+        for name in ("USER", "UID", "GID", "WORK_DIR", "CGROUP", "DEVICES", "GPUS", "COMMENT")
+    ),
+    *(f"CRANE_JOB_{name}" for name in ("EXIT_CODE", "CPU_SECONDS", "MAX_MEMORY")),
+    *("CRANE_SCRIPT_CONTEXT", "CRANE_PROLOG_RAN", "CRANE_TASK_EXIT_CODE"),
+    *("CRANE_USER_OTHER_JOBS", "CRANE_NODE_OTHER_JOBS"),
+    *("SLURM_JOB_USER", "SLURM_JOB_UID", "SLURM_JOB_GPUS", "SLURM_SCRIPT_CONTEXT"),
+}
+# What only some jobs, steps and tasks are given, so that a submitter's value would not always be replaced.
+_OCCASIONAL = HOOK_VARIABLES | {
+    *("CRANE_ARRAY_JOB_ID", "CRANE_ARRAY_TASK_ID", "CRANE_STEP_ID", "CRANE_PROCID", "CRANE_PROC_ID"),
+    *("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_STEP_ID", "SLURM_STEPID"),
+    *("SLURM_PROCID", "SLURM_LOCALID"),
+}
+# Slurm's names for amounts, in whole units, that newer releases of craned give.
+_SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
+
+
+def job_env(job: Job) -> dict[str, str]:
+    """craned's variables, and the other names that its newer releases have for them."""
+    others = {"CRANE_NODELIST": job.env.get("CRANE_JOB_NODELIST")}
+    if job.slurm_names:
+        others["SLURM_JOB_NODELIST"] = job.env.get("SLURM_NODELIST")
+        for name in _SLURM_AMOUNTS:
+            if amount := re.fullmatch(r"([0-9]{1,15}(\.[0-9]+)?)M?", job.env.get(f"CRANE_{name}", "")):
+                others[f"SLURM_{name}"] = str(math.ceil(float(amount[1])))
+    return changed({}, {**others, **job.env})
+
+
+def submitters_own(job: Job, submitted: Mapping[str, str]) -> dict[str, str]:
+    """Without what describes the job, task or hook from which this one was submitted."""
+    env = {
+        name: value
+        for name, value in submitted.items()
+        if name not in _OCCASIONAL or (name.startswith("SLURM_") and not job.slurm_names)
+    }
+    from_gpu_job = submitted.get("CRANE_GPUS", "0") != "0" and submitted.get("CRANE_JOB_ID") != str(job.id)
+    return outside_job(env) if from_gpu_job else env
 
 
 def step_env(
@@ -21,16 +66,20 @@ def step_env(
     time_limit: float | None,
     tasks: Collection[int],
     total: int,
+    *,
+    by_crun: bool = False,
 ) -> dict[str, str]:
     """What all of a step's tasks share. Ours win, or a step would pass on those of the script that began it."""
     limit = duration(UNLIMITED_SECONDS if time_limit is None else time_limit)
-    env = {**submitted, **job.env, "CRANE_TIMELIMIT": limit}
+    env = {**submitters_own(job, submitted), **job_env(job), "CRANE_TIMELIMIT": limit}
     if tasks:
         env["CRANE_STEP_ID"] = str(step_id)
     if job.slurm_names:
         env["SLURM_CPU_BIND_TYPE"] = "none"
         env["SLURM_STEP_NUM_TASKS"] = str(total)
         env["SLURM_GTIDS"] = ",".join(map(str, sorted(tasks)))
+        if by_crun:  # not in a batch script, where MPI libraries would take these for a sign of srun
+            env |= {"SLURM_STEP_ID": str(step_id), "SLURM_STEPID": str(step_id), "SLURM_NTASKS": str(total)}
     return env
 
 
@@ -44,16 +93,22 @@ def rank_env(step: StepSpec, task_id: int) -> dict[str, str]:
 
 def _told(job: Job, hook: Hook) -> dict[str, str | None]:
     user, traits = job.user, TRAITS[hook]
+    on_node = hook not in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
+    devices = job.devices if on_node else {}
     told: dict[str, str | None] = {
         "CRANE_SCRIPT_CONTEXT": traits.key,
         "CRANE_JOB_USER": user.name or None,
         "CRANE_JOB_UID": str(user.uid),
         "CRANE_JOB_GID": str(user.gid),
         "CRANE_JOB_WORK_DIR": job.work_dir or None,
-        "CRANE_JOB_CGROUP": None if hook in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG) else job.cgroup,
+        "CRANE_JOB_CGROUP": job.cgroup if on_node else None,
+        "CRANE_JOB_DEVICES": device_files(devices) or None,
+        "CRANE_JOB_GPUS": gpu_numbers(devices) or None,
+        "CRANE_JOB_COMMENT": job.comment or None,
     }
     if job.slurm_names:
-        # Never SLURM_UID: on seeing it without `squeue`, a widely used epilog kills all of the user's processes.
+        # Never SLURM_UID; docs/slurm.md says why.
+        told["SLURM_JOB_GPUS"] = told["CRANE_JOB_GPUS"]
         told["SLURM_JOB_USER"] = user.name or None
         told["SLURM_JOB_UID"] = str(user.uid)
         told["SLURM_SCRIPT_CONTEXT"] = traits.slurm_context
@@ -76,7 +131,9 @@ def task_hook_env(
 
 def node_hook_env(job: Job, hook: Hook, account: User) -> dict[str, str]:
     """For node and controller hooks: no PATH, and nothing that the submitter chose."""
-    return changed({"HOME": account.home, "USER": account.name}, _fit_for_exec(job.env) | _told(job, hook))
+    return changed(
+        {"HOME": account.home, "USER": account.name}, _fit_for_exec(job_env(job)) | _told(job, hook)
+    )
 
 
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:

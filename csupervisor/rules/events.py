@@ -25,6 +25,7 @@ class Activity:
         self.effect = ""
         self.output: list[str] = []  # the last lines of both streams
         self.errors: list[str] = []  # the last lines of stderr
+        self.quotation = ""  # the line of either that says what is wrong
 
     def end(self, verdict: object, *, failed: bool) -> None:
         self.seconds = time.monotonic() - self._clock
@@ -49,7 +50,7 @@ class Activity:
 
     def reason(self, job_id: int) -> str:
         """Why a node was drained, or a job failed."""
-        last_words = f": {self.errors[-1][:200]}" if self.errors else ""
+        last_words = f": {self.quotation}" if self.quotation else ""
         return f"{self.hook} {printable(self.script)} failed for job {job_id}: {self._verdict_and_cause()}{last_words}"
 
 

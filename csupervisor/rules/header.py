@@ -40,8 +40,14 @@ def _apply(header: Header, words: list[str], number: int) -> Header:
                 header = header._replace(timeout=parse_seconds(value))
             except ValueError as error:
                 faults.append(f"--timeout '{value}' {error}")
+        elif option in ("--outside-job", "--directives") and value:
+            faults.append(f"{option} takes no value, but has '{value}'")
+        elif option == "--outside-job":
+            header = header._replace(outside_job=True)
+        elif option == "--directives":
+            header = header._replace(directives=True)
         elif option != "--on-failure":
-            faults.append(f"'{option}' is not --timeout or --on-failure")
+            faults.append(f"'{option}' is not --timeout, --on-failure, --outside-job or --directives")
         elif value in tuple(OnFailure):
             header = header._replace(on_failure=OnFailure(value))
         else:

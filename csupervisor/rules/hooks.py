@@ -25,7 +25,8 @@ class Hook(StrEnum):
     CTLD_EPILOG = "CranectldEpilog"
 
 
-ROOT_HOOKS = (Hook.PROLOG, Hook.EPILOG, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
+NODE_HOOKS = (Hook.PROLOG, Hook.EPILOG)
+ROOT_HOOKS = (*NODE_HOOKS, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
 
 
 class OnFailure(StrEnum):
@@ -69,12 +70,16 @@ class Header(NamedTuple):
     timeout: float | None = None
     on_failure: OnFailure | None = None
     faults: tuple[tuple[int, str], ...] = ()
+    outside_job: bool = False
+    directives: bool = False
 
 
 class Policy(NamedTuple):
     timeout: float
     fails: bool
     drains: bool
+    outside_job: bool = False
+    directives: bool = False  # its stdout is read for them
 
     def effect(self, hook: Hook) -> str:
         effects = [f"{TRAITS[hook].fails} failed"] * self.fails + ["node drained"] * self.drains
@@ -96,7 +101,19 @@ def policy(script: Script, header: Header) -> Policy:
         timeout=script.timeout if timeout is None else timeout,
         fails=on_failure is OnFailure.FAIL or (drains and traits.is_prolog),
         drains=drains,
+        outside_job=header.outside_job and script.hook in ROOT_HOOKS,
+        directives=header.directives
+        if script.hook is Hook.PROLOG
+        else traits.is_prolog and traits.fails == "task",
     )
+
+
+def misplaced(script: Script, header: Header) -> list[str]:
+    """Root's rules in a script that is not root's."""
+    asked = {"--outside-job": header.outside_job, "--directives": header.directives}
+    spare = ["--directives"] * policy(script, header).directives  # a task prolog has that anyway
+    rules = [rule for rule, given in asked.items() if given and rule not in spare]
+    return [] if script.hook in ROOT_HOOKS else [f"{rule} is for root's hooks only" for rule in rules]
 
 
 class HookConfig(NamedTuple):

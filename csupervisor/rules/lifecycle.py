@@ -17,6 +17,7 @@ class Phase(Enum):
     CANCELLING = auto()  # a prolog is being stopped
     ORPHANED = auto()  # craned no longer hears us, and the steps run on to their own ends
     COMPLETING = auto()  # the steps and their epilogs end
+    COMPLETED = auto()  # until the Epilog is called for, where that is craned's to do
     EPILOG = auto()
     CLEANING = auto()  # what is left is killed, and CranectldEpilog runs
     ENDED = auto()
@@ -57,7 +58,8 @@ TRANSITIONS = dict(
         _row(P.FAILED, **_over(P.COMPLETING)),
         _row(P.CANCELLING, **_then(P.COMPLETING)),
         _row(P.ORPHANED, RELEASE=P.COMPLETING, CGROUP_LOST=P.COMPLETING, **_then(P.COMPLETING)),
-        _row(P.COMPLETING, **_then(P.EPILOG)),
+        _row(P.COMPLETING, **_then(P.COMPLETED)),
+        _row(P.COMPLETED, **_then(P.EPILOG)),
         _row(P.EPILOG, **_then(P.CLEANING)),
         _row(P.CLEANING, **_then(P.ENDED)),
         _row(P.ENDED),

@@ -8,6 +8,7 @@ from .text import printable
 MAX_LENGTH = 200
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 _WHOLE_QUOTES = re.compile(rb"(?:\\.|\$'(?:\\.|[^'\\])*+'|'[^']*+'|[^'\\])*+", re.DOTALL)
+_DIRECTIVE = re.compile(r"export +\w+ *=|unset +\w+$")  # no message, and it may hold a secret
 _BAR = re.compile(
     r"""\[[#=>*. -]{5,}\] | [█-▏░▒▓━]{2} | \d%\| | ([#=.])\1{7}[> ]*\d[\d.]*% | -:--:-- | \d+%.*\bETA\b
         | ^\W*[\d.]+\ ?%\W*$ | ^\W*$""",
@@ -36,7 +37,7 @@ def _messages(lines: list[bytes]) -> Iterator[str]:
         *overwritten, last = line.rstrip(b"\r").split(b"\r")
         redrawn = any(_shape(earlier) == _shape(last) for earlier in overwritten)
         text = printable(last.strip(), MAX_LENGTH)
-        if not redrawn and not _BAR.search(text):
+        if not redrawn and not _DIRECTIVE.match(text) and not _BAR.search(text):
             yield text
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cgroup import Limits
 
+from .directives import changed
 from .hooks import DEFAULT_MAX_OUTPUT, Script
 from .outcome import Result
 
@@ -56,6 +57,15 @@ class Job(NamedTuple):
     slurm_names: bool = False
     cgroup: str | None = None
     array: tuple[int, int] | None = None  # array job id and index
+    devices: Mapping[str, tuple[str, ...]] = {}  # on this node; see `devices.Devices`
+    comment: str = ""
+
+
+class Provision(NamedTuple):
+    """What a job's Prolog gives each of its tasks, by `--directives`."""
+
+    changes: Mapping[str, str | None] = {}
+    printed: str = ""
 
 
 class Warn(NamedTuple):
@@ -87,6 +97,10 @@ class StepSpec(NamedTuple):
     node_index: int = 0
     suspendable: bool = False  # while it is frozen, the end of its time waits
     refusal: Result | None = None  # run nothing, and tell the user why
+    printed: str = ""  # ahead of each task's output
+
+    def provided(self, provision: Provision) -> "StepSpec":
+        return self._replace(env=changed(self.env, provision.changes), printed=provision.printed)
 
 
 def with_memory_floor(limits: Limits) -> Limits:

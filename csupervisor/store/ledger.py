@@ -20,7 +20,7 @@ from cgroup.bpf import Device
 
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..rules.hooks import Script
+from ..rules.hooks import DEFAULT_MAX_OUTPUT, Script
 from ..rules.spec import Job, User
 from . import records
 from .directory import FORMAT
@@ -77,6 +77,9 @@ class HookList(NamedTuple):
     serial: bool = False
     step_id: int | None = None
     holds_node: bool = False  # the next job's Prolog waits for it
+    config_path: str = ""  # beside which a companion's directory is
+    job_uid: int | None = None  # for node hooks, which are told of the user's other jobs
+    max_output: int = DEFAULT_MAX_OUTPUT
 
 
 class OwedTask(NamedTuple):

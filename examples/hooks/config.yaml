@@ -1,7 +1,7 @@
-# Paths are relative to this file. Each list runs in reverse order of name: the highest number first.
 JobLifecycleHook:
-  Prolog: 90-health.sh, 50-scratch.sh
-  TaskProlog: 50-scratch.sh
-  Epilog: 50-scratch.sh, 10-usage.sh
-  # Without this, craned runs the Prolog and Epilog itself and does not tell them the job's owner.
-  PrologFlags: RunInJob
+  # These run prolog.d/* and epilog.d/* from this file's directory, the highest number first.
+  Prolog: /opt/csupervisor/bin/csupervisor-prolog
+  Epilog: /opt/csupervisor/bin/csupervisor-epilog
+  # craned has one timeout for each of the two, so it should cover all the scripts' own.
+  PrologTimeout: 120
+  EpilogTimeout: 320

@@ -20,12 +20,16 @@ from ...store.ledger import Head, HookList
 from ..containers import pod_of
 from ..parts import Node, Parts
 from ..recover import remove_leftovers
+from .companions import Companions
 
 STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
 
 
 class ExternDoor(Door):
-    def __init__(self, node: Node, parts: Parts, front: int, refusal: Result | None) -> None:
+    def __init__(
+        self, node: Node, parts: Parts, front: int, refusal: Result | None, companions: Companions
+    ) -> None:
+        self._companions = companions
         self._node, self._parts, self._context, self._refusal = node, parts, parts.context, refusal
         self.system = parts.step and parts.step.child("system")  # RunInJob's hooks, beside the front
         self.logins = parts.step and parts.step.child("user")
@@ -96,6 +100,9 @@ class ExternDoor(Door):
         await self._recover(self._context.job_id)
         if self.pod:
             await self.pod.remove()
+
+    async def wait_for_epilog_call(self) -> None:
+        await self._companions.wait_for_epilog_call(self._parts.job)
 
     async def clean_up(self) -> None:
         if self.system:

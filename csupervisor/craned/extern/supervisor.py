@@ -23,6 +23,7 @@ from .. import admission, files, sockets
 from ..parts import Node, Parts, assemble
 from ..supervisor import ErrCode, Reply, Start, Supervisor
 from ..wire.reporter import Reporter
+from .companions import Companions
 from .door import ExternDoor
 
 PRIMARY = 1
@@ -36,6 +37,9 @@ class ExternSupervisor(Supervisor):
         self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._owned: tuple[Job, ExternDoor] | None = None
         self._failure: Result | None = None  # of the Prolog
+        self._companions = Companions(node, self.frame.spec.job.id, self.frame.hooks)
+        if self._companions:
+            self.frame = self.frame._replace(hooks=self._companions.hooks)
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -81,17 +85,20 @@ class ExternSupervisor(Supervisor):
                 user=parts.account,
                 umask=umask,
                 holds_node=True,
+                config_path=self._companions.config_path,
+                job_uid=spec.job.user.uid,
+                max_output=parts.frame.hooks.max_output,
             )
             for hook in (Hook.PROLOG, Hook.EPILOG)
         }
         refusal = self.deaf or spec.refusal or (parts.no_cgroup if hooks[Hook.PROLOG].scripts else None)
-        door = ExternDoor(self.node, parts, self.front.pid, refusal)
+        door = ExternDoor(self.node, parts, self.front.pid, refusal, self._companions)
         job = Job(
             parts.context,
             door,
             parts.recorder,
             hooks,
-            dict.fromkeys(hooks, door.system) if door.system else {},
+            dict.fromkeys(hooks, door.system) if door.system and not self._companions else {},
         )
         if self.status is Status.Completing:
             job.start_outside()
@@ -105,6 +112,7 @@ class ExternSupervisor(Supervisor):
             files.own_directory(sockets.RUN_DIRECTORY, 0o700)
             files.clear(path)
             listener = files.listen(path)
+            self._companions.claim(stack)
         except OSError as error:
             self.log.notice(f"cannot listen to the job's steps: {error}")
             return None
@@ -114,8 +122,18 @@ class ExternSupervisor(Supervisor):
     async def _answer(self, message: admission.Message) -> admission.Answer:
         assert self._owned
         job, door = self._owned
+        if message.hook:
+            await self._companions.answer(job, message.hook)
+            return admission.Answer()
         if not message.result:
-            return admission.Answer(await job.admit())
+            if refusal := await job.admit():
+                if self._companions:  # the job ends with this step, and the drain must come first
+                    await self.node.ctld.settled()
+                return admission.Answer(refusal)
+            told = self.frame.spec.job
+            return admission.Answer(None, job.provision, told.devices, told.comment)
+        if message.peak:
+            job.step_peaks.append(message.peak)
         if message.step_id == PRIMARY:
             job.main_result = message.result
         door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
@@ -123,7 +141,10 @@ class ExternSupervisor(Supervisor):
 
     async def _announce(self, job: Job, stack: ExitStack) -> None:
         """Tell the cluster whether the job may start here."""
-        await job.admit()
+        if Hook.PROLOG in self._companions.hooks.paths:  # that waits for the first step
+            await job.until(lambda: job.phase is not Phase.ALLOCATING)
+        else:
+            await job.admit()
         if job.phase is Phase.FAILED and job.failure:
             self._failure = job.failure
             if self.deaf:  # so nobody can shut us down
@@ -137,17 +158,18 @@ class ExternSupervisor(Supervisor):
                 self.log.write("error", f"the job stays Configuring: its steps cannot be kept out: {error}")
                 return
             self.log.write("error", "reporting Running as a last resort; each step of the job will fail here")
-        if job.phase in (Phase.RUNNING, Phase.FAILED) and self.status is Status.Configuring:
+        if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and self.status is Status.Configuring:
             self.status = Status.Running
             self.reporter.send(Status.Running)
 
     async def _clear_the_cgroup(self, life: asyncio.Task[None]) -> None:
         """Of all that craned would kill: the job's end has a moment to finish inside, and then goes on outside."""
-        await first(life, self.lost, timeout=PROLOG_GRACE_SECONDS)
+        over = (life, self.lost, self._companions.awaiting_craned)
+        await first(*over, timeout=PROLOG_GRACE_SECONDS)
         if self._owned:
             self._owned[0].hasten()
-        await first(life, self.lost, timeout=EPILOG_INSIDE_SECONDS)
-        if self._owned and not (life.done() or self.lost.done()):
+        await first(*over, timeout=EPILOG_INSIDE_SECONDS)
+        if self._owned and not any(future.done() for future in over):
             job, door = self._owned
             self.log.write("info", "the job's end is still under way; it goes on outside the job")
             await job.carry_out()
@@ -167,7 +189,9 @@ class ExternSupervisor(Supervisor):
             return {"code": ErrCode.INVALID_PARAM}
         try:
             job, door = self._owned or (None, None)
-            if not (job and door and door.logins and job.phase in (Phase.PROLOG, Phase.RUNNING)):
+            if not (
+                job and door and door.logins and job.phase in (Phase.ALLOCATED, Phase.PROLOG, Phase.RUNNING)
+            ):
                 raise CgroupError("the job is not running on this node")
             door.logins.create(self.frame.spec.limits, leaf=True, shared=True)
             door.logins.adopt(request.pid)

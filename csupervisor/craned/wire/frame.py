@@ -1,5 +1,6 @@
 """The init frame, turned into what the engine runs."""
 
+import json
 import math
 import os
 import signal
@@ -201,6 +202,23 @@ def _limits(res: Any) -> Limits:
     return Limits(cpus, tuple(res.cpu_ids), res.memory_bytes, res.memory_sw_bytes)
 
 
+def _devices(res: Any) -> dict[str, tuple[str, ...]]:
+    found = {
+        fsdecode(gres.name): tuple(fsdecode(path) for one in gres.types.types for path in one.slots.paths)
+        for gres in res.gres.names
+    }
+    return {name: paths for name, paths in found.items() if paths}
+
+
+def _comment(extra_attr: bytes) -> str:
+    """Users can write all of this JSON, so it may hold anything."""
+    try:
+        comment = json.loads(extra_attr.decode(errors="replace"))["comment"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return comment.encode(errors="replace").decode() if isinstance(comment, str) else ""
+
+
 def _user(step: Any) -> User:
     return User("", step.uid, next(iter(step.gid), NOBODY), tuple(step.gid))
 
@@ -268,6 +286,8 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
         init.enable_slurm_compatible_env,
         None,
         array,
+        _devices(step.res),
+        _comment(step.extra_attr),
     )
     tasks = {
         task_id: _limits(step.task_res_map[task_id]) for task_id in sorted(step.task_res_map)[:MAX_TASKS]
@@ -288,7 +308,15 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
         name=fsdecode(step.name),
         argv=_argv(step, what, script_path),
         cwd=cwd or "/",
-        env=step_env(job, init.step_id, submitted, time_limit, tasks, len(step.task_node_list)),
+        env=step_env(
+            job,
+            init.step_id,
+            submitted,
+            time_limit,
+            tasks,
+            len(step.task_node_list),
+            by_crun=what is Kind.CRUN,
+        ),
         tasks=tasks,
         limits=limits,
         prologs=() if what is Kind.CALLOC else hooks.task_prologs(fsdecode(step.task_prolog)),

@@ -1,0 +1,62 @@
+"""Counting the node's other jobs that have not begun to end.
+
+A job says in its ledger's file names whose it is and whether it is ending, so a count reads no file.
+"""
+
+import fcntl
+import os
+import re
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ..procs.offload import lock
+from ..rules.errors import Problem
+from ..rules.events import Observer
+from ..store.ledger import others
+from ..store.state import State
+from .context import Context
+
+ENDING = "ending"
+MARKS = f"{ENDING}|user-[0-9]+"
+
+
+class Mark(NamedTuple):
+    uid: int
+
+
+def arrive(context: Context, uid: int) -> None:
+    context.ledger.try_put(f"user-{uid}", Mark(uid))
+
+
+async def count(context: Context, uid: int, *, ending: bool) -> dict[str, str]:
+    """The variables for a node hook. Of jobs that are `ending` together, only the last counts none."""
+    if not (state := context.ledger.state):
+        return {}
+    try:
+        with ExitStack() as stack:
+            if ending:
+                stack.callback(os.close, fd := state.open_lock("ending.lock"))
+                await lock(context.reaper, fd, fcntl.LOCK_EX)
+                context.ledger.try_put(ENDING, Mark(uid))
+            uids = [owner for job_id, owner in _present(state).items() if job_id != context.job_id]
+    except (Problem, OSError) as problem:
+        context.observer.notice(f"cannot count the node's other jobs: {problem}")
+        return {}
+    return {"CRANE_USER_OTHER_JOBS": str(uids.count(uid)), "CRANE_NODE_OTHER_JOBS": str(len(uids))}
+
+
+def _present(state: State) -> dict[int, int]:
+    """Each job's uid. A dead supervisor's job is here until its recovery, whose Epilog counts in its turn."""
+    names = (re.fullmatch(r"([0-9]+)-(\w+)\.(.+)\.json", name) for name in state.child("owed").names())
+    files = [(int(match[1]), match[2], match[3]) for match in names if match]
+    ending = {(job_id, owner) for job_id, owner, key in files if key == ENDING}
+    present = {
+        job_id: int(key.removeprefix("user-"))
+        for job_id, owner, key in files
+        if re.fullmatch("user-[0-9]+", key) and (job_id, owner) not in ending
+    }
+    unmarked = {job_id for job_id, _, _ in files} - present.keys() - {job_id for job_id, _ in ending}
+    for ledger in others(state, Observer()) if unmarked else ():  # with no node hook, or another release's
+        if ledger.job_id in unmarked and (head := ledger.head()):
+            present[ledger.job_id] = head.job.user.uid
+    return present

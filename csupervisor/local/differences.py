@@ -1,0 +1,31 @@
+"""Where a rehearsal treats a script better than the configured cluster would, or as another user."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ..config.hooks import HOOK_KEYS, Config
+from ..engine.hooks import read_head
+from ..rules.environment import HOOK_VARIABLES
+from ..rules.header import KEYWORD, rule_lines
+from ..rules.hooks import NODE_HOOKS
+
+ADVICE = "; see csupervisor-prolog in the docs, or set PrologFlags: RunInJob"
+
+
+def differences(config: Config, *, verbose: bool) -> Iterator[str]:
+    """Unless `verbose`, a script is named only if its text shows that it relies on the difference."""
+    for hook in HOOK_KEYS:
+        for script, runner in config.scripts(hook):
+            if runner == "csupervisor":
+                continue
+            head = read_head(script.path)
+            named = dict.fromkeys(map(bytes.decode, re.findall(rb"\b(?:CRANE|SLURM)_[A-Z_]+", head)))
+            # cranectld gives its hooks none of the job's variables, and crun's get none here either.
+            lost = {"craned": [name for name in named if name in HOOK_VARIABLES], "cranectld": list(named)}
+            uses = [KEYWORD] * bool(rule_lines(head)) + lost.get(runner, [])
+            if uses or (verbose and runner in lost):
+                what, advice = ", ".join(uses) or "csupervisor's variables", ADVICE * (runner == "craned")
+                yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{advice}"
+    if os.geteuid() and any(map(config.scripts, NODE_HOOKS)):
+        yield f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"

@@ -1,0 +1,142 @@
+"""`csupervisor-prolog` and `csupervisor-epilog`, as craned runs them without RunInJob."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from .standins import CSUPERVISOR, HOME, PROBE, cgroups, until
+from .standins.chains import Chain
+from .standins.node import CONFIG
+
+PROLOG, EPILOG = f"{CSUPERVISOR}-prolog", f"{CSUPERVISOR}-epilog"
+
+
+def configure(node, prolog="", epilog="", **settings):
+    settings = {"Prolog": PROLOG, "Epilog": EPILOG} | settings
+    with CONFIG.open("a") as config:
+        config.write(
+            "JobLifecycleHook:\n" + "".join(f"  {key}: {value}\n" for key, value in settings.items())
+        )
+    for name, body in (("Prolog", prolog), ("Epilog", epilog)):
+        rules, _, body = body.rpartition("\n")
+        node.script(f"{name.lower()}.d/50", f"{rules}\n{PROBE} {name}\n{body}\nexit")
+
+
+def finish(node, job):
+    assert Chain.epilog(job, EPILOG).succeeded()
+    job.end()
+    assert node.leftovers() == []
+
+
+def test_the_scripts_run_when_craned_calls_with_every_variable_rule_and_record(node):
+    configure(node, prolog="#CHOOK --directives\necho export TMPDIR=/scratch; echo print hello")
+    job = node.job().start()
+    assert node.seen.names == []
+    assert Chain(job, PROLOG).succeeded() and node.seen.names == ["Prolog"]
+    assert Chain(job, PROLOG).succeeded()  # a restarted craned calls again
+    assert job.run(job.batch("echo $TMPDIR; exit 3")) == ("Failed", 3)
+    assert Path(HOME, "Crane-42.out").read_text() == "hello\n/scratch\n"
+    node.script("epilog.d/60-new", f"{PROBE} added\nexit")
+    job.extern.shut_down()
+    assert (job.extern.finish(), node.seen.names) == (("Completed", 0), ["Prolog"])
+    finish(node, job)
+    assert (node.seen.names, node.cranectld.calls) == (["Prolog", "added", "Epilog"], [])
+    for name in ("Prolog", "Epilog"):
+        hook, told = node.seen[name], {"CRANE_JOB_USER": "alice", "CRANE_NODE_OTHER_JOBS": "0"}
+        assert hook.env.items() >= (told | {"CRANE_SCRIPT_CONTEXT": name}).items()
+        assert (hook.numbers("Uid"), hook.cgroup()) == ({0}, "/csupervisor/hooks")
+    epilog = node.seen["Epilog"].env
+    assert (epilog["CRANE_PROLOG_RAN"], epilog["CRANE_JOB_EXIT_CODE"]) == ("1", "3")
+    assert "/etc/crane/epilog.d/60-new" in node.command("show", 42).stdout
+
+
+@pytest.mark.parametrize("rule", ["drain", "fail"])
+def test_a_failed_prolog_fails_the_step_and_only_we_drain(node, rule):
+    configure(node, prolog=f"#CHOOK --on-failure {rule}\necho GPU 3 is lost; exit 1")
+    job = node.job().start()
+    assert Chain(job, PROLOG).succeeded()
+    reason = "Prolog /etc/crane/prolog.d/50 failed for job 42: exited 1: GPU 3 is lost"
+    assert node.cranectld.drains == [reason] * (rule == "drain")
+    assert job.run(job.batch("echo ran")) == ("Failed", 329)
+    assert Path(HOME, "Crane-42.out").read_text() == f"csupervisor: step 42.1: {reason}\n"
+    finish(node, job)
+    assert node.seen.names == ["Prolog", "Epilog"]
+
+
+def test_craned_is_kept_waiting_until_the_epilog_has_ended_and_its_drain_is_taken(node):
+    configure(node, epilog=f"{(gate := node.gate())}; echo no reset >&2; exit 1")
+    job = node.job().start()
+    chain = Chain.epilog(job, EPILOG)
+    gate.reached()
+    assert chain.running and node.seen["Epilog"].env["CRANE_PROLOG_RAN"] == "0"
+    gate.open()
+    assert chain.succeeded()
+    assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: exited 1: no reset"]
+
+
+@pytest.mark.parametrize("warning", ["the config's timeout", "TERM"])
+def test_a_prolog_that_outlasts_craneds_timeout_drains_nothing_and_still_holds_the_step(node, warning):
+    gate = node.gate()
+    configure(node, prolog=f"#CHOOK --timeout 900\n{gate}", PrologTimeout=900 if warning == "TERM" else 1)
+    job = node.job().start()
+    chain = Chain(job, PROLOG)
+    gate.reached()
+    if warning == "TERM":
+        os.killpg(chain.process.pid, signal.SIGTERM)
+    assert chain.succeeded()
+    step = job.launch(job.batch(f"{PROBE} task\nexit"))
+    assert node.seen.names == ["Prolog"]
+    gate.open()
+    assert (step.finish(), node.cranectld.calls) == (("Completed", 0), [])
+    finish(node, job)
+
+
+@pytest.mark.parametrize("ending", ["end", "drop"])
+def test_both_hooks_run_even_if_craned_calls_neither(node, ending):
+    configure(node)
+    job = node.job().start()
+    assert job.run(job.batch(f"{PROBE} task\nexit")) == ("Completed", 0)
+    getattr(job, ending)()
+    node.seen["Epilog"]
+    assert (node.leftovers(), node.seen.names) == ([], ["Prolog", "task", "Epilog"])
+
+
+@pytest.mark.parametrize("victim", ["kill", "kill_worker"])
+def test_the_epilog_of_a_killed_supervisor_runs_once_with_its_facts(node, victim):
+    configure(node)
+    job = node.job().start()
+    getattr(job.extern, victim)()
+    until(lambda: job.extern.exited_at, "the front's death")
+    assert Chain(job, PROLOG).succeeded() and Chain.epilog(job, EPILOG).succeeded()
+    assert node.seen["Epilog"].env["CRANE_JOB_USER"] == "alice"
+    job.end()
+    assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Epilog"], [])
+
+
+def test_a_job_that_began_before_the_config_named_them_has_its_scripts_run_all_the_same(node, job):
+    configure(node, epilog="exit 1")
+    assert Chain(job, PROLOG).succeeded()
+    assert not Chain.epilog(job, EPILOG).succeeded()
+    assert node.seen.names == ["Prolog", "Epilog"]
+    assert node.seen["Epilog"].env == dict(job.extern.frame.env) | {
+        "HOME": "/root",
+        "USER": "root",
+        "CRANE_SCRIPT_CONTEXT": "Epilog",
+    }
+
+
+def test_under_runinjob_the_names_stand_for_the_directories_too(node):
+    configure(node, PrologFlags="RunInJob")
+    job = node.job(prologs=[PROLOG], epilogs=[EPILOG]).start()
+    assert node.seen["Prolog"].cgroup() == f"/crane/{job.cgroup}/step_0/system"
+    job.end()
+    node.seen["Epilog"]
+    assert not cgroups.subtree(job.cgroup)
+
+
+def test_by_hand_a_companion_says_what_it_is_for():
+    done = subprocess.run([PROLOG, "--help"], capture_output=True, text=True)
+    assert done.returncode == 2 and "csupervisor run" in done.stderr
