@@ -53,10 +53,8 @@ def test_other_steps_stay_with_us(node, fallback):
     assert list(node.scratch.glob("upstream.*")) == []
 
 
-@pytest.mark.parametrize("path", [None, "/etc/crane/missing"], ids=["unset", "missing"])
-def test_without_upstream_a_pmix_step_fails_and_crun_says_why(node, path):
-    if path:
-        node.craned.env["CSUPERVISOR_FALLBACK"] = path
+def test_with_a_fallback_that_is_missing_a_pmix_step_fails_and_crun_says_why(node):
+    node.craned.env["CSUPERVISOR_FALLBACK"] = "/etc/crane/missing"
     job = node.job().start()
     frame = FOREIGN["pmix"](job)
     assert job.run(frame) == ("Failed", 331)

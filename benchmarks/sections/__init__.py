@@ -1,6 +1,6 @@
 """The sections, in the order of the table. To add one, write a module with a `Section` and list it here."""
 
-from . import idle, jobs, local, steps, tight, width
+from . import idle, jobs, local, mpi, steps, tight, width
 
 SECTIONS = [
     steps.STEP,
@@ -15,4 +15,6 @@ SECTIONS = [
     local.RUN,
     local.WIDE,
     local.SCALING,
+    mpi.LAUNCH,
+    mpi.FENCE,
 ]

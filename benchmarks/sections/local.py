@@ -22,7 +22,7 @@ PLACE = ["--cgroup-root", "/"] if V2 else []
 
 
 @cache
-def _has_run(program: str) -> bool:
+def has_run(program: str) -> bool:
     """CraneSched's own supervisor has no such command."""
     answer = subprocess.run(
         [program, "run", "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE
@@ -48,15 +48,15 @@ def _with_epilogs(bench, program, tasks: int) -> float:
 
 
 def _run(bench, program):
-    return {"run": _timed_run(bench, program)} if _has_run(program) else {}
+    return {"run": _timed_run(bench, program)} if has_run(program) else {}
 
 
 def _wide(bench, program):
-    return {"wide": _with_epilogs(bench, program, bench.tasks)} if _has_run(program) else {}
+    return {"wide": _with_epilogs(bench, program, bench.tasks)} if has_run(program) else {}
 
 
 def _scale(bench, program):
-    if not _has_run(program):
+    if not has_run(program):
         return {}
     few, many = (_with_epilogs(bench, program, tasks) for tasks in (bench.tasks, SCALE * bench.tasks))
     return {"many": many, "scale": many / few}

@@ -135,6 +135,7 @@ def _job(parser: Parser) -> None:
     add("--epilog", default="", metavar="SCRIPT", help="run in place of CrunEpilog")
     add("--task-prolog", default="", metavar="SCRIPT", help="run after TaskProlog")
     add("--task-epilog", default="", metavar="SCRIPT", help="run before TaskEpilog")
+    add("--mpi", choices=["pmix"], default="", help="start the tasks as the ranks of an MPI program")
     add("--user", default="", metavar="NAME", help="the job's user (root only)")
     add("--job-id", type=whole_number(2**32 - 1), metavar="ID", help="default: from 4000000001 up")
     _state(parser)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..engine.step import Step, owed_by
 from ..engine.streams import Stdio, Streams, input_file, output_file
+from ..mpi.kind import Mpi
 from ..procs.ending import EndRequest
 from ..procs.launch import write_all
 from ..procs.scopes import Scope
@@ -29,6 +30,7 @@ from .crun.link import Link
 from .parts import Node, Parts, assemble
 from .supervisor import ErrCode, Reply, Start, Supervisor
 from .wire.frame import Io, Kind
+from .wire.relay import CranedRelay
 from .wire.reporter import Reporter
 from .wire.settings import CFORED_LOST
 
@@ -52,6 +54,7 @@ class StepSupervisor(Supervisor):
         self._clock = (self.frame.spec.time_limit, self.frame.spec.deadline)
         self._running: Step | None = None
         self._link: Link | None = None
+        self._relay: CranedRelay | None = None
         self._first_source: int | None = None
         self.lost.add_done_callback(lambda _: self._request.end(LOST))
 
@@ -107,7 +110,8 @@ class StepSupervisor(Supervisor):
             if self.frame.kind is Kind.CONTAINER:
                 streams, kind = await containers.attach(stack, self.node, parts, step)
             else:
-                streams, kind = await self._streams(stack, parts, step), None
+                kind = self._mpi(step)
+                streams = await self._streams(stack, parts, step)
             if step.spec.epilogs and parts.step:
                 parts.context.ledger.try_put(
                     step_key(step.spec.id), owed_by(parts.context, step.spec, parts.step)
@@ -121,6 +125,17 @@ class StepSupervisor(Supervisor):
             # Its tasks succeeded, but their output was never delivered.
             result = ending.result()._replace(status=ending.result().status or Status.Failed).judge(result)
         return result
+
+    def _mpi(self, step: Step) -> Mpi | None:
+        frame = self.frame
+        if not frame.layout:
+            return None
+        if os.environ.get("CSUPERVISOR_FALLBACK"):  # MPI is then its business on every node, or no one's
+            reason = "--mpi pmix is left to CSUPERVISOR_FALLBACK, which could not be run"
+            _refuse(step, failure(Code.MPI, reason) if frame.mpi else None)
+            return None
+        self._relay = CranedRelay(self.node.reaper, frame, frame.layout)
+        return Mpi(frame.mpi, frame.layout, self._relay)
 
     def _write_script(self) -> Result | None:
         spec, path = self.frame.spec, self.frame.script_path
@@ -169,6 +184,11 @@ class StepSupervisor(Supervisor):
         self.log.write("info", f"asked to terminate, source {request.source}")
         self._end(request.source)
         return {"ok": True}
+
+    def receive_ports(self, request: Any) -> Reply:
+        if self._relay:
+            self._relay.deliver(request)
+        return {"ok": bool(self._relay)}
 
     def shut_down(self, _: Any) -> Reply:
         """Not meant for us; but craned will kill us soon, so take the tasks with us."""

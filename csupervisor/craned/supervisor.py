@@ -135,7 +135,7 @@ class Supervisor(ABC):
             "MigrateSshProcToCgroup": ("Migrate", "Code", self.adopt),
             "CheckStatus": ("Empty", "StatusReply", self._check_status),
             "QueryEnvMap": ("Empty", "EnvReply", self._query_env),
-            "ReceivePmixPort": ("Empty", "Ok", lambda _: {"ok": False}),
+            "ReceivePmixPort": ("PmixPorts", "Ok", self.receive_ports),
         }
         return {f"{rpc.SUPERVISOR}/{name}": method for name, method in methods.items()}
 
@@ -150,6 +150,9 @@ class Supervisor(ABC):
 
     def adopt(self, _: Any) -> Reply:
         return {"code": ErrCode.INVALID_PARAM}
+
+    def receive_ports(self, _: Any) -> Reply:
+        return {"ok": False}
 
     @abstractmethod
     def shut_down(self, _: Any) -> Reply: ...

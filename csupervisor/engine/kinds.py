@@ -9,7 +9,7 @@ from typing import Protocol
 from ..procs.ending import EndRequest, end, send
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
-from ..rules.outcome import Ending, Outcome
+from ..rules.outcome import Ending, Outcome, Result
 from ..rules.spec import StepSpec
 from .context import Context
 
@@ -39,6 +39,9 @@ class Kind:
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
         """The descriptors in `launch` are closed when this returns."""
         return Process(context, launch, scope)
+
+    async def task_ended(self, task_id: int, own: Result) -> None:
+        """When its process has ended, and again when the task is over. An ending made here still judges it."""
 
 
 class Process:

@@ -37,6 +37,7 @@ from ..store.ledger import (
     Ledger,
     OwedTask,
     Running,
+    Scratch,
     leftover,
     others,
     task_key,
@@ -44,6 +45,7 @@ from ..store.ledger import (
 from ..store.records import Recorder
 from ..store.state import State
 from . import job as lifecycle
+from . import scratch
 from .context import Context
 from .hooks import Runner, Setting
 from .locks import end_running_hooks
@@ -198,6 +200,9 @@ class _DeadJob(lifecycle.Door):
             if hooks := ledger.get(crun[1], HookList):
                 await runner.run(hooks.scripts, Setting.of(hooks, None))
                 ledger.drop(crun[1])
+        for key in ledger.keys_like("scratch-[0-9]+"):
+            if directory := ledger.get(key[1], Scratch):
+                await scratch.remove(context, key[1], directory)
 
     async def _run_task_epilogs(self, runner: Runner, hooks: HookList, step_id: int, task_id: int) -> None:
         context, ledger, key = self._context, self._ledger, task_key(step_id, task_id)

@@ -147,6 +147,7 @@ class Step:
         except Exception as error:  # one task's misfortune must not cost the others their results
             result = failure(Code.SPAWN, f"task {task_id}: internal error: {error!r}")
             self._context.observer.notice(result.reason)
+        await shared.kind.task_ended(task_id, result)
         self._running.remove(task)
         self._results.append(result)
         shared.streams.finished(task_id, result)

@@ -19,7 +19,7 @@ from ..rules.directives import changed, pack, parse_directives, unpack
 from ..rules.environment import rank_env, task_hook_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
-from ..rules.outcome import NotStarted, Outcome, Result, Signalled, Stage, Status, natural
+from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
 from ..store.ledger import OwedTask, task_key
 from .context import Context
@@ -116,9 +116,7 @@ class Task:
             return None
         ending = step.request.ending.result()
         return (
-            await self.refuse(ending.judge(None), f"{self._title}: {ending}")
-            if spec.argv
-            else ending.judge(None)
+            await self.refuse(ending.judge(None), self._line_for(ending)) if spec.argv else ending.judge(None)
         )
 
     async def _prolog_failed(self, failed: Failure) -> Result:
@@ -134,8 +132,9 @@ class Task:
         activity = Activity(None, shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
         observer.began(activity)
         outcome, out_of_memory = await self._start_and_wait()
-        ending = step.request.ending.result() if step.request.ending.done() else None
         result = natural(outcome, out_of_memory=out_of_memory)
+        await step.kind.task_ended(self.id, result)
+        ending = step.request.ending.result() if step.request.ending.done() else None
         self._exit_status = result.exit_status
         activity.outcome = outcome
         activity.end(result.reason or "ok", failed=result.status is not Status.Completed)
@@ -145,7 +144,7 @@ class Task:
         if isinstance(outcome, NotStarted):
             await self._remark(f"task {self.id}: {outcome}", outcome)
         elif ending:
-            await self._remark(f"{self._title}: {ending}")
+            await self._remark(self._line_for(ending))
         elif out_of_memory:
             await self._remark(
                 f"task {self.id}: out of memory: the kernel killed a process of it{self._memory()}"
@@ -187,6 +186,12 @@ class Task:
     @property
     def _title(self) -> str:
         return f"step {self._spec.job.id}.{self._spec.id}"
+
+    def _line_for(self, ending: Ending) -> str:
+        line, stderr = f"{self._title}: {ending}", self._step.streams.stderr(self.id)
+        if ending.told_elsewhere and not isinstance(stderr, File):
+            self._step.told.add((stderr, line))
+        return line
 
     def _memory(self) -> str:
         limit = min(filter(None, (self._spec.tasks[self.id].memory, self._spec.limits.memory)), default=0)

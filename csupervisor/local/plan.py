@@ -9,7 +9,10 @@ from typing import NamedTuple
 from cgroup import Limits
 
 from ..config.hooks import Config
+from ..engine.kinds import Kind
 from ..engine.streams import Stdio, Streams, output_file
+from ..mpi.layout import Layout
+from ..mpi.settings import is_asked_for
 from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
@@ -131,6 +134,7 @@ def within(step: Request, allocation: Request) -> Request:
         "epilog",
         "task_prolog",
         "task_epilog",
+        "mpi",
     ]
     step = step._replace(**{key: getattr(step, key) or getattr(allocation, key) for key in inherited})
     asked, held = limits(step), limits(allocation)
@@ -165,6 +169,14 @@ def step(job: Job, step_id: int, request: Request, config: Config, caller: Calle
         time_limit=request.time,
         host=os.uname().nodename,
     )
+
+
+def kind(spec: StepSpec, request: Request) -> Kind:
+    if is_asked_for(request.mpi, spec.env):
+        from ..mpi.kind import Mpi  # with no template to pay for it, it would slow every other `run`
+
+        return Mpi(request.mpi, Layout([spec.host], [0] * len(spec.tasks)))
+    return Kind()
 
 
 def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     epilog: str
     task_prolog: str
     task_epilog: str
+    mpi: str
     verbose: bool
     # These belong to the job; a step can only repeat them.
     config: str

@@ -6,6 +6,7 @@ from cgroup import CgroupError
 
 from ..engine.context import Context
 from ..engine.hooks import Runner, Setting
+from ..engine.kinds import Kind
 from ..engine.step import Step, owed_by
 from ..engine.streams import Streams
 from ..procs.ending import EndRequest
@@ -77,7 +78,7 @@ async def play_step(
         return cancellation.judge(None)
     try:
         refusal = _owe(context, crun_key(spec.id), owed) if epilogs else None
-        result = refusal or await _run(local, context, spec, streams, cancellation)
+        result = refusal or await _run(local, context, spec, streams, plan.kind(spec, request), cancellation)
     finally:
         failed = await runner.run(epilogs, Setting.of(owed, None))
         context.ledger.drop(crun_key(spec.id))
@@ -99,7 +100,12 @@ def _owe(context: Context, key: str, hooks: HookList) -> Result | None:
 
 
 async def _run(
-    local: LocalJob, context: Context, spec: StepSpec, streams: Streams, cancellation: Cancellation
+    local: LocalJob,
+    context: Context,
+    spec: StepSpec,
+    streams: Streams,
+    kind: Kind,
+    cancellation: Cancellation,
 ) -> Result:
     refusal, scope = await local.job.admit(cancellation.ending), _scope(local, spec)
     if cancellation.ending.done() and not local.job.failure:
@@ -114,7 +120,7 @@ async def _run(
     except CgroupError as error:
         spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
     step = Step(context, spec, scope, cancellation)
-    result = cancellation.judge(await step.run(streams))
+    result = cancellation.judge(await step.run(streams, kind))
     if step.peak:
         local.job.step_peaks.append(step.peak)
     context.left_behind(await scope.destroy())

@@ -166,6 +166,7 @@ class Ending(NamedTuple):
     reason: str
     figure: str = ""  # for the job's user, after the reason
     result: Result | None = None  # of every task, whatever it ends with
+    told_elsewhere: bool = False  # another node says it on the stderr that all nodes share
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.figure})" if self.figure else self.reason

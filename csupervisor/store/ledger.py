@@ -89,6 +89,13 @@ class OwedTask(NamedTuple):
     changes: dict[str, str | None]
 
 
+class Scratch(NamedTuple):
+    """A directory of a user's, to be removed with all that is in it."""
+
+    path: str
+    user: User
+
+
 def step_key(step_id: int) -> str:
     return f"step-{step_id}"
 

@@ -31,6 +31,7 @@ class Craned(Server):
         self.refused = []
         self.leaked = []  # Its own cgroups that it could not remove, and would at its next start.
         self.finds_workers = True  # That costs each supervisor one more connection than craned's.
+        self.methods = {"StepStatusChange": unary(self._status_change, pb.StatusChange)}
         self._by_id = {}
         self._unanswered = []
         self._registers_at = math.inf
@@ -42,7 +43,7 @@ class Craned(Server):
         self._listen(
             f"unix://{SOCKET}",
             "Craned",
-            {"StepStatusChange": unary(self._status_change, pb.StatusChange)},
+            self.methods,
             compression=grpc.Compression.Gzip if gzip else None,
         )
 

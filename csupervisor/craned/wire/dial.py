@@ -27,12 +27,11 @@ async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: s
     suffix = tls.domain_suffix if tls else ""
     names = names_of(host, suffix)
     places = [address] if address else names
-    # asyncio would resolve on a thread, and we fork.
-    found = await call(reaper, lambda: _resolve(places), Launch(), RESOLVE_SECONDS)
+    found = await resolve(reaper, places)
     context = _context(tls, [*names, *places]) if tls else None
     config = Configuration(ssl_target_name_override=names[0])
     failure = OSError(f"{places[0]} has no address")
-    for number in found.decode().split():
+    for number in found:
         channel = Channel(number, port, codec=CODEC, ssl=context, config=config)
         try:
             await asyncio.wait_for(channel.__connect__(), CONNECT_SECONDS)
@@ -42,6 +41,11 @@ async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: s
         else:
             return channel
     raise failure
+
+
+async def resolve(reaper: Reaper, names: Sequence[str]) -> list[str]:
+    """In a child: asyncio would resolve on a thread, and we fork."""
+    return (await call(reaper, lambda: _resolve(names), Launch(), RESOLVE_SECONDS)).decode().split()
 
 
 def _resolve(names: Sequence[str]) -> bytes:

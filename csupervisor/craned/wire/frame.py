@@ -13,6 +13,8 @@ from google.protobuf.message import DecodeError
 from cgroup import Limits
 
 from ...config.cluster import Tls
+from ...mpi.layout import Layout
+from ...mpi.settings import is_asked_for
 from ...rules.environment import step_env
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
@@ -30,7 +32,6 @@ CALLOC, CRUN = range(2)  # InteractiveJobType
 BATCH_ONLY = 1
 NOBODY = 65534
 MAX_COMMAND_BYTES = 100_000  # exec refuses a much longer argument
-NOT_OURS = "which this csupervisor does not run; ask the administrator to set CSUPERVISOR_FALLBACK"
 
 
 class Kind(Enum):
@@ -75,6 +76,8 @@ class Frame(NamedTuple):
     login: bool  # its environment is to be a login's
     is_foreign: bool  # CSUPERVISOR_FALLBACK would run it
     containers: containers.Containers | None  # of a job with a pod
+    mpi: str  # crun's --mpi
+    layout: Layout | None  # if the step asks for MPI
 
     @property
     def name(self) -> str:
@@ -158,8 +161,16 @@ def decode(data: bytes) -> Frame:
         login=step.get_user_env,
         is_foreign=step.HasField("pod_meta" if what is Kind.EXTERN else "container_meta") or bool(meta.mpi),
         containers=containers.decode(init),
+        mpi=fsdecode(meta.mpi),
+        layout=_layout(step, what, spec),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
+
+
+def _layout(step: Any, what: Kind, spec: StepSpec) -> Layout | None:
+    if what is Kind.CRUN and is_asked_for(fsdecode(step.interactive_meta.mpi), spec.env):
+        return Layout(tuple(map(printable, step.nodelist)), tuple(step.task_node_list), spec.node_index)
+    return None
 
 
 def _node(init: Any) -> NodeSettings:
@@ -242,8 +253,6 @@ def _refusal(step: Any, what: Kind) -> Result | None:
         return None
     if what is Kind.CONTAINER:
         return containers.refusal(step)
-    if step.interactive_meta.mpi:
-        return failure(Code.MPI, f"--mpi {printable(step.interactive_meta.mpi)} needs PMIx, {NOT_OURS}")
     known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY, COMMON)
     if not known or step.interactive_meta.interactive_type not in (CALLOC, CRUN):
         return failure(Code.SPAWN, "this kind of step is unknown; craned may be newer than csupervisor")

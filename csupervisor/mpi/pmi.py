@@ -1,0 +1,288 @@
+"""PMI-1 and PMI-2, which MPICH and its relatives speak on the descriptor named by PMI_FD.
+
+PMI-1 is a line each way: `cmd=get key=K`. After an `init` that asks for version 2, a message is six characters
+of length and `cmd=kvs-get;key=K;`. Every node holds all keys: a barrier brings the others' new ones.
+"""
+
+import re
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from ..rules.text import printable, size
+from .connection import MAX_DATA, Connection, Violation
+from .exchange import Exchange, Fence
+from .layout import Layout
+from .ranks import Ranks
+
+MAX_KEY = 64
+MAX_VALUE = 1024
+MAX_REQUEST = 4096
+MAX_UNREAD = 16 << 10
+ENTRY_COST = 160  # what an entry takes of our memory, beside its text
+LENGTHS = struct.Struct("!HH")
+LENGTH_DIGITS = 6
+PMI2_FIELD = re.compile(rb"([^=;]*)=((?:[^;]|;;)*+);")
+
+Fields = Mapping[bytes, bytes]
+
+
+class Store:
+    def __init__(self) -> None:
+        self.values: dict[bytes, bytes] = {}
+        self._cost = 0
+
+    def put(self, key: bytes, value: bytes) -> None:
+        old = self.values.get(key)
+        self._cost += len(value) + (len(key) + ENTRY_COST if old is None else -len(old))
+        if self._cost > MAX_DATA:
+            raise Violation(f"put more than the {size(MAX_DATA)} that PMI holds for a step")
+        self.values[key] = value
+
+
+def _pack(values: Mapping[bytes, bytes]) -> bytes:
+    return b"".join(LENGTHS.pack(len(key), len(value)) + key + value for key, value in values.items())
+
+
+def _unpack(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    end = 0
+    while end < len(data):
+        key_length, value_length = LENGTHS.unpack_from(data, end)
+        value = (key := end + LENGTHS.size) + key_length
+        end = value + value_length
+        yield data[key:value], data[value:end]
+
+
+class Pmi:
+    """What a node's ranks share."""
+
+    def __init__(self, name: str, layout: Layout, exchange: Exchange, ranks: Ranks) -> None:
+        self.name, self.layout, self.ranks, self._exchange = name.encode(), layout, ranks, exchange
+        self._local = len(layout.local_ranks())
+        self._clients: dict[int, Client] = {}
+        self._store = Store()
+        self._fresh: dict[bytes, bytes] = {}  # put here since the last barrier
+        self._in_barrier: list[Client] = []
+        self._awaiting: dict[Client, bytes] = {}
+        # With none, MPICH compares host names.
+        if len(mapping := layout.pmi_mapping().encode()) < MAX_VALUE:
+            self._store.put(b"PMI_process_mapping", mapping)
+
+    def connect(self, rank: int) -> socket.socket:
+        """The rank's end of a new connection."""
+        ours, theirs = socket.socketpair()
+        self._clients[rank] = Client(ours, self, rank)
+        return theirs
+
+    def disconnect(self, rank: int) -> None:
+        """Its last words are heard first."""
+        if client := self._clients.pop(rank, None):
+            client.read()
+            client.close()
+
+    def close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._store.values.get(key)
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._store.put(key, value)
+        self._fresh[key] = value
+
+    # A node's attributes stay on it. They share the store and its limit, under keys too long for any other.
+
+    def put_attribute(self, key: bytes, value: bytes) -> None:
+        self._store.put(bytes(MAX_KEY) + key, value)
+        for client in [client for client, awaited in self._awaiting.items() if awaited == key]:
+            del self._awaiting[client]
+            client.resume(found=b"TRUE", value=value)
+
+    def get_attribute(self, key: bytes) -> bytes | None:
+        return self.get(bytes(MAX_KEY) + key)
+
+    def await_attribute(self, client: "Client", key: bytes) -> None:
+        self._awaiting[client] = key
+
+    def barrier(self, client: "Client") -> None:
+        self._in_barrier.append(client)
+        if len(self._in_barrier) == self._local:
+            fresh, self._fresh = self._fresh, {}
+            self._exchange.fence(Fence.PMI, _pack(fresh), self._release)
+
+    def _release(self, data: bytes) -> None:
+        try:
+            for key, value in _unpack(data):
+                self._store.put(key, value)
+        except Violation as violation:
+            return self.ranks.broken(f"the ranks {violation}")
+        waiting, self._in_barrier = self._in_barrier, []
+        for client in waiting:
+            client.resume()
+
+
+class Client(Connection):
+    """One rank's connection. It may have one request open at a time."""
+
+    def __init__(self, sock: socket.socket, pmi: Pmi, rank: int) -> None:
+        super().__init__(sock, MAX_UNREAD, self._report)
+        self._pmi, self._rank = pmi, rank
+        self._version = 1
+        self._open: partial[None] | None = None  # sends the reply to a request that waits
+
+    def _report(self, violation: Violation | None) -> None:
+        if violation:
+            self._pmi.ranks.misbehaved(self._rank, f"broke off PMI: it {violation}")
+
+    def resume(self, **fields: bytes) -> None:
+        reply, self._open = self._open, None
+        if reply:
+            reply(**fields)
+
+    def take(self, received: bytearray) -> bool:
+        fields = _take_line(received) if self._version == 1 else _take_counted(received)
+        if fields is None:
+            return False
+        command = fields.get(b"cmd") or fields.get(b"mcmd", b"")
+        if command == b"abort":
+            code = _number(fields.get(b"exitcode", b"1"))
+            self._pmi.ranks.aborted(self._rank, code, fields.get(b"msg", b""))
+        elif self._open:
+            raise Violation("sent a request before the last was answered")
+        elif not (self._serve_1 if self._version == 1 else self._serve_2)(command, fields):
+            raise Violation(f"sent the command '{printable(command, MAX_KEY)}', which is not supported")
+        return True
+
+    def _reply_1(self, command: str, rc: int = 0, **fields: bytes) -> None:
+        pairs = b"".join(b" %b=%b" % (name.encode(), value) for name, value in fields.items())
+        self.write(b"cmd=%b rc=%d%b\n" % (command.encode(), rc, pairs))
+
+    def _serve_1(self, command: bytes, fields: Fields) -> bool:
+        pmi, reply = self._pmi, self._reply_1
+        match command:
+            case b"init" if fields.get(b"pmi_version") == b"2":
+                reply("response_to_init", pmi_version=b"2", pmi_subversion=b"0")
+                self._version = 2
+            case b"init":
+                pmi.ranks.initialized(self._rank)
+                reply("response_to_init", pmi_version=b"1", pmi_subversion=b"1")
+            case b"get_maxes":
+                reply("maxes", kvsname_max=b"256", keylen_max=b"%d" % MAX_KEY, vallen_max=b"%d" % MAX_VALUE)
+            case b"get_appnum":
+                reply("appnum", appnum=b"0")
+            case b"get_universe_size":
+                reply("universe_size", size=b"%d" % pmi.layout.size)
+            case b"get_my_kvsname":
+                reply("my_kvsname", kvsname=pmi.name)
+            case b"put":
+                pmi.put(_key(fields), _value(fields))
+                reply("put_result")
+            case b"get" if (value := pmi.get(_key(fields))) is not None:
+                reply("get_result", value=value)
+            case b"get":
+                reply("get_result", -1, msg=b"not_found")
+            case b"barrier_in":
+                self._open = partial(reply, "barrier_out")
+                pmi.barrier(self)
+            case b"publish_name" | b"unpublish_name" | b"lookup_name":
+                reply(f"{command.decode().removesuffix('_name')}_result", -1, msg=b"not_supported")
+            case b"finalize":
+                pmi.ranks.finalized(self._rank)
+                reply("finalize_ack")
+            case _:
+                return False
+        return True
+
+    def _reply_2(self, request: Fields, rc: int = 0, **fields: bytes) -> None:
+        if b"thrid" in request:
+            fields["thrid"] = request[b"thrid"]
+        pairs = b"".join(b"%b=%b;" % (name.encode(), v.replace(b";", b";;")) for name, v in fields.items())
+        body = b"cmd=%b-response;%brc=%d;" % (request[b"cmd"], pairs, rc)
+        self.write(b"%-*d%b" % (LENGTH_DIGITS, len(body), body))
+
+    def _serve_2(self, command: bytes, fields: Fields) -> bool:
+        pmi, reply = self._pmi, partial(self._reply_2, {**fields, b"cmd": command})
+        match command:
+            case b"fullinit":
+                pmi.ranks.initialized(self._rank)
+                place = {"rank": b"%d" % self._rank, "size": b"%d" % pmi.layout.size, "appnum": b"0"}
+                reply(0, **{"pmi-version": b"2", "pmi-subversion": b"0"}, **place)
+            case b"job-getid":
+                reply(jobid=pmi.name)
+            case b"info-getjobattr" if _key(fields) == b"universeSize":
+                reply(0, **_found(b"%d" % pmi.layout.size))
+            case b"info-getjobattr" | b"kvs-get":
+                reply(0, **_found(pmi.get(_key(fields))))
+            case b"kvs-put":
+                pmi.put(_key(fields), _value(fields))
+                reply()
+            case b"kvs-fence":
+                self._open = reply
+                pmi.barrier(self)
+            case b"info-putnodeattr":
+                pmi.put_attribute(_key(fields), _value(fields))
+                reply()
+            case b"info-getnodeattr":
+                value = pmi.get_attribute(_key(fields))
+                if value is None and fields.get(b"wait", b"").upper() == b"TRUE":
+                    self._open = reply
+                    pmi.await_attribute(self, _key(fields))
+                else:
+                    reply(0, **_found(value))
+            case b"name-publish" | b"name-unpublish" | b"name-lookup":
+                reply(-1, errmsg=b"not supported")
+            case b"finalize":
+                pmi.ranks.finalized(self._rank)
+                reply()
+                self._version = 1  # the task's next program starts afresh
+            case _:
+                return False
+        return True
+
+
+def _found(value: bytes | None) -> dict[str, bytes]:
+    return {"found": b"FALSE"} if value is None else {"found": b"TRUE", "value": value}
+
+
+def _take_line(received: bytearray) -> Fields | None:
+    if (end := received.find(b"\n", 0, MAX_REQUEST)) < 0:
+        if len(received) >= MAX_REQUEST:
+            raise Violation(f"sent a request of more than {MAX_REQUEST} bytes")
+        return None
+    # A value comes last, and may hold spaces.
+    head, has_value, value = bytes(received[:end]).partition(b" value=")
+    del received[: end + 1]
+    fields = dict(word.partition(b"=")[::2] for word in head.split())
+    return fields | {b"value": value} if has_value else fields
+
+
+def _take_counted(received: bytearray) -> Fields | None:
+    if len(received) < LENGTH_DIGITS:
+        return None
+    if not 0 < (length := _number(bytes(received[:LENGTH_DIGITS]))) <= MAX_REQUEST:
+        raise Violation(f"sent a request of {length} bytes; the limit is {MAX_REQUEST}")
+    if len(received) < (end := LENGTH_DIGITS + length):
+        return None
+    body, fields, at = bytes(received[LENGTH_DIGITS:end]), {}, 0
+    del received[:end]
+    while field := PMI2_FIELD.match(body, at):
+        fields[field[1]], at = field[2].replace(b";;", b";"), field.end()
+    return fields
+
+
+def _number(text: bytes) -> int:
+    if not re.fullmatch(rb" *-?[0-9]{1,10} *", text):
+        raise Violation(f"sent '{printable(text, MAX_KEY)}' for a number")
+    return int(text)
+
+
+def _bounded(fields: Fields, name: str, least: int, most: int) -> bytes:
+    if not least <= len(text := fields.get(name.encode(), b"")) <= most:
+        raise Violation(f"sent a {name} of {len(text)} bytes; the limit is {least} to {most}")
+    return text
+
+
+_key = partial(_bounded, name="key", least=1, most=MAX_KEY)
+_value = partial(_bounded, name="value", least=0, most=MAX_VALUE)

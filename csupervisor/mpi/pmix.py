@@ -1,0 +1,148 @@
+"""PMIx, which Open MPI speaks: running `pmix_server.py`, and serving it.
+
+That process is the user's, so what it says is checked like a rank's words.
+"""
+
+import asyncio
+import os
+import socket
+import sys
+from contextlib import AsyncExitStack
+from enum import IntEnum
+
+from ..engine.context import Context
+from ..engine.scratch import scratch
+from ..procs.ending import end
+from ..procs.launch import Launch
+from ..procs.linux import memory_file
+from ..procs.scopes import Scope
+from ..rules.outcome import Outcome
+from ..rules.spec import StepSpec
+from ..rules.text import printable
+from . import settings
+from .connection import Messages, Violation
+from .exchange import Exchange, Fence
+from .layout import Layout
+from .ranks import Ranks
+
+# Read now, since an upgrade may replace the file while a step waits to start.
+with open(os.path.join(os.path.dirname(__file__), "pmix_server.py"), "rb") as _file:
+    SERVER_SOURCE = _file.read()
+SERVER_FD = 4
+MAX_ENVIRONMENT = 8 << 10
+
+
+class Type(IntEnum):
+    """As `pmix_server.py` numbers them. A tag is what the server knows an answer by."""
+
+    START = 0  # size; the job's description
+    ENVIRONMENT = 1  # rank; its variables
+    UNAVAILABLE = 2  # why
+    INITIALIZED = 3  # rank
+    FINALIZED = 4  # rank
+    ABORT = 5  # rank, code; words
+    FENCE = 6  # -, -, tag; data
+    ASK = 7  # rank, the asking node, tag
+    ANSWER = 8  # status, the asking node, tag; data
+
+
+class Pmix:
+    def __init__(self, name: str, layout: Layout, exchange: Exchange, ranks: Ranks) -> None:
+        self._name, self._layout, self._exchange, self._ranks = name, layout, exchange, ranks
+        self._local = set(layout.local_ranks())
+        self._environments: dict[int, bytes] = {}
+        self._fencing = False
+        self.unavailable: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # why, or empty
+
+    async def start(self, stack: AsyncExitStack, context: Context, spec: StepSpec, scope: Scope) -> None:
+        """`scope` is the server's own, and is destroyed with `stack`."""
+        directory = f"/dev/shm/{self._name}.{os.urandom(8).hex()}"
+        self._for_open_mpi = settings.for_open_mpi(spec, directory)
+        await stack.enter_async_context(scratch(context, spec, directory))
+        ours, theirs = socket.socketpair()
+        self._link = Messages(ours, self._receive, self._lost)
+        stack.callback(self._link.close)
+        with theirs, open(memory_file("pmix_server"), "w+b") as source:
+            source.write(SERVER_SOURCE)
+            source.seek(0)
+            launch = Launch(
+                argv=(sys.executable, "-I", "-S", "-", f"csupervisor: [{spec.job.id}.{spec.id}] pmix"),
+                env=settings.for_libpmix(spec),
+                user=spec.job.user,
+                inherited=context.inherited,
+                streams=(source.fileno(), None, None),
+                pass_fds={SERVER_FD: theirs.fileno()},
+            )
+            server = context.reaper.spawn(scope.place(launch))
+        server.ended.add_done_callback(self._died)
+
+        @stack.push_async_callback
+        async def stop() -> None:
+            server.ended.remove_done_callback(self._died)
+            await end(lambda: server.live)
+            context.left_behind(await scope.destroy())
+
+        ranks = " ".join(map(str, sorted(self._local)))
+        job = (self._name, directory, self._layout.host, *self._layout.pmix_maps(), ranks)
+        self._link.send(Type.START, self._layout.size, data=os.fsencode("\0".join(job)))
+
+    def environment(self, rank: int) -> dict[str, str]:
+        """Without a server, what is left makes Open MPI 4 fail in MPI_Init."""
+        entries = (
+            entry.partition("=") for entry in os.fsdecode(self._environments.get(rank, b"")).split("\0")
+        )
+        return {name: value for name, _, value in entries if name} | self._for_open_mpi
+
+    def catch_up(self) -> None:
+        """The server tells us of a rank's call before it lets the rank go on, so this hears all of an ended one."""
+        self._link.read()
+
+    def ask(self, rank: int, node: int, tag: int) -> None:
+        self._link.send(Type.ASK, rank, node, tag)
+
+    def answer(self, status: int, tag: int, data: bytes) -> None:
+        self._link.send(Type.ANSWER, status, 0, tag, data)
+
+    def _receive(self, type: int, a: int, b: int, tag: int, data: bytes) -> None:
+        starting = not self.unavailable.done()
+        match type:
+            case Type.ENVIRONMENT if starting and a in self._local and len(data) <= MAX_ENVIRONMENT:
+                self._environments[a] = data
+                if len(self._environments) == len(self._local):
+                    self.unavailable.set_result("")
+            case Type.UNAVAILABLE if starting:
+                self._fail(printable(data, 300))
+            case Type.INITIALIZED if a in self._local:
+                self._ranks.initialized(a)
+            case Type.FINALIZED if a in self._local:
+                self._ranks.finalized(a)
+            case Type.ABORT if a in self._local:
+                self._ranks.aborted(a, b, data.removeprefix(b"N/A"))  # Open MPI 4, with nothing to say
+            case Type.FENCE if not self._fencing:
+                self._fencing = True
+                self._exchange.fence(Fence.PMIX, data, lambda everyones: self._released(tag, everyones))
+            case Type.ASK if 0 <= a < self._layout.size:
+                self._exchange.ask(a, self._layout.here, tag)
+            case Type.ANSWER if 0 <= b < len(self._layout.nodes):
+                self._exchange.answer(a, b, tag, data)
+            case _:
+                raise Violation(f"sent a message of type {type} that is out of place")
+
+    def _released(self, tag: int, data: bytes) -> None:
+        self._fencing = False
+        self.answer(0, tag, data)
+
+    def _lost(self, violation: Violation | None) -> None:
+        if violation:  # otherwise its exit will say more
+            self._fail(f"its server {violation}")
+
+    def _died(self, ended: asyncio.Future[Outcome]) -> None:
+        self.catch_up()
+        self._fail(f"its server ended: {ended.result()}")
+
+    def _fail(self, why: str) -> None:
+        if not self.unavailable.done():
+            self._environments.clear()
+            self.unavailable.set_result(why)
+        elif not self.unavailable.result():
+            self._ranks.broken(f"PMIx failed on {self._layout.host}: {why}")

@@ -1,0 +1,17 @@
+"""What the PMI and PMIx servers report to."""
+
+from typing import Protocol
+
+
+class Ranks(Protocol):
+    def initialized(self, rank: int) -> None: ...
+
+    def finalized(self, rank: int) -> None: ...
+
+    def aborted(self, rank: int, code: int, words: bytes) -> None: ...
+
+    def misbehaved(self, rank: int, what: str) -> None:
+        """`what` continues a sentence about the rank."""
+
+    def broken(self, reason: str) -> None:
+        """The server cannot go on."""

@@ -1,0 +1,55 @@
+"""What a step's options and variables ask of us, and the variables that we set for the libraries."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from ..rules.outcome import Code, Refusal, failure
+from ..rules.spec import StepSpec
+from ..rules.text import printable
+
+PMIX = "pmix"
+TYPE_VARIABLE, TIMEOUT_VARIABLE = "CRANE_MPI_TYPE", "CRANE_PMIX_TIMEOUT"
+JOIN_SECONDS, MAX_JOIN_SECONDS = 60, 3600
+
+
+def is_asked_for(option: str, env: Mapping[str, str]) -> bool:
+    """`option` is the value of `--mpi`."""
+    return bool(option) or env.get(TYPE_VARIABLE, "") not in ("", "none")
+
+
+def _refuse(name: str, value: str, wanted: str) -> Refusal:
+    return Refusal(failure(Code.MPI, f"{name}: '{printable(value, 40)}' is not {wanted}"))
+
+
+def check(option: str, env: Mapping[str, str]) -> None:
+    if option and option != PMIX:
+        raise _refuse("--mpi", option, PMIX)
+    if not option and env[TYPE_VARIABLE] != PMIX:
+        raise _refuse(TYPE_VARIABLE, env[TYPE_VARIABLE], f"{PMIX} or none")
+
+
+def join_seconds(env: Mapping[str, str]) -> int:
+    text = env.get(TIMEOUT_VARIABLE) or str(JOIN_SECONDS)
+    if not (re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= MAX_JOIN_SECONDS):
+        raise _refuse(TIMEOUT_VARIABLE, text, f"a number of seconds from 1 to {MAX_JOIN_SECONDS}")
+    return int(text)
+
+
+def for_libpmix(spec: StepSpec) -> dict[str, str]:
+    """The user's settings for it, which must match the ranks'; and our own search path, not the user's."""
+    env = {name: value for name, value in spec.env.items() if name.startswith("PMIX_MCA_")}
+    return env | {"HOME": spec.job.user.home, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+
+
+def for_open_mpi(spec: StepSpec, directory: str) -> dict[str, str]:
+    """What its mpirun would see to. A value that the user has set stays."""
+    cpus = len(spec.limits.cpu_ids or os.sched_getaffinity(0))
+    env = {
+        "OMPI_MCA_schizo": "^orte",  # or version 4 takes itself for a job of one rank
+        "OMPI_MCA_btl_vader_backing_directory": directory,  # a killed rank leaves its shared memory
+        "OMPI_MCA_orte_precondition_transports": f"{spec.job.id:016x}-{spec.id:016x}",  # PSM's key for the job
+    }
+    if len(spec.tasks) > cpus:
+        env["OMPI_MCA_mpi_oversubscribe"] = "1"  # a rank that waits gives way
+    return {name: value for name, value in env.items() if name not in spec.env}

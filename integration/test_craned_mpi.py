@@ -1,0 +1,84 @@
+"""MPI steps under craned, on one node."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.mpi import compiled, expected, ours
+
+from .standins import ALICE, PROBE, cgroups, processes, until
+
+PMIX = {"meta": {"mpi": "pmix"}}
+
+
+def install(node, library):
+    program = node.scratch / "ranks"
+    program.write_bytes(compiled(library))
+    program.chmod(0o755)
+    return program
+
+
+def printed(crun):
+    return [crun.stdout[task].decode() for task in sorted(crun.stdout)]
+
+
+def test_open_mpi_starts_with_its_server_in_the_job_as_the_user(node, job):
+    gate = node.gate()
+    frame = job.crun(f"{gate}; exec {install(node, 'openmpi')}", tasks=2, **PMIX)
+    step = job.launch(frame)
+    server = until(lambda: next((p for p in processes.pids() if processes.title(p).endswith("] pmix")), None))
+    assert os.stat(f"/proc/{server}").st_uid == ALICE
+    assert cgroups.of_process(server) == f"/crane/{step.cgroup}/user/pmix"
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+    assert (printed(node.crun(frame)), node.crun(frame).stderr) == (expected([0, 0]), b"")
+
+
+@pytest.mark.native
+def test_the_variable_makes_an_mpi_step_of_a_crun_and_not_of_its_batch_script(node, job):
+    env = {"CRANE_MPI_TYPE": "pmix"}
+    assert job.run(job.batch('test -z "$PMI_FD"', env=env)) == ("Completed", 0)
+    frame = job.crun(str(install(node, "mpich")), tasks=3, env=env)
+    assert job.run(frame) == ("Completed", 0)
+    assert printed(node.crun(frame)) == expected([0] * 3)
+
+
+@pytest.mark.native
+def test_a_site_with_a_fallback_has_no_mpi_of_ours(node):
+    node.craned.env["CSUPERVISOR_FALLBACK"] = "/bin/false"
+    job = node.job().start()
+    assert job.run(job.crun('test -z "$PMI_FD"', env={"CRANE_MPI_TYPE": "pmix"})) == ("Completed", 0)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"meta": {"mpi": "pmi2"}}, "--mpi"),
+        ({**PMIX, "task_node_list": [0, 5]}, "node list"),
+        ({**PMIX, "task_node_list": [0]}, "node list"),
+    ],
+)
+def test_a_step_that_makes_no_sense_is_refused(node, job, spec, words):
+    frame = job.crun(f"{PROBE} task", tasks=2, **spec)
+    assert job.run(frame) == ("Failed", 331)
+    assert words in ours(node.crun(frame).stderr.decode())[0] and node.seen.names == []
+
+
+@pytest.mark.native
+def test_a_craned_without_the_relay_fails_the_step(node, job):
+    spread = {"nodelist": ["node1", "node2"], "task_node_list": [0, 1], "env": {"CRANE_PMIX_TIMEOUT": "1"}}
+    step = job.launch(job.crun(f"{PROBE} task", **PMIX, **spread))
+    assert step.finish() == ("Failed", 331)
+    assert "UNIMPLEMENTED" in step.reports[-1].reason and node.seen.names == []
+
+
+@pytest.mark.native
+def test_what_a_rank_leaves_in_the_directory_is_removed_as_its_user(node, job):
+    precious = Path(node.script("kept/file", "root's"))
+    frame = job.crun(f'echo $PMIX_SERVER_TMPDIR; ln -s {precious.parent} "$PMIX_SERVER_TMPDIR/link"', **PMIX)
+    assert job.run(frame) == ("Completed", 0)
+    (directory,) = printed(node.crun(frame))
+    assert directory.startswith("/dev/shm/") and not os.path.exists(directory.strip())
+    assert precious.exists()
