@@ -32,7 +32,7 @@ def first_seed(door, fault, suits, hostility=None):
         kinds = {script.kind for script in plan.scripts} | {step.kind for step in plan.steps}
         quick = kinds.isdisjoint({*TIMED_KINDS, "overstay"})
         fits = (plan.door, plan.fault and plan.fault.kind, plan.hostility) == (door, fault, hostility)
-        if quick and fits and suits(plan):
+        if quick and fits and not plan.pod and suits(plan):
             return plan.seed
 
 

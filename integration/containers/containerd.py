@@ -70,13 +70,14 @@ def log_of(step, stream=None):
 
 class Containerd:
     def __init__(self, release="stable", *, systemd=False):
-        self.home = Path(f"/run/containerd-{release}")
+        self.home = Path(tempfile.mkdtemp(prefix="containerd-", dir="/run"))
         self.socket = self.home / "containerd.sock"
         self.process = None
         self._systemd, own = systemd, UNPACKED / release
         self._env = {"PATH": f"{own}/usr/bin:{own}/conda/bin:{STABLE}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"}
 
     def __enter__(self):
+        self.home.chmod(0o711)  # root of a user namespace has to reach its own files
         for directory in ("cni", "cdi"):
             (self.home / directory).mkdir(parents=True)
         settings = {

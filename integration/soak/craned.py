@@ -55,18 +55,21 @@ class CranedTrial(Trial):
         self._acting = threading.Lock()  # craned does one thing at a time, and nothing while it is down
         self._shut_down = False
 
-    def _frame(self, step):
-        spec = {
-            "env": {"PATH": "/usr/bin:/bin", "SOAK_STEP": str(step.number)},
-            "stdout": self.output(step),
-        }
+    def _extern_frame(self):
+        return self.job.daemon(env={"SOAK_STEP": "1"})
+
+    def _spec(self, step):
+        spec = {"env": {"PATH": "/usr/bin:/bin", "SOAK_STEP": str(step.number)}}
         for hook in ("task-prolog", "task-epilog"):
             spec |= {hook.replace("-", "_"): path for path in self.listed(hook)}
         if step.kind == "overrun-memory":
             spec["res"] = resources(memory=scripts.SMALL_MEMORY)
         if step.kind == "overstay":
             spec["time_limit"] = {"seconds": 1}
-        body = scripts.tasks(step, FIFO)
+        return spec
+
+    def _frame(self, step):
+        body, spec = scripts.tasks(step, FIFO), self._spec(step) | {"stdout": self.output(step)}
         if step.batch:
             return self.job.batch(body, **spec)
         return self.job.crun(f"#!/bin/bash\n{body}", tasks=len(step.tasks), **spec)
@@ -92,7 +95,7 @@ class CranedTrial(Trial):
         if self.plan.node_down:
             self.node.craned.register(math.inf)
             threading.Thread(target=self._register_late, daemon=True).start()
-        extern = self._spawn(0, job.daemon(env={"SOAK_STEP": "1"}))
+        extern = self._spawn(0, self._extern_frame())
         self.witness.note("start", "job")
         until(
             lambda: extern.reports or extern.exited_at or self.node.cranectld.statuses or self._cancelled,

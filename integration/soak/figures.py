@@ -9,6 +9,7 @@ ROWS = [
     ("Through `run` / `alloc` / craned / craned with RunInJob", "Jobs", RUN, ALLOC, CRANED, f"{CRANED} with RunInJob"),
     ("Steps under craned that started warm / cold", "Starts", "warm", "cold"),
     ("Jobs with tiny memory / tiny CPU / a full tmpfs / exhausted pids", "Hostile", MEMORY, CPU, TMPFS, PIDS),
+    ("Jobs with a pod / their container steps", "Containers", "pods", "steps"),
     ("Cancels", "Faults", "cancel"),
     ("SIGKILLs of `run` / `alloc` / a `run` inside `alloc`", "Faults", "kill-run", "kill-alloc", "kill-client"),
     ("SIGKILLs of a step's front / worker", "Faults", "kill-step-front", "kill-step-worker"),

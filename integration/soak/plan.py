@@ -118,6 +118,7 @@ class Plan:
     hostility: str | None
     node_down: float = 0  # for how long cranectld refuses a drain, from the first
     fault: Fault | None = None
+    pod: bool = False
 
     def of(self, *hooks):
         return [script for script in self.scripts if script.hook in hooks]
@@ -170,6 +171,9 @@ def draw(seed):
             _recast(plan, random.choice(candidates), "fail")
     if kind := _pick(random, FAULTS[door]):
         _add_fault(random, plan, kind)
+    # cranectld suspends only a job that has started, and so has its pod.
+    frozen_at_once = kind == "freeze" and plan.fault.event == "start"
+    plan.pod = door == CRANED and not hostility and not frozen_at_once and random.random() < 0.2
     return plan
 
 

@@ -134,7 +134,9 @@ class Trial:
         self.leftovers += self.node.leftovers(within=2 * SLOWDOWN)
         sockets = Path("/proc/net/unix").read_text(errors="replace")
         self.leftovers += [f"socket {name}" for name in re.findall(r"@csupervisor\S*", sockets)]
-        self.leftovers += [f"file {path}" for name in ("owed", "drains") for path in STATE.glob(f"{name}/*")]
+        self.leftovers += [
+            f"file {path}" for name in ("owed", "drains", "containers") for path in STATE.glob(f"{name}/*")
+        ]
         self.look_for_exposure()
 
     def look_for_exposure(self):

@@ -3,11 +3,14 @@
 import pprint
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 
+from ..containers import Containerd, installed
 from ..standins import Node
 from .craned import CranedTrial
 from .local import LocalTrial
 from .plan import CRANED, draw
+from .pod import PodTrial
 from .promises import repeated_epilogs, violations
 from .trial import STATE
 
@@ -15,8 +18,12 @@ from .trial import STATE
 def play(seed, supervisor):
     """Returns the job's seed, counts, violations and story, in a form that JSON can carry."""
     plan = draw(seed)
-    with Node(supervisor, keep_template=True) as node:
-        trial = (CranedTrial if plan.door == CRANED else LocalTrial)(plan, node)
+    pod = plan.pod and installed()
+    with Containerd() if pod else nullcontext() as runtime, Node(supervisor, keep_template=True) as node:
+        if pod:
+            trial = PodTrial(plan, node, runtime)
+        else:
+            trial = (CranedTrial if plan.door == CRANED else LocalTrial)(plan, node)
         trial.run()
         found = violations(trial)
     if found:  # or the next job would be blamed for the same
