@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import PROBE, SLOWDOWN, alive, until
+from .standins import PROBE, SLOWDOWN, alive, cgroups, until
 
 DRAINS = Path("/var/lib/csupervisor/drains")
 FAIL = "echo disk is full >&2; exit 3"
@@ -287,3 +287,26 @@ def test_a_requeued_job_does_not_take_its_first_runs_prolog_for_its_own(node):
     step = job.launch(job.batch(f"{PROBE} task; true"))
     gate.open()
     assert (step.finish(), node.seen.names) == (("Failed", 329), ["prologs", "epilogs"])
+
+
+@pytest.mark.parametrize("damage", ["empty-task-file", "no-job-files"])
+def test_one_damaged_file_of_a_lost_job_costs_none_of_its_epilogs(node, damage):
+    gate = node.gate()
+    job = probed_job(node)
+    step = job.launch(job.crun(str(gate), tasks=2))
+    gate.reached(2)
+    for supervisor in job.steps:
+        os.kill(supervisor.worker_pid, signal.SIGSTOP)
+    for supervisor in (step, job.extern):
+        lose_both(supervisor)
+    cgroups.destroy(f"{step.cgroup}/user")
+    job.end()
+    owed = DRAINS.with_name("owed")
+    if damage == "empty-task-file":
+        next(owed.glob("*.task-1-0.json")).write_text("")
+    else:
+        for path in owed.glob("*.job.json"):
+            path.unlink()
+    assert node.command("recover").returncode == 0
+    assert sorted(seen.env["CRANE_PROCID"] for seen in node.seen.all("task_epilogs")) == ["0", "1"]
+    assert (node.seen.names[-1], len(node.seen.names), list(owed.iterdir())) == ("epilogs", 4, [])

@@ -144,3 +144,18 @@ def test_the_line_goes_after_what_the_task_wrote_and_overwrites_nothing(job):
     assert job.run(frame) == ("OutOfMemory", 265)
     out, err, line = Path(HOME, "Crane-42.out").read_text().splitlines()
     assert (out, err, "32" in the_line(line)) == ("out", "err", True)
+
+
+@through("run", "crun")
+def test_tasks_that_share_a_stderr_and_a_fate_share_one_line(door):
+    door.hooks(TaskProlog="((CRANE_PROCID)) || linger prolog")
+    door.start("linger task$CRANE_PROCID", tasks=3)
+    for name in ("prolog", "task1", "task2"):
+        door.site.process(name)
+    door.cancel()
+    assert "cancel" in the_line(door.finish().stderr)
+
+
+def test_an_output_file_that_cannot_be_opened_is_told(job):
+    assert job.run(job.batch("true", stdout="/root/out", stderr="err")) == ("Failed", 324)
+    assert re.search("/root/out.*Permission denied", the_line(Path(HOME, "err").read_text()))

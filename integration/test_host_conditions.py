@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from .doors import TIMEOUT, through
 from .standins import HOME, MIB, PROBE, SUCCESS, V2, cgroups, pb, resources, until
 
 CPUS = sorted(os.sched_getaffinity(0))
@@ -141,3 +142,17 @@ def test_the_epilog_gets_the_exit_code_with_no_help_from_the_clock_or_the_record
         job.end()
         assert node.leftovers() == []
     assert [seen.env["CRANE_JOB_EXIT_CODE"] for seen in node.seen.all("Epilog")] == ["3", "4"]
+
+
+@through("batch")
+@pytest.mark.parametrize("hook", ["TaskProlog", "Epilog"])
+def test_a_hooks_orphan_ends_at_its_timeout_under_a_hard_limit_on_locks(door, hook):
+    """The task looks for a prolog's. An Epilog is outside the job by then, where no cgroup is its alone."""
+    door.wrapper = ["prlimit", "--locks=1000"]
+    header = f"#CHOOK --timeout {TIMEOUT} --on-failure warn"
+    door.hooks(**{hook: f"{header}\n(setsid {door.site.script('linger orphan')} &); sleep 200"})
+    assert (
+        door.play("read -r pid _ <$site/orphan.stat && [ -e /proc/$pid ] && note alive; :").status
+        == "Completed"
+    )
+    assert (door.site.process("orphan").alive, door.notes) == (False, [])
