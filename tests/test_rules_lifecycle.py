@@ -12,6 +12,7 @@ from csupervisor.rules.lifecycle import TRANSITIONS, UNDECIDED, Event, Phase
 
 OVER = [Event.RELEASE, Event.FRONT_LOST, Event.CGROUP_LOST]
 RESULTS = [Event.DONE, Event.FAILED]
+ENDING = [Phase.COMPLETING, Phase.COMPLETED, Phase.EPILOG, Phase.CLEANING, Phase.ENDED]
 
 
 def walk(table, events):
@@ -43,7 +44,7 @@ def walk(table, events):
     for _ in Phase:  # nothing more comes from outside, and each piece of work ends
         tell(Event.FAILED if len(events) % 2 else Event.DONE)
     assert len(seen) == len(set(seen)), "some work was done twice"
-    assert seen[-4:] == [Phase.COMPLETING, Phase.EPILOG, Phase.CLEANING, Phase.ENDED], "an ending was skipped"
+    assert seen[-len(ENDING) :] == ENDING, "an ending was skipped"
 
 
 def check(table):
