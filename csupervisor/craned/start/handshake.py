@@ -98,7 +98,7 @@ def _read_frame(fd: int) -> tuple[bytes, bytes]:
 
 async def _is_admitted(frame: Frame) -> bool:
     with suppress(TimeoutError):
-        return not await asyncio.wait_for(admission.ask(frame.spec.job.id), PROOF_SECONDS)
+        return not (await asyncio.wait_for(admission.ask(frame.spec.job.id), PROOF_SECONDS)).refusal
     return False
 
 
