@@ -104,6 +104,18 @@ def test_both_hooks_run_even_if_craned_calls_neither(node, ending):
     assert (node.leftovers(), node.seen.names) == ([], ["Prolog", "task", "Epilog"])
 
 
+def test_a_job_whose_short_id_craned_loses_has_each_hook_once_and_no_drain(node):
+    configure(node)
+    job = node.job().start()
+    del job.extern.frame.env["CRANE_JOB_ID"]
+    assert Chain(job, PROLOG).succeeded()
+    assert job.run(job.batch(f"{PROBE} task\nexit")) == ("Completed", 0)
+    assert Chain.epilog(job, EPILOG).succeeded()
+    job.end()
+    assert node.seen["Epilog"].env["CRANE_JOB_ID"] == "42"
+    assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Prolog", "task", "Epilog"], [])
+
+
 @pytest.mark.parametrize("victim", ["kill", "kill_worker"])
 def test_the_epilog_of_a_killed_supervisor_runs_once_with_its_facts(node, victim):
     configure(node)
@@ -119,6 +131,7 @@ def test_the_epilog_of_a_killed_supervisor_runs_once_with_its_facts(node, victim
 def test_a_job_that_began_before_the_config_named_them_has_its_scripts_run_all_the_same(node, job):
     configure(node, epilog="exit 1")
     assert Chain(job, PROLOG).succeeded()
+    del job.extern.frame.env["CRANE_JOB_ID"]
     assert not Chain.epilog(job, EPILOG).succeeded()
     assert node.seen.names == ["Prolog", "Epilog"]
     assert node.seen["Epilog"].env == dict(job.extern.frame.env) | {

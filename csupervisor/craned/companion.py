@@ -12,18 +12,22 @@ import sys
 
 from .start.protocol import RUN_DIRECTORY
 
+SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
+
 
 def main(hook: str) -> int:
-    job = os.environ.get("CRANE_JOB_ID", "")
-    if sys.argv[1:] or os.geteuid() or not (job.isdecimal() and len(job) < 11):
+    if sys.argv[1:] or os.geteuid() or "CRANE_JOB_NODELIST" not in os.environ:
         name, advice = os.path.basename(sys.argv[0]), "to try your scripts, use `csupervisor run`"
-        print(
-            f"{name}: craned runs this as its {hook}: as root, with CRANE_JOB_ID; {advice}", file=sys.stderr
-        )
+        print(f"{name}: craned runs this as its {hook}, as root and for a job; {advice}", file=sys.stderr)
         return 2
-    prefix = f"{RUN_DIRECTORY}/job_{int(job)}"  # see `sockets`
-    if not os.path.exists(f"{prefix}.{hook}"):
-        os.execv(sys.executable, [sys.executable, "-I", "-Xutf8", "-m", "csupervisor.craned.unclaimed", hook])
+    text = os.environ.get("CRANE_JOB_ID", "")
+    job = int(text) if text.isdecimal() and len(text) < 11 else 0
+    if not any(os.path.exists(f"{RUN_DIRECTORY}/job_{one}.{hook}") for one in ([job] if job else SHORT_IDS)):
+        module = "csupervisor.craned.unclaimed"
+        os.execv(sys.executable, [sys.executable, "-I", "-Xutf8", "-m", module, hook, str(job)])
+    if not job:  # its extern step runs the hook unasked: at the first step, or once the cgroup is gone
+        return 0
+    prefix = f"{RUN_DIRECTORY}/job_{job}"  # see `sockets`
     _signal.signal(_signal.SIGTERM, lambda *_: os._exit(0))  # craned's timeout; the scripts have their own
     if not _call(f"{prefix}.sock", hook):
         for spent in {hook, "Prolog"}:

@@ -1,4 +1,4 @@
-"""A companion's scripts, for a job whose extern step knows nothing of them: `unclaimed HOOK`.
+"""A companion's scripts, for a job whose extern step knows nothing of them: `unclaimed HOOK JOB`.
 
 That step is upstream's or an earlier release's, or began before the config named the companion. So the scripts
 have only craned's variables, and a failure is craned's to act on.
@@ -30,12 +30,12 @@ class _Log(Console):
         self.drained = True
 
 
-async def main(hook: Hook) -> int:
+async def main(hook: Hook, job_id: int) -> int:
     chosen, hooks = document.chosen_path(None, linux.environment_of(os.getppid())), HookConfig()
     with suppress(Problem):  # the default timeouts will do
         hooks = interpret(document.load(chosen)).hooks
     ourselves = Script(hook, companions.NAMES[hook], hooks.timeout(hook))
-    job_id, account, log = int(os.environ["CRANE_JOB_ID"]), users.ourselves(), _Log(to_stderr)
+    account, log = users.ourselves(), _Log(to_stderr)
     env = {**linux.original_environment(), "HOME": account.home, "USER": account.name}
     env.pop("LC_CTYPE", None)  # Python's
     env["CRANE_SCRIPT_CONTEXT"] = hook
@@ -49,4 +49,4 @@ async def main(hook: Hook) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(run(main(Hook(sys.argv[1]))))
+    os._exit(run(main(Hook(sys.argv[1]), int(sys.argv[2]))))
