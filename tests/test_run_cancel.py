@@ -35,6 +35,28 @@ def test_a_cancel_stops_a_prolog_runs_the_epilogs_and_never_drains(each_site, ho
     assert each_site.node()["state"] == "IDLE"
 
 
+@pytest.mark.parametrize("words", ["run", "alloc", "alloc -- csupervisor run"])
+def test_usr1_and_usr2_reach_the_users_program_and_end_nothing(site, words):
+    site.hooks(Epilog="note Epilog")
+    program = site.script("trap 'note USR1' USR1; trap 'note USR2' USR2; mark task; await gate")
+    job = site.start(*words.split(), "--", program)
+    site.process("task")
+    for name in ("USR1", "USR2"):
+        job.signal(getattr(signal, f"SIG{name}"))
+        site.wait_for_note(name)
+    site.open_gate("gate")
+    assert (job.wait().status, site.notes) == (0, ["USR1", "USR2", "Epilog"])
+
+
+def test_usr1_before_there_is_a_task_is_dropped(site):
+    site.hooks(Prolog="mark hook; await gate")
+    job = site.start_job("note task")
+    site.process("hook")
+    job.signal(signal.SIGUSR1)
+    site.open_gate("gate")
+    assert (job.wait().status, site.notes) == (0, ["task"])
+
+
 def test_no_task_starts_after_a_cancelled_prolog_that_only_warns_and_exits_0(site):
     site.hooks(Prolog="#CHOOK --on-failure warn\ntrap 'exit 0' TERM; mark hook; sleep 200 & wait")
     job = site.start_job("note task")

@@ -78,7 +78,7 @@ class Step:
             ending = ending._replace(status=Status.Deadline, reason="deadline reached", figure=when)
         if (left := end - time.time()) < NEVER_SECONDS:
             later = asyncio.get_running_loop().call_later
-            self._timers = [later(left - w.seconds, self._warn, w) for w in spec.warnings if w.seconds < left]
+            self._timers = [later(left - w.seconds, self.warn, w) for w in spec.warnings if w.seconds < left]
             self._timers.append(later(left, self._time_is_up, ending))
 
     def _time_is_up(self, ending: Ending) -> None:
@@ -89,7 +89,7 @@ class Step:
         else:
             self._request.end(ending)
 
-    def _warn(self, warning: Warn) -> None:
+    def warn(self, warning: Warn) -> None:
         for task in self._running:
             task.signal(warning.number, root_only=warning.root_only)
 

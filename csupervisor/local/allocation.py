@@ -15,7 +15,7 @@ from contextlib import suppress
 from ..config.hooks import Flag
 from ..engine.console import Console
 from ..engine.step import time_limit_reached
-from ..procs.ending import end
+from ..procs.ending import end, send
 from ..procs.launch import Launch
 from ..procs.lineage import Lineage
 from ..procs.linux import peer
@@ -92,6 +92,7 @@ class Allocation:
         context.observer.began(activity)
         with context.ledger.running(launch.mark):
             child = lineage.child = context.reaper.spawn(launch)
+            stop.pass_on = lambda number: send(child.live, number)
             await first(child.ended, stop.ending)
             if stop.ending.done():
                 ending = stop.ending.result()

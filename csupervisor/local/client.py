@@ -11,7 +11,7 @@ import socket
 from contextlib import suppress
 
 from ..procs.linux import peer
-from ..procs.signals import cancel_signals
+from ..procs.signals import job_signals
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
 from ..store import schema
@@ -32,7 +32,7 @@ def run_step(name: str, request: Request) -> int:
                 raise Problem(f"{ALLOCATION_VARIABLE} names another user's allocation")
             socket.send_fds(connection, [b"\0"], [0, 1, 2])
             connection.sendall(json.dumps(schema.dump(request)).encode() + b"\n")
-            for number in cancel_signals():
+            for number in job_signals():
                 signal.signal(number, forward)
             for line in connection.makefile("rb"):
                 reply = json.loads(line)

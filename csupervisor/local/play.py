@@ -9,7 +9,7 @@ from ..engine.context import open_state
 from ..engine.node import LocalNode
 from ..engine.recovery import Recovery
 from ..procs.reaper import Reaper
-from ..procs.signals import cancel_signals
+from ..procs.signals import job_signals
 from ..rules.errors import Problem
 from ..rules.outcome import Code, failure
 from . import placement, plan
@@ -50,7 +50,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
 
     reaper, caller = Reaper(state.owner.id), plan.Caller(os.getpid())
     cancellation = Cancellation(caller.stop_signal)
-    for number in cancel_signals():
+    for number in job_signals():
         reaper.signals.handle(number, cancellation.on_signal)
     # What is owed under craned is left to its next job, which can drain the cluster's node.
     recovery = Recovery(reaper, state, request.inherited, console)

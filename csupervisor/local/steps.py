@@ -1,6 +1,7 @@
 """One step of a local job: what crun does around it."""
 
 import time
+from collections.abc import Callable
 
 from cgroup import CgroupError
 
@@ -11,11 +12,12 @@ from ..engine.step import Step, owed_by
 from ..engine.streams import Streams
 from ..procs.ending import EndRequest
 from ..procs.scopes import Scope
+from ..procs.signals import PASSED_ON
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.hooks import GRACE_SECONDS, Hook
 from ..rules.outcome import Code, Ending, Result, Status, failure, signal_name
-from ..rules.spec import StepSpec
+from ..rules.spec import StepSpec, Warn
 from ..store.ledger import HookList, crun_key, step_key
 from . import plan
 from .job import LocalJob
@@ -32,12 +34,15 @@ class Cancellation(EndRequest):
         self._stop_signal = stop_signal
         self._cause = 0
         self._signalled_at = 0.0
+        self.pass_on: Callable[[int], None] = lambda _: None  # to the user's program, once there is one
 
     def cancel(self, reason: str) -> None:
         self.end(Ending(Status.Cancelled, self._stop_signal, GRACE_SECONDS, reason))
 
     def on_signal(self, number: int) -> None:
-        if not self.ending.done():
+        if number in PASSED_ON:
+            self.pass_on(number)
+        elif not self.ending.done():
             self._cause, self._signalled_at = number, time.monotonic()
             self.cancel(f"cancelled by {signal_name(number)}")
         elif time.monotonic() - self._signalled_at > ECHO_SECONDS:
@@ -120,6 +125,7 @@ async def _run(
     except CgroupError as error:
         spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
     step = Step(context, spec, scope, cancellation)
+    cancellation.pass_on = lambda number: step.warn(Warn(number, 0, root_only=True))
     result = cancellation.judge(await step.run(streams, kind))
     if step.peak:
         local.job.step_peaks.append(step.peak)

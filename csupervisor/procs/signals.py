@@ -9,6 +9,13 @@ import os
 import signal
 from collections.abc import Callable
 
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)  # these mean something only to the user's program
+
+
+def job_signals() -> list[int]:
+    """Those that `run` and `alloc` take for their job."""
+    return cancel_signals() + [number for number in PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
+
 
 def cancel_signals() -> list[int]:
     """HUP is not among them under nohup."""
