@@ -69,7 +69,7 @@ def test_an_epilog_is_told_only_what_is_known():
 
 
 def test_a_step_does_not_inherit_the_ids_of_the_script_that_began_it():
-    env = step_env(JOB, 2, {"A": "1", "CRANE_JOB_ID": "7", "CRANE_STEP_ID": "1"}, 360061, [0], 1)
+    env = step_env(JOB, 2, {"A": "1", "CRANE_JOB_ID": "7", "CRANE_STEP_ID": "1"}, 360061, {0: Limits()}, 1)
     assert env == {"A": "1", "CRANE_JOB_ID": "42", "CRANE_STEP_ID": "2", "CRANE_TIMELIMIT": "100:01:01"}
 
 
@@ -78,3 +78,15 @@ def test_slurms_local_id_counts_from_this_nodes_first_task():
     env = step_env(SLURM_JOB, 1, {}, None, step.tasks, 8) | rank_env(step, 5)
     names = ["CRANE_PROCID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_STEP_NUM_TASKS"]
     assert [env[name] for name in names] == ["5", "5", "1", "4,5", "8"]
+
+
+@pytest.mark.parametrize(("cpus", "told"), [(4, "4"), (0.5, "1"), (0, "2")])
+def test_a_crun_step_has_slurms_names_for_its_own_id_and_shape(cpus, told):
+    job = SLURM_JOB._replace(env={"CRANE_NTASKS": "8", "CRANE_CPUS_PER_TASK": "2.00"})
+    env = step_env(job, 3, {"SLURM_STEP_ID": "2"}, None, {0: Limits(cpus)}, 2, by_crun=True)
+    names = ["SLURM_STEP_ID", "SLURM_STEPID", "SLURM_NTASKS", "SLURM_CPUS_PER_TASK"]
+    assert [env[name] for name in names] == ["3", "3", "2", told]
+
+
+def test_a_foreign_launchers_pmix_variables_pass_through():
+    assert step_env(JOB, 1, {"PMIX_RANK": "3"}, None, {0: Limits()}, 1)["PMIX_RANK"] == "3"

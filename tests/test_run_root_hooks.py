@@ -129,6 +129,21 @@ def test_a_job_gets_nothing_that_describes_the_one_that_submitted_it(site):
     assert site.run("echo $CUDA_VISIBLE_DEVICES", env={"CUDA_VISIBLE_DEVICES": 3}).stdout == "3\n"
 
 
+def test_a_job_that_a_rank_submits_gets_nothing_of_that_mpi_step(site):
+    site.configure("EnableSlurmCompatibleEnv: true")
+    own = {"PMIX_MCA_gds": "hash", "OMPI_MCA_btl": "self,tcp"}
+    inner = (
+        f"csupervisor run -- {site.script('keep task')}; csupervisor alloc -- {site.script('keep command')}"
+    )
+    assert site.run(f"keep rank; {inner}", "--mpi", "pmix", env=own).status == 0
+    assert "PMI_FD" in site.environment("rank")
+    for name in ("task", "command"):
+        assert {
+            key: value for key, value in site.environment(name).items() if "PMI" in key or "MPI" in key
+        } == own
+    assert not site.environment("command").keys() & {"CRANE_TIMELIMIT", "SLURM_GTIDS", "SLURM_STEP_ID"}
+
+
 def test_of_jobs_that_end_together_exactly_one_sees_no_other(site):
     site.hooks(Prolog=COUNT, Epilog=f"{COUNT}; await all")
     jobs = []

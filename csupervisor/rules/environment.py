@@ -3,9 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
-from cgroup import Usage
+from cgroup import Limits, Usage
 
 from .devices import device_files, gpu_numbers
 from .directives import changed
@@ -30,9 +30,14 @@ HOOK_VARIABLES = {
 # What only some jobs, steps and tasks are given, so that a submitter's value would not always be replaced.
 _OCCASIONAL = HOOK_VARIABLES | {
     *("CRANE_ARRAY_JOB_ID", "CRANE_ARRAY_TASK_ID", "CRANE_STEP_ID", "CRANE_PROCID", "CRANE_PROC_ID"),
-    *("SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_STEP_ID", "SLURM_STEPID"),
-    *("SLURM_PROCID", "SLURM_LOCALID"),
+    *("CRANE_TIMELIMIT", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_STEP_ID", "SLURM_STEPID"),
+    *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_STEP_NUM_TASKS", "SLURM_CPU_BIND_TYPE"),
 }
+# What a rank of an MPI step is given. With it, a program would look for that step's server and files.
+_OF_A_RANK = re.compile(
+    r"PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_).*"
+    r"|OMPI_MCA_(schizo|btl_vader_backing_directory|orte_precondition_transports|mpi_oversubscribe)"
+)
 # Slurm's names for amounts, in whole units, that newer releases of craned give.
 _SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
 
@@ -55,6 +60,8 @@ def submitters_own(job: Job, submitted: Mapping[str, str]) -> dict[str, str]:
         for name, value in submitted.items()
         if name not in _OCCASIONAL or (name.startswith("SLURM_") and not job.slurm_names)
     }
+    if "PMI_FD" in env:  # every rank of ours has it, and no task inherits the descriptor that it names
+        env = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
     from_gpu_job = submitted.get("CRANE_GPUS", "0") != "0" and submitted.get("CRANE_JOB_ID") != str(job.id)
     return outside_job(env) if from_gpu_job else env
 
@@ -64,7 +71,7 @@ def step_env(
     step_id: int,
     submitted: Mapping[str, str],
     time_limit: float | None,
-    tasks: Collection[int],
+    tasks: Mapping[int, Limits],
     total: int,
     *,
     by_crun: bool = False,
@@ -80,6 +87,8 @@ def step_env(
         env["SLURM_GTIDS"] = ",".join(map(str, sorted(tasks)))
         if by_crun:  # not in a batch script, where MPI libraries would take these for a sign of srun
             env |= {"SLURM_STEP_ID": str(step_id), "SLURM_STEPID": str(step_id), "SLURM_NTASKS": str(total)}
+            if cpus := max(limits.cpus for limits in tasks.values()):
+                env["SLURM_CPUS_PER_TASK"] = str(math.ceil(cpus))
     return env
 
 
