@@ -116,6 +116,19 @@ def test_a_step_can_be_cancelled_while_the_user_database_is_slow(node, job):
     assert (step.finish()[0], node.seen.names) == ("Cancelled", [])
 
 
+def test_a_pty_step_asks_the_user_database_nothing_once_it_knows_its_user(node, job):
+    """The worker would be the one to wait, and craned's calls with it."""
+    gate = node.gate()
+    streams = {"stdin": "0", "stdout": "0", "stderr": "none"}
+    step = job.launch(job.crun("true", task_prolog=node.script("held", gate), meta={"pty": True}, **streams))
+    gate.reached()
+    with stalled("/etc/group") as is_asked:
+        gate.open()
+        until(lambda: is_asked() or len(step.reports) == 2, "a look-up or the result")
+        assert not is_asked()
+    assert step.finish() == ("Completed", 0)
+
+
 @pytest.mark.parametrize("swap", [0, 32 * MIB])
 def test_a_step_may_swap_what_craned_allows_beyond_its_memory(node, job, swap):
     gate = node.gate()

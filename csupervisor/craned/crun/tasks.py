@@ -1,10 +1,8 @@
 """The pipes or pty of each task of a crun step, and its exit status after its last output."""
 
 import asyncio
-import grp
 import os
 import termios
-from contextlib import suppress
 
 from ...engine.streams import Stdio, Streams, input_file, output_file
 from ...procs.launch import Session, Stream
@@ -80,10 +78,7 @@ class ForwardedStreams(Streams):
         self._pump(task_id, master, Type.STDOUT)
         self._inbox.tasks[task_id].attach(os.dup(master))
         os.fchown(slave, self._spec.job.user.uid, -1)
-        os.fchmod(slave, 0o600)
-        with suppress(KeyError):
-            os.fchown(slave, -1, grp.getgrnam("tty").gr_gid)
-            os.fchmod(slave, 0o620)
+        os.fchmod(slave, os.fstat(slave).st_mode & 0o620)  # its group is the one that devpts is mounted with
         return slave, slave, slave
 
     def stderr(self, task_id: int) -> object:
