@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import BOB, HOME, MIB, V2, cgroups, resources
+from .standins import BOB, HOME, MIB, V2, cgroups, resources, until
 from .standins.node import CONFIG
 from .test_craned_devices import deny  # noqa: F401
 
@@ -64,6 +64,18 @@ def test_under_craned_a_script_sees_the_jobs_gpus_or_all_and_never_a_wrong_count
         "task 2 10 [0,1]",
         "z-outside 2 3 10 []",
     ]
+
+
+@pytest.mark.skipif(V2, reason="on v2 the job's rules are copied, and so outlast its cgroup")
+def test_a_task_epilog_that_has_lost_the_jobs_device_rules_gets_no_count(node):
+    start_looks(node)
+    gate, env = node.gate(), {"CRANE_JOB_ID": "42", "CUDA_VISIBLE_DEVICES": "0,1"}
+    job = node.job(res=with_gpus(10, 2), task_epilogs=[looker(node, "late")], init={"env": env}).start()
+    job.launch(job.batch(gate))
+    gate.reached()
+    job.drop()
+    until(lambda: looks(node), "the epilog")
+    assert (node.leftovers(), looks(node)[-1]) == ([], "late 2 3 10 []")
 
 
 def test_a_rehearsal_keeps_its_job_from_the_nodes_other_gpus(node):

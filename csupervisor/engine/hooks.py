@@ -207,8 +207,9 @@ class Runner:
 
         def start(launch: Launch) -> Capture:
             env = setting.env(script)
+            counts_the_jobs = script.hook in ROOT_HOOKS or "CRANE_JOB_DEVICES" in env
             # An Epilog can be carried out of the job as it runs.
-            if script.hook is Hook.EPILOG or (script.hook in ROOT_HOOKS and scope is context.outside):
+            if script.hook is Hook.EPILOG or (counts_the_jobs and scope.has_all_devices):
                 env = outside_job(env)
             launch = launch._replace(argv=[script.path], env=fitted(env) if too_big else env)
             return Capture(context.reaper, launch, *(reading[:2] if reading else ()))

@@ -22,7 +22,7 @@ from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
 from ..procs.syslog import Syslog
 from ..rules.directives import changed, unpack
-from ..rules.environment import outside_job, task_hook_env
+from ..rules.environment import task_hook_env
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.hooks import Hook, Script
@@ -209,9 +209,7 @@ class _DeadJob(lifecycle.Door):
         task = ledger.get(key, OwedTask) or OwedTask(task_id, {"CRANE_PROCID": str(task_id)})
         if problem := ledger.unreadable.get(key):
             context.observer.notice(f"{problem}; its epilogs run with what else is known, and it is removed")
-        job, inside = self._head.job._replace(user=hooks.user), self._within(hooks.cgroup, f"task_{task_id}")
-        if job.devices and not (inside or self._head.denied):  # it will see every device
-            hooks = hooks._replace(env=outside_job(hooks.env))
+        job = self._head.job._replace(user=hooks.user)
 
         def env(script: Script) -> dict[str, str]:
             return task_hook_env(
@@ -219,7 +217,7 @@ class _DeadJob(lifecycle.Door):
             )
 
         async with AsyncExitStack() as stack:
-            scope = inside or await stack.enter_async_context(
+            scope = self._within(hooks.cgroup, f"task_{task_id}") or await stack.enter_async_context(
                 context.outside.annex(None, context.left_behind)
             )
             await runner.run(

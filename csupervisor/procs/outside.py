@@ -17,6 +17,8 @@ from .scopes import CgroupScope, Scope
 class Outside(Scope):
     """Not the job's: what a hook leaves here lives on."""
 
+    has_all_devices = True
+
     def __init__(
         self,
         reaper: Reaper,
@@ -36,6 +38,7 @@ class Outside(Scope):
     async def annex(self, task: Scope | None, left_behind: Callable[[str], None]) -> AsyncIterator[Scope]:
         """A little memory outside the job, with the task's devices, for one of its epilogs."""
         scope = Scope(self._reaper)
+        scope.has_all_devices = True
         with suppress(CgroupError):  # an epilog is owed even where no cgroup can be made
             scope = self._make_annex(task) or scope
         try:
@@ -57,7 +60,9 @@ class Outside(Scope):
             group.remove()
             raise
         beside = cgroup.reopen({"devices": devices}) if devices else None
-        return CgroupScope(self._reaper, group, beside=beside, swept=bool(beside))
+        scope = CgroupScope(self._reaper, group, beside=beside, swept=bool(beside))
+        scope.has_all_devices = not (beside or self.denied)
+        return scope
 
     def annexes_of(self, owners: Sequence[int]) -> list[Scope]:
         """Those that killed supervisors have left."""

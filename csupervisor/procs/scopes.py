@@ -25,6 +25,7 @@ class Scope:
     group: Cgroup | None = None
     lost = False  # its cgroup has been removed
     frozen = False
+    has_all_devices = False  # the job's device rules do not hold in it
 
     def __init__(self, reaper: Reaper, parent: "Scope | None" = None) -> None:
         self._reaper = reaper
