@@ -77,3 +77,8 @@ def test_the_packages_lock_every_dependency_and_the_notes_have_this_release():
     locked = re.findall("(?m)^(.+)==", (ROOT / "package/pip.lock").read_text())
     assert {re.match(r"[\w-]+", requirement)[0] for requirement in wanted} <= set(locked)
     assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
+
+
+def test_only_recover_pays_for_grpc(tmp_path):
+    script = "import sys, csupervisor.cli.commands; print({'grpclib', 'google.protobuf'} & set(sys.modules))"
+    assert call(sys.executable, "-c", script, cwd=tmp_path) == "set()\n"

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from ..admin.check import check
 from ..admin.metrics import metrics
 from ..admin.node import node
-from ..admin.recover import recover
 from ..admin.show import show
 from ..engine.context import open_state
 from ..local.client import run_step
@@ -52,7 +51,9 @@ def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
     if parsed.command == "check":
         return check(parsed, env)
     if parsed.command == "recover":
-        from ..craned.recover import ClusterNode  # gRPC, which would double the start of every other command
+        # Both bring gRPC, which would double the start of every other command.
+        from ..admin.recover import recover
+        from ..craned.recover import ClusterNode
 
         return run(recover(open_state(parsed.state_dir, env), ClusterNode))
     state = open_state(parsed.state_dir, env)
