@@ -115,3 +115,9 @@ def test_every_slurm_variable_that_a_hook_gets_passes(site):
         assert len(names) > 5
         site.script("\n".join(f"echo ${name}" for name in names), f"{hook}.sh")
     assert findings(site, top=SLURM_NAMES) == []
+
+
+def test_a_companions_script_has_what_run_in_job_gives(site):
+    site.write("epilog.d/50", "#!/bin/sh\necho $SLURM_JOB_USER $SLURM_NTASKS $SLURM_UID\n", 0o755)
+    companion = site.write("csupervisor-epilog", "#!/bin/sh\n", 0o755)
+    assert only(site, top=SLURM_NAMES, Epilog=companion)[3].count("SLURM_UID") == 1

@@ -35,7 +35,7 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
         findings += cluster.faults(document)
         findings.sort(key=lambda finding: finding.line or 0)
         for script, run_by in dict.fromkeys(scripts):
-            findings += [*inspect(script, config), *_rules(script, run_by, config)]
+            findings += [*inspect(script, run_by, config), *_rules(script, run_by, config)]
     except siteconfig.Unreadable as problem:
         rows, findings = [], [Finding("error", name, problem.line, problem.fault, problem.fix)]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: finding.severity)
@@ -102,7 +102,7 @@ def _companions(config: Config) -> Iterator[Finding]:
                 message = f"{hook}: {NAMES[hook]} finds no script in {directory(hook, config.path)}"
                 yield Finding("warning", config.path, line, message, "put the scripts there")
             if Flag.RUN_IN_JOB not in config.flags:  # or nobody executes it
-                yield from inspect(companion, config)
+                yield from inspect(companion, "craned", config)
                 yield from _craneds_timeout(companion, scripts, config)
 
 

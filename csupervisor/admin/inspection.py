@@ -28,7 +28,7 @@ PATH_SLIPS = {
 }
 
 
-def inspect(script: Script, config: Config) -> Iterator[Finding]:
+def inspect(script: Script, run_by: str, config: Config) -> Iterator[Finding]:
     path = script.path
 
     def finding(message: str, fix: str, severity: str = "error") -> Finding:
@@ -52,7 +52,7 @@ def inspect(script: Script, config: Config) -> Iterator[Finding]:
         if script.hook in ROOT_HOOKS:
             yield from (finding(*fault) for fault in writable_by_others(path))
         with open(path, "rb") as file:
-            yield from _content(script, file.read(MAX_READ), config)
+            yield from _content(script, file.read(MAX_READ), run_by, config)
     except (FileNotFoundError, NotADirectoryError):
         yield finding(*_missing(path, f"{config.path}:{config.lines[script.hook]}"))
     except OSError as problem:
@@ -110,7 +110,7 @@ def writable_by_others(path: str) -> Iterator[tuple[str, str]]:
             yield f"{fault} {who}", fix
 
 
-def _content(script: Script, data: bytes, config: Config) -> Iterator[Finding]:
+def _content(script: Script, data: bytes, run_by: str, config: Config) -> Iterator[Finding]:
     path = script.path
     if data.startswith(b"\x7fELF"):
         return
@@ -137,7 +137,7 @@ def _content(script: Script, data: bytes, config: Config) -> Iterator[Finding]:
             placed = line.split()[0] == KEYWORD
             fix = "move it up, among the first comments" if placed else f"begin it with `{KEYWORD} `"
             yield Finding("warning", path, number, f"this {KEYWORD} line is not read", fix)
-    yield from assumptions(script, lines, config)
+    yield from assumptions(script, lines, run_by, config)
 
 
 def _syntax(script: Script, first_line: str) -> Iterator[Finding]:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from ..config.hooks import Config, Finding, runner
+from ..config.companions import NAMES
+from ..config.hooks import Config, Finding
+from ..rules.environment import HOOK_VARIABLES, SLURM_AMOUNTS
 from ..rules.hooks import TRAITS, Script
 
 CRANE = "cqueue|ccontrol|cacctmgr|cacct|cinfo|ccancel|cbatch|crun|calloc|ceff|creport"
@@ -22,19 +24,19 @@ OF_THE_JOB = {
     *("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODEID", "SLURMD_NODENAME", "SLURM_NODELIST"),
     *("SLURM_WORKING_DIR", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"),
 }
-OURS = {"SLURM_JOB_USER", "SLURM_JOB_UID", "SLURM_JOB_GPUS", "SLURM_SCRIPT_CONTEXT"}
+OURS = HOOK_VARIABLES | {"SLURM_JOB_NODELIST", *(f"SLURM_{name}" for name in SLURM_AMOUNTS)}
 OF_A_TASK = {
-    *("SLURM_CPU_BIND_TYPE", "SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"),
+    *("SLURM_CPU_BIND_TYPE", "SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"),
     *("SLURM_GTIDS", "SLURM_PROCID", "SLURM_LOCALID"),
 }
 WITH_A_TWIN = {
-    *("JOB_ACCOUNT", "JOB_NAME", "JOB_PARTITION", "JOB_QOS", "JOB_GID", "JOB_WORK_DIR", "JOB_NODELIST"),
+    *("JOB_ACCOUNT", "JOB_NAME", "JOB_PARTITION", "JOB_QOS", "JOB_GID", "JOB_WORK_DIR"),
     *("JOB_NUM_NODES", "JOB_EXIT_CODE", "JOB_COMMENT", "CLUSTER_NAME", "SUBMIT_DIR", "SUBMIT_HOST"),
-    *("NTASKS", "NTASKS_PER_NODE", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE", "MEM_PER_CPU", "GPUS"),
+    *("NTASKS_PER_NODE", "MEM_PER_CPU", "GPUS"),
 }
 
 
-def assumptions(script: Script, lines: list[str], config: Config) -> Iterator[Finding]:
+def assumptions(script: Script, lines: list[str], run_by: str, config: Config) -> Iterator[Finding]:
     codes = [re.sub(r"(^|\s)#.*", "", line[:1000]) for line in lines]
     judged = {name for code in codes for name in re.findall(SET, code)}
     for number, code in enumerate(codes, 1):
@@ -47,24 +49,22 @@ def assumptions(script: Script, lines: list[str], config: Config) -> Iterator[Fi
                 "warning", script.path, number, message, "use the CRANE_* variables, and exit 1 to drain"
             )
         for name in re.findall(READ, code):
-            if name not in judged and (fix := _how_to_get(name, script, config)):
+            if name not in judged and (fix := _how_to_get(name, script, run_by, config)):
                 yield Finding(
                     "warning", script.path, number, f"in a cluster {script.hook} does not get {name}", fix
                 )
             judged.add(name)
 
 
-def _how_to_get(name: str, script: Script, config: Config) -> str | None:
+def _how_to_get(name: str, script: Script, run_by: str, config: Config) -> str | None:
     """None if the script may have it already."""
-    run_by = runner(script.hook, config.flags)
     if run_by == "crun":  # with its caller's environment
         return None
     if run_by == "cranectld":
         return "do this in the Prolog or Epilog: cranectld tells its hooks nothing of the job"
     if name in OURS and run_by == "craned":
-        return "set PrologFlags: RunInJob" + (
-            "" if config.slurm_names else " and EnableSlurmCompatibleEnv: true"
-        )
+        also = "" if config.slurm_names else "; and set EnableSlurmCompatibleEnv: true"
+        return f"run it through {NAMES[script.hook]}, or set PrologFlags: RunInJob{also}"
     if name in OF_THE_JOB | OURS or (name in OF_A_TASK and TRAITS[script.hook].fails == "task"):
         return None if config.slurm_names else "set EnableSlurmCompatibleEnv: true"
     if name == "SLURM_UID":

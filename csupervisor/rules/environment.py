@@ -39,7 +39,7 @@ _OF_A_RANK = re.compile(
     r"|OMPI_MCA_(schizo|btl_vader_backing_directory|orte_precondition_transports|mpi_oversubscribe)"
 )
 # Slurm's names for amounts, in whole units, that newer releases of craned give.
-_SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
+SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
 
 
 def job_env(job: Job) -> dict[str, str]:
@@ -47,7 +47,7 @@ def job_env(job: Job) -> dict[str, str]:
     others = {"CRANE_NODELIST": job.env.get("CRANE_JOB_NODELIST")}
     if job.slurm_names:
         others["SLURM_JOB_NODELIST"] = job.env.get("SLURM_NODELIST")
-        for name in _SLURM_AMOUNTS:
+        for name in SLURM_AMOUNTS:
             if amount := re.fullmatch(r"([0-9]{1,15}(\.[0-9]+)?)M?", job.env.get(f"CRANE_{name}", "")):
                 others[f"SLURM_{name}"] = str(math.ceil(float(amount[1])))
     return changed({}, {**others, **job.env})
