@@ -121,6 +121,15 @@ def test_a_pod_that_would_give_the_user_more_is_never_made(runtime, node, pod, w
 
 
 @native
+def test_a_container_is_not_started_as_an_mpi_job_of_size_one(runtime, node):
+    job, mpi = runtime.start_pod(node.job()), {"CRANE_MPI_TYPE": "pmix"}
+    assert "MPI rank" in refusal(job, runtime.container(job, "echo ran", env=mpi), 331)
+    assert "MPI rank" in refusal(job, runtime.container(job, "echo ran", {"env": mpi}), 331)
+    frame = runtime.container(job, "true", {"env": mpi}, env={"CRANE_MPI_TYPE": "none"})
+    assert job.run(frame) == ("Completed", 0)
+
+
+@native
 def test_a_user_namespace_that_the_runtime_ignores_fails_the_step(runtime, node):
     if runtime.version() >= (1, 7):
         pytest.skip("this containerd has user namespaces")

@@ -1,9 +1,11 @@
 """The init frame's settings for containers, a job's pod and a step's container."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ...containers.cri import Runtime
 from ...containers.spec import Bindfs, ContainerSpec, Dns, Image, PodSpec, Port, Site, SubidRule, Subids
+from ...mpi.settings import TYPE_VARIABLE, is_asked_for
 from ...rules.outcome import Code, Result, failure
 from ...rules.text import printable
 from .settings import retry_seconds
@@ -29,9 +31,12 @@ def decode(init: Any) -> Containers | None:
     )
 
 
-def refusal(step: Any) -> Result | None:
+def refusal(step: Any, env: Mapping[str, str]) -> Result | None:
     if (tasks := len(step.task_res_map)) > 1:
         return failure(Code.SPAWN, f"a container step has one task on a node, not {tasks}")
+    if is_asked_for(step.interactive_meta.mpi, {**env, **step.container_meta.env}):
+        # Each container would otherwise run as an MPI job of size 1.
+        return failure(Code.MPI, f"a container cannot be an MPI rank; set {TYPE_VARIABLE}=none for this step")
     return None
 
 

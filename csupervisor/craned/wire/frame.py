@@ -252,7 +252,7 @@ def _refusal(step: Any, what: Kind) -> Result | None:
     if what is Kind.EXTERN:
         return None
     if what is Kind.CONTAINER:
-        return containers.refusal(step)
+        return containers.refusal(step, _variables(step.env))
     known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY, COMMON)
     if not known or step.interactive_meta.interactive_type not in (CALLOC, CRUN):
         return failure(Code.SPAWN, "this kind of step is unknown; craned may be newer than csupervisor")
