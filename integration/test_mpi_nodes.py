@@ -33,9 +33,9 @@ def cluster(nodes):
         print(f"--- {node.name}\n{node.wipe()}")
 
 
-def start(cluster, command, node_of=NODE_OF, *, held=(), **env):
+def start(cluster, command, node_of=NODE_OF, *, held=(), job_id=0, **env):
     """Executes the step on all nodes but the `held`. Returns the job's id."""
-    job_id = next(JOB_IDS)
+    job_id = job_id or next(JOB_IDS)
     for node in cluster.nodes:
         # UCX takes nodes with one kernel for one machine.
         node.start(job_id, command, node_of, {"UCX_TLS": "tcp,self", **env})
@@ -142,6 +142,17 @@ def test_a_node_that_never_comes_is_named_by_the_others(cluster):
     assert (results(ends), printed(ends)) == ([("Failed", 331)] * 2, [])
     assert {end["reason"] for end in ends} == {"node2 did not join the step within 1 s"}
     assert "node2 did not join" in said(ends)[0]
+
+
+def test_the_variable_spans_nodes_and_a_requeued_job_is_told_why_it_cannot(cluster):
+    job_id = start(cluster, "/tmp/openmpi", CRANE_MPI_TYPE="pmix")
+    assert printed(finish(cluster.nodes)) == expected(NODE_OF)
+    for node in cluster.nodes:
+        node.wipe()
+    start(cluster, "echo started", job_id=job_id, CRANE_MPI_TYPE="pmix", CRANE_PMIX_TIMEOUT="1")
+    ends = finish(cluster.nodes)
+    assert (results(ends), printed(ends)) == ([("Failed", 331)] * 3, [])
+    assert all("if the job was requeued" in end["reason"] for end in ends)
 
 
 def test_a_cancel_ends_the_wait_for_other_nodes(cluster):

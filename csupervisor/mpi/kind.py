@@ -28,6 +28,8 @@ from .roster import Roster
 
 PMI_FD = 4
 ROOT_SECONDS = 5  # for the root node to say why the step ends, before we go by our own reason
+# cranectld drops a step's cards only if it was given `--mpi`, and a job's next run has the same step ids.
+IF_REQUEUED = f"if the job was requeued: with {settings.TYPE_VARIABLE}, cranectld keeps its first run's ports"
 
 
 class Mpi(Kind):
@@ -74,7 +76,7 @@ class Mpi(Kind):
             try:
                 await tree.join(self._layout, relay, seconds, self._exchange.attach)
             except tree.JoinError as error:
-                self.broken(str(error))
+                self.broken(str(error) if self._option else f"{error} ({IF_REQUEUED})")
                 await first(self._request.ending)
             else:
                 await first(self._exchange.barrier(Fence.JOINED))

@@ -170,7 +170,7 @@ class Member:
         frame = job.start().crun(
             command,
             tasks=[task for task, index in enumerate(node_of) if self._names[index] == self._name],
-            meta={"mpi": "pmix"},
+            meta={} if "CRANE_MPI_TYPE" in env else {"mpi": "pmix"},
             nodelist=self._names,
             task_node_list=node_of,
         )
