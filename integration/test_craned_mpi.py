@@ -23,15 +23,20 @@ def printed(crun):
     return [crun.stdout[task].decode() for task in sorted(crun.stdout)]
 
 
-def test_open_mpi_starts_with_its_server_in_the_job_as_the_user(node, job):
+def test_the_pmix_server_runs_in_the_job_as_the_user(node, job):
     gate = node.gate()
-    frame = job.crun(f"{gate}; exec {install(node, 'openmpi')}", tasks=2, **PMIX)
-    step = job.launch(frame)
+    step = job.launch(job.crun(f'{gate}; test "$PMIX_RANK" = 0', **PMIX))
     server = until(lambda: next((p for p in processes.pids() if processes.title(p).endswith("] pmix")), None))
     assert os.stat(f"/proc/{server}").st_uid == ALICE
     assert cgroups.of_process(server) == f"/crane/{step.cgroup}/user/pmix"
     gate.open()
     assert step.finish() == ("Completed", 0)
+
+
+@pytest.mark.native
+def test_open_mpi_makes_one_world(node, job):
+    frame = job.crun(str(install(node, "openmpi")), tasks=2, **PMIX)
+    assert job.run(frame) == ("Completed", 0)
     assert (printed(node.crun(frame)), node.crun(frame).stderr) == (expected([0, 0]), b"")
 
 

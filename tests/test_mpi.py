@@ -3,11 +3,15 @@
 import ctypes.util
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+
+from csupervisor.mpi.connection import Messages
+from csupervisor.mpi.pmix import SERVER_FD, Type
 
 from .harness import NO_CGROUPS, until
 from .mpi import LIBRARIES, PMI, compiled, expected, ours
@@ -161,6 +165,21 @@ def test_without_libpmix_mpich_works_and_one_line_says_what_open_mpi_needs(site)
     (line,) = said(done)
     assert (done.status, lines(done)) == (0, expected([0] * 2))
     assert "Open MPI" in line and "libpmix.so.2" in line
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [((Type.FENCE, 0, 0, 0, 1 << 30), "the limit is 32 MiB"), ((Type.ABORT, 1, 7, 0, 0), "out of place")],
+    ids=["a huge fence", "no such rank"],
+)
+def test_the_pmix_server_is_trusted_no_more_than_a_rank(site, header, words):
+    data = Messages.HEADER.pack(*header)
+    body = f"char data[] = {{{', '.join(map(str, data))}}}; write({SERVER_FD}, data, sizeof data); pause();"
+    source = site.write("lib/pmix.c", f"#include <unistd.h>\nvoid PMIx_server_init(void) {{ {body} }}")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", source.with_name("libpmix.so.2"), source], check=True)
+    done = site.run("true", *MPI, env={"LD_LIBRARY_PATH": source.parent})
+    (line,) = said(done)
+    assert done.status == 0 and "no PMIx" in line and words in line
 
 
 PMI2_CLIENT = """
