@@ -1,10 +1,12 @@
 """What root's hooks are told and may do, as `run` and `alloc` rehearse it and `check` shows it."""
 
+import fcntl
 import os
+from pathlib import Path
 
 import pytest
 
-from .harness import CSUPERVISOR
+from .harness import CSUPERVISOR, until
 
 COMPANIONS = {"Prolog": f"{CSUPERVISOR}-prolog", "Epilog": f"{CSUPERVISOR}-epilog"}
 GRES = '[{name: gpu, type: a100, EnvInjector: nvidia, DeviceFileRegex: "/absent/nvidia[10,2,3]"}]'
@@ -155,6 +157,19 @@ def test_of_jobs_that_end_together_exactly_one_sees_no_other(site):
     site.open_gate("all")
     assert [job.wait().status for job in jobs] == [0] * 4
     assert sorted(site.notes[4:]) == [f"Epilog {n} {n}" for n in range(4)]
+
+
+def test_an_ended_job_keeps_its_marks_while_another_counts(site):
+    site.hooks(Epilog="note ending; await go")
+    job = site.start_job()
+    site.wait_for_note("ending")
+    with open(site.state / "ending.lock") as counting:
+        fcntl.flock(counting, fcntl.LOCK_EX)
+        site.open_gate("go")
+        inode = f":{os.fstat(counting.fileno()).st_ino} "
+        until(lambda: Path("/proc/locks").read_text().count(inode) > 1 or not job.running, "a waiter")
+        assert list(site.state.glob("owed/*.ending.json"))
+    assert (job.wait().status, list(site.state.glob("owed/*"))) == (0, [])
 
 
 def test_only_a_prolog_that_asks_is_obeyed_and_before_the_task_prologs(site):

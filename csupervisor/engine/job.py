@@ -218,7 +218,7 @@ class Job:
         self.failure = self.failure or failed
         no_step_ran = self.failure is not None and self.main_result is None
         self._recorder.finish(self._door.recorded(self.result), self._usage, is_the_jobs=no_step_ran)
-        self._context.ledger.close()
+        await neighbours.leave(self._context)
         return failed
 
     async def _run_owed(self, hook: Hook) -> Result | None:

@@ -6,7 +6,8 @@ A job says in its ledger's file names whose it is and whether it is ending, so a
 import fcntl
 import os
 import re
-from contextlib import ExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import NamedTuple
 
 from ..procs.offload import lock
@@ -33,16 +34,33 @@ async def count(context: Context, uid: int, *, ending: bool) -> dict[str, str]:
     if not (state := context.ledger.state):
         return {}
     try:
-        with ExitStack() as stack:
+        async with _turn(context, state):
             if ending:
-                stack.callback(os.close, fd := state.open_lock("ending.lock"))
-                await lock(context.reaper, fd, fcntl.LOCK_EX)
                 context.ledger.try_put(ENDING, Mark(uid))
             uids = [owner for job_id, owner in _present(state).items() if job_id != context.job_id]
     except (Problem, OSError) as problem:
         context.observer.notice(f"cannot count the node's other jobs: {problem}")
         return {}
     return {"CRANE_USER_OTHER_JOBS": str(uids.count(uid)), "CRANE_NODE_OTHER_JOBS": str(len(uids))}
+
+
+async def leave(context: Context) -> None:
+    """Close the ledger between counts: with its ending mark gone before the rest, the job would count again."""
+    async with AsyncExitStack() as stack:
+        with suppress(Problem, OSError):  # then nobody can count
+            if (state := context.ledger.state) and context.ledger.keys_like(ENDING):
+                await stack.enter_async_context(_turn(context, state))
+        context.ledger.close()
+
+
+@asynccontextmanager
+async def _turn(context: Context, state: State) -> AsyncIterator[None]:
+    fd = state.open_lock("ending.lock")
+    try:
+        await lock(context.reaper, fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
 
 
 def _present(state: State) -> dict[int, int]:
