@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import CSUPERVISOR, PATIENCE, Site
+from .harness import CSUPERVISOR, PATIENCE, Site, until
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
@@ -97,17 +97,26 @@ def test_a_gpu_that_the_driver_does_not_know_resets_nothing(site):
     assert "GPU 2 is unknown to the driver" in site.node()["reason"] and site.notes == []
 
 
-def test_a_users_files_go_with_their_last_job_and_no_link_is_followed(site):
+@pytest.mark.skipif(os.geteuid() != 0, reason="running a job as another user needs root")
+def test_a_users_files_go_with_their_last_job_and_no_link_is_followed():
+    with tempfile.TemporaryDirectory() as directory, closing(Site(directory)) as site:
+        install(site, first_uid=0)
+        precious = site.write("elsewhere/precious", "kept")
+        left = site.write("shm/deep/left", "")
+        (left.parent / "link").symlink_to(precious.parent)
+        subprocess.run(["chown", "-hR", "daemon", left.parent, precious.parent], check=True)
+        longer = site.start_job("echo started >&2; await go", "--user", "daemon")
+        until(lambda: "started" in longer.stderr)
+        assert site.run("true", "--user", "daemon").status == 0 and left.exists()
+        site.open_gate("go")
+        assert (longer.wait().status, list((site.directory / "shm").iterdir())) == (0, [])
+        assert precious.exists()
+
+
+def test_a_rehearsal_removes_none_of_ones_own_files(site):
     install(site, first_uid=0)
-    precious = site.write("elsewhere/precious", "kept")
-    left = site.write("shm/deep/left", "")
-    (left.parent / "link").symlink_to(precious.parent)
-    longer = site.start_job("note started; await go")
-    site.wait_for_note("started")
-    assert site.run().status == 0 and left.exists()
-    site.open_gate("go")
-    assert (longer.wait().messages, list((site.directory / "shm").iterdir())) == ([], [])
-    assert precious.exists()
+    mine = site.write("shm/mine", "")
+    assert site.run().status == 0 and mine.exists()
 
 
 def test_a_jobs_tasks_share_a_private_tmpdir_that_ends_with_it(site):
