@@ -89,6 +89,15 @@ def test_a_rehearsal_keeps_its_job_from_the_nodes_other_gpus(node):
     assert looks(node) == ["z-outside 2 3 10 []", "inside 2 10 [0,1]", "task 2 10 [0,1]"]
 
 
+def test_a_rehearsal_never_pretends_a_gpu_that_a_job_of_the_cluster_has(node):
+    res = resources()
+    res.gres.name_type_map["gpu"].type_slots_map["a100"].slots.append("/dev/nvidia1")
+    node.job(res=res).start()
+    assert node.command("run", "--gres", "gpu:1", "--", "true").returncode == 0
+    done = node.command("run", "--gres", "gpu:2", "--", "true")
+    assert done.returncode == 125 and "cannot pretend /dev/nvidia1" in done.stderr
+
+
 def test_hooks_are_told_the_whole_jobs_devices_its_comment_and_its_neighbours(node):
     node.job(uid=BOB, epilogs=["/bin/true"]).start()
     node.job().start()  # with no hook at all

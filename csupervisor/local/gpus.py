@@ -40,7 +40,7 @@ def choose(gres: str, config_path: str | None, state: State, base: Cgroup | None
     _, *kind, wanted = gres.split(":")
     config, host, count = document.load(config_path), os.uname().nodename, int(wanted)
     if node := gpus(config, host):
-        held = set(_held(state))
+        held = _held(state)
         fit = [gpu for gpu in node if kind in ([], [gpu.type])]
         if len(own := [gpu for gpu in fit if gpu.path not in held][:count]) < count:
             raise Problem(
@@ -48,6 +48,11 @@ def choose(gres: str, config_path: str | None, state: State, base: Cgroup | None
             )
     else:
         own = [Gpu(f"/dev/nvidia{number}", "", VISIBLE_VARIABLES["nvidia"]) for number in range(count)]
+        if real := sorted(_held(state, only_clusters=True).intersection(gpu.path for gpu in own)):
+            raise Problem(
+                f"--gres {gres}: cannot pretend {real[0]}, which a job of the cluster has; "
+                f"copy the cluster's Nodes to {config.path}"
+            )
         log.notice(
             f"rehearsal: {config.path} gives {host} no GPU, so the job's are pretended, numbered from 0"
         )
@@ -63,11 +68,11 @@ def choose(gres: str, config_path: str | None, state: State, base: Cgroup | None
     return Share(tuple(own), denied if confined else (), env)
 
 
-def _held(state: State) -> Iterator[str]:
+def _held(state: State, *, only_clusters: bool = False) -> set[str]:
     """By the cluster's jobs too: a rehearsed Epilog must not reset one of theirs."""
-    for ledger in others(state, Observer()):
-        if head := ledger.head():
-            yield from head.job.devices.get(GPU, ())
+    heads = filter(None, (ledger.head() for ledger in others(state, Observer())))
+    jobs = (head.job for head in heads if head.under_craned or not only_clusters)
+    return {path for job in jobs for path in job.devices.get(GPU, ())}
 
 
 def _devices(paths: list[str]) -> Iterator[bpf.Device]:
