@@ -196,7 +196,7 @@ def test_settings_that_only_resemble_faults_give_no_finding(site):
 @pytest.mark.parametrize(
     ("hook", "flags", "words"),
     [
-        ("Prolog", "", "craned runs Prolog and ignores #CHOOK; set PrologFlags: RunInJob"),
+        ("Prolog", "", "craned runs Prolog and ignores #CHOOK; run it through csupervisor-prolog"),
         ("CranectldProlog", "RunInJob", "cranectld runs"),
         ("CrunEpilog", "RunInJob", "crun runs"),
         ("Epilog", "RunInJob", "cannot fail its job"),

@@ -120,11 +120,11 @@ def test_syslog_hears_of_failed_root_hooks_and_drains_and_of_nothing_else(site, 
     site.hooks(
         Prolog="#CHOOK --on-failure warn\nexit 2",
         TaskEpilog="exit 1",
-        Epilog=r"printf 'disk\033[2J\n' >&2; exit 3",
+        Epilog=r"printf 'disk\033]0;\n' >&2; exit 3",
     )
     job = site.start_job("exit 1", "--job-id", 90007)
     job.wait()
-    epilog = rf"Epilog {site.directory}/Epilog.sh failed for job 90007: exited 3: disk\x1b[2J"
+    epilog = rf"Epilog {site.directory}/Epilog.sh failed for job 90007: exited 3: disk\x1b]0;"
     assert received(syslog) == [
         f"<28>csupervisor[{job.pid}]: Prolog {site.directory}/Prolog.sh failed for job 90007: exited 2",
         f"<28>csupervisor[{job.pid}]: {epilog}",

@@ -191,7 +191,7 @@ def test_a_faulty_rule_is_reported_and_the_guides_rule_stands(site):
 
 
 def test_a_hooks_output_cannot_steer_the_terminal(site):
-    site.hooks(Prolog=r"printf '\e[2Jbad\r\a\xff\n' >&2; exit 1")
+    site.hooks(Prolog=r"printf '\e[2J\rbad\a\xff\n' >&2; exit 1")
     for text in (site.run("true", "-v").stderr, site.call("node").stdout, site.call("show").stdout):
         assert "bad" in text
         assert text.replace("\n", "").isprintable()

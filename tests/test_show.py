@@ -160,14 +160,14 @@ def test_control_characters_in_names_and_output_stay_text_everywhere(site):
     views = [site.call(*words).stdout for words in (["show"], ["node"], ["show", "--list"])]
     for text in [ran.stderr, *views, site.run().stderr]:
         assert text.replace("\n", "").isprintable()
-        assert ESCAPED in text or r"a\x1b[31m\nb" in text
+        assert r"over \xff \x9b" in text or r"a\x1b[31m\nb" in text
     assert site.show()["hooks"][0]["output"] == [ESCAPED]
 
 
 def test_reasons_name_the_cause_and_the_first_stays_first_after_an_administrators(site):
     site.hooks(
         Prolog="echo early >&2; echo GPU 3 is gone >&2; echo >&2; echo stdout; exit 7",
-        Epilog=f"{CSUPERVISOR} node drain --state-dir $site/state --reason fan; exit 1",
+        Epilog=f"{CSUPERVISOR} node drain --state-dir $site/state --reason fan >/dev/null; exit 1",
     )
     site.run("true", "--job-id", 4100000004)
     assert site.node()["reasons"] == [
