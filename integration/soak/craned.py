@@ -80,7 +80,7 @@ class CranedTrial(Trial):
             Path("/tmp/crane").mkdir()
             Path("/tmp/crane").chmod(0o777)
             self.plant(Path(f"/tmp/crane/step_{name}.sock"))
-        elif self.plan.planted and number == 1:
+        elif self.plan.planted and number == 1 and frame.step_spec.sh_script:
             Path(frame.crane_script_dir).mkdir(exist_ok=True)
             Path(frame.crane_script_dir).chmod(0o777)
             self.plant(Path(frame.crane_script_dir, f"Crane-{name}.sh"))
