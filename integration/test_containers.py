@@ -165,6 +165,28 @@ def test_mounts_are_opened_as_the_user(runtime, node):
 
 
 @native
+def test_the_runtime_makes_and_enters_nothing_inside_a_mount(runtime, node):
+    """It would do so as root."""
+    top = node.scratch / "top"
+    (top / "private/open").mkdir(parents=True)
+    (top / "private").chmod(0o700)
+    runtime.load(image.archive("localhost/links:1", links=(("link", "m/private/open"),)))
+    job, mounts = runtime.start_pod(node.job()), {str(top): "/m"}
+    lines = [
+        refusal(job, runtime.container(job, "true", **{"mounts": mounts} | meta), 324)
+        for meta in (
+            {"workdir": "/link", "image": {"image": "localhost/links:1"}},
+            {"mounts": mounts | {HOME: "/m/new"}},
+        )
+    ]
+    assert "the working directory /link is inside the mount at /m" in lines[0]
+    assert "the mount point /m/new is inside the mount at /m" in lines[1]
+    assert os.listdir(top) == ["private"]
+    step = job.launch(runtime.container(job, "ls", mounts=mounts, workdir="/m"))
+    assert (step.finish(), log_of(step)) == (("Completed", 0), ["private"])
+
+
+@native
 def test_a_mount_keeps_what_is_below_it_and_stays_read_only(runtime, node):
     """On a node with systemd every mount is shared, so that unmounting a copy could unmount its original."""
     top = node.scratch / "top"

@@ -1,9 +1,12 @@
 """The decisions about containers that need no runtime."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from csupervisor.containers.configs import pod_name
 from csupervisor.containers.images import pull_policy
+from csupervisor.containers.rootfs import check_paths
 from csupervisor.containers.running import outcome_of
 from csupervisor.containers.spec import Image, SubidRule, Subids
 from csupervisor.containers.subids import ranges
@@ -84,3 +87,35 @@ def test_a_bad_range_is_refused_and_nothing_is_written(tmp_path, subids, subuid,
     with pytest.raises(Problem, match=words):
         ranges(BOB, subids, str(tmp_path))
     assert tables(tmp_path) == before
+
+
+def paths(root, destinations, cwd):
+    """Checks a container with the runtime's usual mounts and the user's."""
+    for name, target in {"up": "../../m/x", "to-m": "/m", "loop": "loop", "back": "/dev/../m"}.items():
+        (root / name).symlink_to(target)
+    usual = {"/proc": "proc", "/dev": "tmpfs", "/dev/pts": "devpts", "/sys": "sysfs"}
+    mounts = [{"destination": path, "type": kind, "source": kind} for path, kind in usual.items()]
+    mounts += [{"destination": path, "type": "bind", "source": "/binds/0"} for path in destinations]
+    mounts += [{"destination": "/etc/hosts", "type": "bind", "source": "/pod/hosts"}]
+    check_paths(str(root), {"mounts": mounts, "linux": {}, "process": {"cwd": cwd}}, "/binds")
+
+
+@pytest.mark.parametrize(
+    ("destinations", "cwd", "words"),
+    [
+        (["/m", "/mx/y", "/dev/shm", "/etc/passwd"], "/to-m/", None),
+        (["/m"], "/m/x", "directory /m/x is inside the mount at /m,"),
+        (["/to-m"], "/up", "directory /up is inside the mount at /m,"),
+        (["/m", "/to-m/x"], "/", "point /to-m/x is inside the mount at /m,"),
+        (["/etc"], "/", "point /etc/hosts is inside the mount at /etc,"),
+        (["/dev"], "/", "device /dev/null is inside the mount at /dev,"),
+        (["/dev/x"], "/", "point /dev/x is inside the mount at /dev,"),
+        ([], "/proc/self", "inside the mount at /proc,"),
+        ([], "/back", "inside the mount at /dev,"),
+        ([], "/to-m/..", "has '..' in it"),
+        ([], "/loop", "too many links"),
+    ],
+)
+def test_a_path_may_end_at_a_mount_and_not_enter_it(tmp_path, destinations, cwd, words):
+    with pytest.raises(Problem, match=words) if words else nullcontext():
+        paths(tmp_path, destinations, cwd)

@@ -17,6 +17,11 @@ from ..rules.errors import Problem
 POD_READY = 0
 CONTAINER_EXITED = 2
 SYSTEMD_DRIVER = 0
+SERVICES = {
+    "Runtime": "runtime.v1.RuntimeService",
+    "Image": "runtime.v1.ImageService",
+    "Snapshots": "containerd.services.snapshots.v1.Snapshots",  # CRI has no way to a container's files
+}
 METHODS = {  # service, request, reply
     "Status": ("Runtime", "Status", "Info"),
     "RuntimeConfig": ("Runtime", "Empty", "RuntimeConfig"),
@@ -32,6 +37,7 @@ METHODS = {  # service, request, reply
     "RemoveContainer": ("Runtime", "Id", "Empty"),
     "ImageStatus": ("Image", "Image", "Image"),
     "PullImage": ("Image", "Pull", "Id"),
+    "Mounts": ("Snapshots", "Snapshot", "Mounts"),
 }
 
 _FILES = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("cri.desc").read_bytes())
@@ -62,11 +68,12 @@ class Runtime(NamedTuple):
         channel = Channel(path=endpoint.removeprefix("unix://"), codec=ProtoCodec())
         try:
             async with channel.request(
-                f"/runtime.v1.{service}Service/{method}",
+                f"/{SERVICES[service]}/{method}",
                 Cardinality.UNARY_UNARY,
                 message(request),
                 message(reply),
                 timeout=None if method == "PullImage" else self.timeout,
+                metadata={"containerd-namespace": "k8s.io"},  # where it keeps all of CRI's
             ) as stream:
                 await stream.send_message(message(request)(**fields), end=True)
                 return await stream.recv_message() or message(reply)()

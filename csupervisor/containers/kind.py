@@ -17,7 +17,7 @@ from ..procs.waiting import Backoff, first
 from ..rules.errors import Problem
 from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
-from . import bindfs, cgroups, configs, images, mounts, pod
+from . import bindfs, cgroups, configs, images, mounts, pod, rootfs
 from .children import in_child
 from .claims import Claims, Held
 from .cri import verbose
@@ -120,9 +120,14 @@ class Container(Kind):
             "CreateContainer", pod_sandbox_id=pod_id, config=self._config, sandbox_config=self._pod
         )
         status = await runtime.call("ContainerStatus", id=made.id, verbose=True)
-        configs.check_created(
-            verbose(status.info, "info").get("runtimeSpec", {}), self._pod, self._step.job.user
-        )
+        info, user = verbose(status.info, "info"), self._step.job.user
+        configs.check_created(oci := info.get("runtimeSpec", {}), self._pod, user)
+        if user.uid and not configs.has_userns(self._pod):
+            found = await runtime.call(
+                "Mounts", snapshotter=info.get("snapshotter"), key=info.get("snapshotKey")
+            )
+            check = partial(rootfs.check, found.mounts, oci, self._held.claim.binds)
+            await in_child(self._reaper, "start the container", check)
         return str(made.id)
 
     async def _bind(self, source: str, target: str) -> dict[str, object]:

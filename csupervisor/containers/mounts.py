@@ -8,14 +8,14 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..procs.linux import LIBC
 from ..rules.spec import User
 
 MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
-MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
+MS_RDONLY, MNT_DETACH, UMOUNT_NOFOLLOW, CLONE_NEWNS = 1, 2, 8, 0x20000
 
 
 def _libc(function: str, *arguments: object) -> None:
@@ -23,8 +23,8 @@ def _libc(function: str, *arguments: object) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _mount(source: str, target: str, flags: int) -> None:
-    _libc("mount", os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(flags), None)
+def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
+    _libc("mount", *map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options))
 
 
 @contextmanager
@@ -69,8 +69,23 @@ def bind_source(user: User, source: str, target: str) -> bool:
 def make_unbindable(directory: str) -> None:
     """A new directory for binds, which a bind of / or /run then leaves out, in place of doubling them."""
     os.mkdir(directory)
-    _libc("mount", b"tmpfs", os.fsencode(directory), b"tmpfs", ctypes.c_ulong(0), b"mode=700")
+    _mount("tmpfs", directory, 0, "tmpfs", "mode=700")
     _mount("none", directory, MS_UNBINDABLE)
+
+
+def look_at(kind: str, source: str, options: Sequence[str], target: str) -> None:
+    """Mount one of containerd's snapshots for this process alone, so that it goes with the process."""
+    _libc("unshare", CLONE_NEWNS)
+    _mount("none", "/", MS_PRIVATE | MS_REC)
+    if kind == "overlay":
+        values = dict(option.partition("=")[::2] for option in options)
+        layers = [
+            values["upperdir"],
+            *values["lowerdir"].split(":"),
+        ]  # with no upper one, unmounting is quick
+        os.chdir(os.path.commonpath(layers))  # the options must fit in a page
+        options = ["lowerdir=" + ":".join(map(os.path.relpath, layers)), *values.keys() & {"userxattr"}]
+    _mount(source, target, MS_BIND if kind == "bind" else MS_RDONLY, kind, ",".join(options))
 
 
 def unbind(path: str) -> None:

@@ -29,7 +29,7 @@ def _tar(entries):
 
 
 @cache
-def _layer(groups):
+def _layer(groups, links=()):
     busybox = shutil.which("busybox")
     applets = set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}
     return _tar(
@@ -43,6 +43,7 @@ def _layer(groups):
             ),
             ("etc/passwd", b"root:x:0:0::/:/bin/sh\nuser:x:1000:1000::/:/bin/sh\n", {}),
             ("etc/group", b"root:x:0:\nuser:x:1000:\n" + groups, {}),
+            *((name, b"", {"type": tarfile.SYMTYPE, "linkname": target}) for name, target in links),
         ]
     )
 
@@ -62,10 +63,10 @@ def _config(layer):
     return json.dumps(config).encode()
 
 
-def archive(name=BOX, groups=b""):
-    """`groups` are more lines for its /etc/group."""
+def archive(name=BOX, groups=b"", links=()):
+    """`groups` are more lines for its /etc/group, and `links` are pairs of a name and a target."""
     manifest = json.dumps([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]).encode()
-    layer = _layer(groups)
+    layer = _layer(groups, links)
     return _tar(
         [("manifest.json", manifest, {}), ("config.json", _config(layer), {}), ("layer.tar", layer, {})]
     )
