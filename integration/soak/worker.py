@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 from ..containers import Containerd, installed
-from ..standins import Node
+from ..standins import EMULATED, Node
 from .craned import CranedTrial
 from .local import LocalTrial
 from .plan import CRANED, draw
@@ -18,7 +18,7 @@ from .trial import STATE
 def play(seed, supervisor):
     """Returns the job's seed, counts, violations and story, in a form that JSON can carry."""
     plan = draw(seed)
-    pod = plan.pod and installed()
+    pod = plan.pod and installed() and not EMULATED  # or else it is played as a plain job
     with Containerd() if pod else nullcontext() as runtime, Node(supervisor, keep_template=True) as node:
         if pod:
             trial = PodTrial(plan, node, runtime)
