@@ -7,11 +7,12 @@ import json
 import os
 import signal
 import socket
+import time
 from pathlib import Path
 
 import pytest
 
-from .containers import log_of, with_containerd
+from .containers import Registry, log_of, with_containerd
 from .standins import HOME, cgroups, processes, until
 
 containerd, runtime = with_containerd("stable")
@@ -116,6 +117,43 @@ def test_a_job_that_craned_drops(runtime, node):
     job, _ = running(runtime, node)
     job.drop()
     both_epilogs_ran(node)
+
+
+@native
+def test_no_cgroup_is_left_that_the_runtime_makes_after_craned_has_dropped_the_job(runtime, node):
+    gate = node.gate()
+    job = runtime.start_pod(node.job())
+    with runtime.runc_waiting_at(gate):
+        step = job.launch(runtime.container(job, "exit 3"))
+        gate.reached()
+        job.drop()
+        gate.open()
+        until(lambda: not any(processes.alive(supervisor.worker_pid) for supervisor in job.steps))
+    assert cgroups.subtree(job.cgroup) == []
+    assert "out of memory" not in step.log.read_text()
+
+
+@native
+@pytest.mark.parametrize("then", ["resumed", "cancelled"])
+def test_a_job_that_is_suspended_during_the_pull(runtime, node, then):
+    job = runtime.start_pod(node.job())
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "3"
+    with Registry("alice", "word") as registry:
+        registry.open.clear()
+        image = {"image": f"{registry.host}/own", "username": "alice", "password": "word"}
+        step = job.launch(runtime.container(job, "echo ran", image=image))
+        until(lambda: registry.requests)
+        cgroups.freeze(job.cgroup, True)
+        registry.open.set()
+        until(runtime.containers)
+    if then == "cancelled":
+        step.terminate()
+        assert step.finish()[0] == "Cancelled" and "ran" not in log_of(step)
+    else:
+        time.sleep(4)  # longer than a call may take
+        assert cgroups.frozen(job.cgroup)
+        job.thaw()
+        assert (step.finish(), log_of(step)) == (("Completed", 0), ["ran"])
 
 
 @native

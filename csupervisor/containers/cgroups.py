@@ -5,7 +5,9 @@ with the same limits.
 """
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import PurePath
 from typing import NamedTuple
 
 import cgroup
@@ -23,6 +25,8 @@ class Parent(NamedTuple):
     path: str  # within each hierarchy
     # On v1 runc makes the path in every hierarchy, craned's or not, and removes only its last part.
     new_ancestors: tuple[str, ...] = ()
+    # If craned removes the job's cgroup while runc is at work, runc makes that again too.
+    job_inodes: dict[str, int] = {}  # noqa: RUF012 (never changed)
 
     @property
     def slice(self) -> str:
@@ -48,7 +52,23 @@ def beneath(group: Cgroup, name: str) -> Parent:
     for _ in range(path.count("/") - 2):  # `crane` stays, as craned's own does
         above = above.parent
         absent += [directory for directory in above.directories if not os.path.isdir(directory)]
-    return Parent(path, tuple(absent))
+    return Parent(path, tuple(absent), _inodes(above.directories))
+
+
+def _inodes(directories: Iterable[str]) -> dict[str, int]:
+    found = {}
+    for directory in directories:
+        with suppress(FileNotFoundError):
+            found[directory] = os.stat(directory).st_ino
+    return found
+
+
+def _made_again(parent: Parent) -> list[str]:
+    """Once craned has let the job go: the ancestors, deepest first, of what the runtime has made since."""
+    if _inodes(parent.job_inodes) == parent.job_inodes:
+        return []
+    levels, found = parent.path.count("/") - 2, _inodes(parent.group.directories)
+    return [str(above) for directory in found for above in PurePath(directory).parents[:levels]]
 
 
 async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
@@ -67,13 +87,13 @@ async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
 
 
 async def remove(reaper: Reaper, parent: Parent) -> None:
-    scope = CgroupScope(reaper, parent.group)
+    scope, made_again = CgroupScope(reaper, parent.group), _made_again(parent)
     if parent.slice and not scope.lost:
         await scope.empty()
         await run(reaper, f"stop {parent.slice}", ["systemctl", "--quiet", "stop", parent.slice])
     if left := await scope.destroy():
         raise Problem(f"cannot remove {left}")
-    for directory in parent.new_ancestors:
+    for directory in (*made_again, *parent.new_ancestors):
         with suppress(OSError):  # never made, or another step's container is beneath it
             os.rmdir(directory)
 
@@ -93,6 +113,7 @@ class OomWatch:
 
     def __init__(self, group: Cgroup) -> None:
         self._group, self._notices = group, -1
+        self._inode = group.inode()
         if memory := group.paths.get("memory"):
             self._notices = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             with open(f"{memory}/memory.oom_control") as control:
@@ -102,12 +123,16 @@ class OomWatch:
         """Ask as soon as the container has exited."""
         if self._group.oom_kills():
             return True
-        if self._notices < 0 or len(files.subtree(self._group.directory)) > 1:
+        if self._notices < 0 or len(files.subtree(self._group.directory)) > 1 or self._is_gone():
             return False
         try:
             return os.eventfd_read(self._notices) > 0
         except BlockingIOError:
             return False
+
+    def _is_gone(self) -> bool:
+        """The kernel gives the same notice when the cgroup is removed."""
+        return self._group.inode() != self._inode
 
     def close(self) -> None:
         if self._notices >= 0:

@@ -93,7 +93,7 @@ class Container(Kind):
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
         return RunningContainer(self._site.runtime, self._group, partial(self._start, launch), self._request)
 
-    async def _start(self, launch: Launch) -> str:
+    async def _start(self, launch: Launch) -> str | None:
         config, runtime = self._config, self._site.runtime
         os.makedirs(os.path.dirname(self._held.claim.binds), 0o700, exist_ok=True)
         os.mkdir(self._held.claim.binds, 0o700)
@@ -109,6 +109,11 @@ class Container(Kind):
             config.mounts.add(host_path=f"{sources}/{number}", container_path=destination, **options)
         with self._held.calling():
             container_id = await self._create()
+            async for _ in Backoff(longest=1):  # in a suspended job, the start would hang until it timed out
+                if not self._user.frozen:
+                    break
+            if self._request.ending.done():
+                return None
             await runtime.call("StartContainer", id=container_id)
         if self._spec.mounts:  # the container has its own copies, and ours would keep the originals busy
             await in_child(self._reaper, f"unmount {sources}", partial(mounts.unbind, sources))

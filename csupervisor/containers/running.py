@@ -24,6 +24,7 @@ from .cri import CONTAINER_EXITED, CriError, Runtime, verbose
 from .pod import FINISH_SECONDS, abandon
 
 KILLED_SECONDS = 1  # to hear from the runtime what we know already
+Start = Callable[[], Awaitable[str | None]]  # gives the container's id, or None if the step ended first
 
 
 def outcome_of(exit_code: int) -> Outcome:
@@ -32,10 +33,8 @@ def outcome_of(exit_code: int) -> Outcome:
 
 
 class RunningContainer:
-    def __init__(
-        self, runtime: Runtime, group: Cgroup, start: Callable[[], Awaitable[str]], request: EndRequest
-    ) -> None:
-        """`start` gives the container's id. Its cgroup is to be beneath `group`."""
+    def __init__(self, runtime: Runtime, group: Cgroup, start: Start, request: EndRequest) -> None:
+        """The container's cgroup is to be beneath `group`."""
         self._runtime, self._group, self._request = runtime, group, request
         self._leader: set[int] = set()
         self._out_of_memory = False
@@ -67,10 +66,11 @@ class RunningContainer:
     def peak_memory(self) -> int | None:
         return self._group.usage().peak_memory
 
-    async def _run(self, start: Callable[[], Awaitable[str]]) -> None:
+    async def _run(self, start: Start) -> None:
         try:
             with closing(OomWatch(self._group)) as watch:
-                container_id = await start()
+                if not (container_id := await start()):
+                    return
                 self._started.set_result(None)
                 outcome = await self._wait(container_id, watch)
         except Exception as error:  # whatever it was, the step must end

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,11 +75,12 @@ class Containerd:
         self.socket = self.home / "containerd.sock"
         self.process = None
         self._systemd, own = systemd, UNPACKED / release
-        self._env = {"PATH": f"{own}/usr/bin:{own}/conda/bin:{STABLE}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"}
+        self._path = f"{own}/usr/bin:{own}/conda/bin:{STABLE}/usr/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+        self._env = {"PATH": f"{self.home}/bin:{self._path}"}
 
     def __enter__(self):
         self.home.chmod(0o711)  # root of a user namespace has to reach its own files
-        for directory in ("cni", "cdi"):
+        for directory in ("bin", "cni", "cdi"):
             (self.home / directory).mkdir(parents=True)
         settings = {
             "image": image.BOX,
@@ -131,6 +133,18 @@ class Containerd:
         for pod in self.pods():
             for method in ("StopPodSandbox", "RemovePodSandbox"):
                 self._call(method, pb.Id(id=pod.id), pb.Id)
+
+    @contextmanager
+    def runc_waiting_at(self, gate):
+        """Before it makes a container's cgroups."""
+        (runc := self.home / "bin/runc").write_text(
+            f'#!/bin/bash\nPATH={self._path}\nif [[ " $* " == *" create "* ]]; then\n{gate}\nfi\nexec runc "$@"\n'
+        )
+        runc.chmod(0o755)
+        try:
+            yield
+        finally:
+            runc.unlink()
 
     def load(self, archive):
         argv = ["ctr", "--address", self.socket, "--namespace", "k8s.io", "images", "import", "-"]
