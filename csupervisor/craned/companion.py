@@ -16,7 +16,7 @@ SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such 
 
 
 def main(hook: str) -> int:
-    if sys.argv[1:] or os.geteuid() or "CRANE_JOB_NODELIST" not in os.environ:
+    if sys.argv[1:] or os.geteuid() or not any(name.startswith("CRANE_JOB_") for name in os.environ):
         name, advice = os.path.basename(sys.argv[0]), "to try your scripts, use `csupervisor run`"
         print(f"{name}: craned runs this as its {hook}, as root and for a job; {advice}", file=sys.stderr)
         return 2
