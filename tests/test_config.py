@@ -176,6 +176,12 @@ def test_a_path_in_gbk_is_refused_since_its_bytes_on_disk_are_unknown(read):
     assert "save it as UTF-8" in str(*read(text.encode("gbk")).findings)
 
 
+@pytest.mark.parametrize("line", ["A: [乕]", 'A: "乗"'])
+def test_gbk_that_spells_yamls_punctuation_is_named_as_the_cause(read, line):
+    with pytest.raises(Problem, match="save it as UTF-8"):
+        read(f"{line}\n".encode("gbk"))
+
+
 def test_a_name_in_gbk_is_not_misread_in_silence(read):
     (finding,) = read("ClusterName: 天河\n".encode("gbk")).findings
     assert (finding.line, finding.in_run, finding.fix) == (1, InRun.WARN, "save it as UTF-8")

@@ -120,6 +120,7 @@ _SLIPS = {
     r"^[^#]*\xa0": "a no-break space is not a space",
     r"^[^#]*\u3000": "a full-width space is not a space",
     r"^[^#]*[:,\[-] \*": _QUOTE_STAR,
+    rf"^[^#]*{UNREADABLE}": "save it as UTF-8",  # the second byte of a GBK character may be a bracket or `\`
     r"^ *```": "delete the Markdown fence",
     r"^ *\w+ *=": "write `Key: value`, not `Key=value`",
     r"^ *\w+:\S": "put a space after the colon",
