@@ -161,6 +161,16 @@ def test_drains_use_the_clusters_certificate(node, issued):
     until(lambda: len(node.cranectld.drains) == 2, "the Epilog's drain")
 
 
+@pytest.mark.parametrize(
+    "keys", ["ControlMachine: ctld.crane.test", "ControlMachine: nameless\nControlMachineAddr: 127.0.0.1"]
+)
+def test_cranectld_may_be_named_in_full_or_by_its_address(node, keys):
+    CONFIG.write_text(keys)
+    node.cranectld.start(tls=(certificate := Certificate.make()))
+    job = node.job(prologs=[node.script("p", FAIL)], tls=certificate)
+    failed_in_its_prolog(node, job.start(wait=False))
+
+
 def test_a_cranectld_that_comes_back_in_time_hears_everything(node):
     node.cranectld.stop()
     job = node.job(prologs=[node.script("check", FAIL)]).start(wait=False)

@@ -129,6 +129,14 @@ def test_a_pty_step_asks_the_user_database_nothing_once_it_knows_its_user(node, 
     assert step.finish() == ("Completed", 0)
 
 
+def test_pruning_does_not_keep_craned_waiting_for_the_exit(node, job):
+    (index := Path("/var/lib/csupervisor/index/open.lines")).parent.mkdir(0o700, exist_ok=True)
+    index.touch(0o600)
+    with stalled(index) as is_asked:
+        assert job.run(job.batch("true")) == ("Completed", 0)
+        until(is_asked, "the pruning")
+
+
 @pytest.mark.parametrize("swap", [0, 32 * MIB])
 def test_a_step_may_swap_what_craned_allows_beyond_its_memory(node, job, swap):
     gate = node.gate()

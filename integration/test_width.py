@@ -1,7 +1,10 @@
 """Steps with many tasks: each gets its own result and epilog, and the state directory stays small."""
 
+import psutil
+import pytest
+
 from .doors import through
-from .standins import SLOWDOWN, until
+from .standins import MIB, SLOWDOWN, until
 
 pytestmark = through("run", "crun")
 WIDTH = 60 // SLOWDOWN
@@ -37,3 +40,15 @@ def test_no_more_is_stored_than_the_task_prologs_printed(door):
     assert (door.finish().status, door.notes[tasks:]) == ("Completed", [str(each + 1)] * tasks)
     assert size <= tasks * 5 * each + 100_000
     assert stored(door) <= 100_000
+
+
+@pytest.mark.native
+def test_what_many_task_prologs_have_printed_is_not_held_in_memory(door):
+    tasks = 64
+    door.hooks(TaskProlog="head -c 1M /dev/zero; linger prolog$CRANE_PROCID")
+    door.start(tasks=tasks, memory=1024)
+    for task in range(tasks):
+        door.site.process(f"prolog{task}")
+    held = psutil.Process(door.process.pid if door.local else door.step.worker_pid).memory_info().rss
+    door.cancel()
+    assert (door.finish().status, held < 64 * MIB) == ("Cancelled", True)
