@@ -27,6 +27,13 @@ def test_an_oom_kill_is_told_with_the_limit_and_the_peak(door):
     assert re.search(r"limit\D*64(\.0)? MiB", line) and re.search(r"peak\D*[56]\d(\.\d)? MiB", line)
 
 
+@through("run", "crun")
+def test_a_limit_that_tasks_share_is_told_as_such(door):
+    """Or a peak below the limit would explain nothing."""
+    ended = door.play(f"((CRANE_PROCID)) || exec {hog(200)}", memory=64, tasks=2)
+    assert "limit of 2 tasks together 64 MiB" in the_line(ended.stderr)
+
+
 @through(*ALL)
 def test_the_time_limit_is_told_with_its_figure(door):
     ended = door.play("exec sleep 200", seconds=1)
@@ -127,11 +134,24 @@ def test_each_of_craneds_reasons_to_end_a_step_is_told(node, job, source, word):
     assert word in the_line(Path(HOME, "Crane-42.out").read_text())
 
 
-def test_a_task_whose_front_is_killed_is_told(node, job):
+def test_a_step_that_cannot_listen_for_craned_is_told(node, job):
+    sockets = job.extern.socket.parent
+    subprocess.run(["mount", "--bind", "-o", "ro", sockets, sockets], check=True)
+    try:
+        step = job.start_step(job.batch("echo ran"), wait=False)
+        step.wait_for("Completing")
+    finally:
+        subprocess.run(["umount", "--lazy", sockets], check=True)
+    assert step.finish() == ("Failed", 324)
+    assert "cannot listen" in the_line(Path(HOME, "Crane-42.out").read_text())
+
+
+@pytest.mark.parametrize("kill", ["kill", "kill_worker", "kill_both"])
+def test_a_task_whose_supervisor_is_killed_is_told(node, job, kill):
     gate = node.gate()
     step = job.launch(job.batch(f"exec 2>&-; {gate}"))
     gate.reached()
-    step.kill()
+    getattr(step, kill)()
     job.end()
     assert node.leftovers() == []
     assert "supervisor" in the_line(Path(HOME, "Crane-42.out").read_text()).removeprefix("csupervisor: ")

@@ -98,6 +98,7 @@ async def assemble(
             node=frame.node.craned_id,
             annexes=outside.annexes.paths if outside.annexes else None,
             denied=outside.denied,
+            stderr=frame.batch_stderr,
         )
         ledger.try_put(HEAD, head, durable=frame.owes_epilog)
     observer = Observers(node.log, recorder, Syslog(spec.job.id), node.ctld)

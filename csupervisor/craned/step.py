@@ -17,7 +17,7 @@ from ..mpi.kind import Mpi
 from ..procs.ending import EndRequest
 from ..procs.launch import write_all
 from ..procs.scopes import Scope
-from ..procs.waiting import first
+from ..procs.waiting import first, resolve
 from ..rules.errors import Problem
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Result, Status, failure
@@ -29,7 +29,7 @@ from .crun import attach
 from .crun.link import Link
 from .parts import Node, Parts, assemble
 from .supervisor import ErrCode, Reply, Start, Supervisor
-from .wire.frame import Io, Kind
+from .wire.frame import BATCH_OUTPUT, Io, Kind
 from .wire.relay import CranedRelay
 from .wire.reporter import Reporter
 from .wire.settings import CFORED_LOST
@@ -67,9 +67,11 @@ class StepSupervisor(Supervisor):
         self.frame, context = parts.frame, parts.context
         self.watch(parts.step)
         step = Step(context, self.frame.spec, parts.step or Scope(context.reaper), self._request)
-        _refuse(step, unwritten or parts.no_cgroup)
+        _refuse(step, self.deaf or unwritten or parts.no_cgroup)
+        if self.deaf:  # no ExecuteStep can come, and the user is to be told why
+            resolve(self._executed)
         try:
-            result = self.deaf or await self._run(parts, step)
+            result = await self._run(parts, step)
         except Exception as error:  # craned must hear of the end all the same
             result = failure(Code.SPAWN, f"internal error: {error!r}")
 
@@ -235,7 +237,7 @@ def _refuse(step: Step, refusal: Result | None) -> None:
 
 def _batch_streams(spec: StepSpec, io: Io) -> Streams:
     def stdio(task_id: int) -> Stdio:
-        stdout = output_file(expand(io.output or "Crane-%j.out", spec, task_id), append=io.append)
+        stdout = output_file(expand(io.output or BATCH_OUTPUT, spec, task_id), append=io.append)
         stderr = output_file(expand(io.error, spec, task_id), append=io.append) if io.error else stdout
         return input_file(expand(io.input, spec, task_id)) if io.input else None, stdout, stderr
 

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from signal import SIGKILL
 from typing import NamedTuple
 
 import cgroup
@@ -16,11 +17,13 @@ from cgroup import Cgroup, CgroupError, Usage
 
 from ..procs import marks
 from ..procs.base import leave_base
-from ..procs.ending import end
+from ..procs.ending import end, send
+from ..procs.launch import Launch
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
 from ..procs.syslog import Syslog
+from ..procs.waiting import first
 from ..rules.directives import changed, unpack
 from ..rules.environment import task_hook_env
 from ..rules.errors import Problem
@@ -29,6 +32,7 @@ from ..rules.hooks import Hook, Script
 from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, failure
 from ..rules.spec import Inherited, Job, User
+from ..rules.text import message
 from ..store.ledger import (
     HEAD,
     RUNNING,
@@ -50,6 +54,8 @@ from .context import Context
 from .hooks import Runner, Setting
 from .locks import end_running_hooks
 from .neighbours import MARKS
+from .streams import output_file
+from .task import LAST_WORDS_SECONDS
 
 NOT_HOOKS = f"{HEAD}|{RUNNING}|{MARKS}"
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
@@ -185,6 +191,7 @@ class _DeadJob(lifecycle.Door):
         context.left_behind(marks.describe(await end(lambda: marks.find_anywhere(self._is_theirs))))
         if self._same_boot:
             await end_running_hooks(context, ledger)
+            await self._tell_user()
         runner = Runner(context)
         for step in ledger.keys_like("step-([0-9]+)"):
             if hooks := ledger.get(step[1], HookList):
@@ -203,6 +210,20 @@ class _DeadJob(lifecycle.Door):
         for key in ledger.keys_like("scratch-[0-9]+"):
             if directory := ledger.get(key[1], Scratch):
                 await scratch.remove(context, key[1], directory)
+
+    async def _tell_user(self) -> None:
+        """Not after a reboot, when the job may be running again elsewhere with the same file."""
+        head, context = self._head, self._context
+        if head.stderr and len(head.families) == 1:  # or an earlier recovery has done it
+            launch = Launch(
+                user=head.job.user,
+                inherited=context.inherited,
+                streams=(None, None, output_file(head.stderr, append=True)),
+                preamble=[(2, message(f"step {head.job.id}.{head.step}: {LOST.reason}"))],
+            )
+            child = context.reaper.spawn(launch)
+            await first(child.ended, timeout=LAST_WORDS_SECONDS)
+            send(child.live, SIGKILL)
 
     async def _run_task_epilogs(self, runner: Runner, hooks: HookList, step_id: int, task_id: int) -> None:
         context, ledger, key = self._context, self._ledger, task_key(step_id, task_id)

@@ -194,9 +194,12 @@ class Task:
         return line
 
     def _memory(self) -> str:
-        limit = min(filter(None, (self._spec.tasks[self.id].memory, self._spec.limits.memory)), default=0)
+        spec = self._spec
+        own, shared = spec.tasks[self.id].memory, spec.limits.memory or spec.job_memory
+        limit = min(filter(None, (own, shared)), default=0)
+        sharers = f" of {len(spec.tasks)} tasks together" if limit == shared and len(spec.tasks) > 1 else ""
         figures = {
-            "limit": limit or self._spec.job_memory,
+            f"limit{sharers}": limit,
             "peak": self._process and self._process.peak_memory(),
         }
         known = [f"{name} {text.size(count)}" for name, count in figures.items() if count]

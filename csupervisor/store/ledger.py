@@ -54,6 +54,7 @@ class Head(NamedTuple):
     node: str = ""  # the cluster's name for this one
     annexes: dict[str, str] | None = None  # these two are for procs.outside
     denied: tuple[Device, ...] = ()
+    stderr: str = ""  # a batch script's file, in which its user is told of our death
 
     @property
     def base(self) -> Cgroup | None:

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import signal
+from contextlib import suppress
 from enum import Enum
 from os import fsdecode
 from typing import Any, NamedTuple
@@ -16,8 +17,10 @@ from ...config.cluster import Tls
 from ...mpi.layout import Layout
 from ...mpi.settings import is_asked_for
 from ...rules.environment import step_env
+from ...rules.errors import Problem
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
+from ...rules.patterns import expand
 from ...rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
 from ...rules.text import printable
 from .. import files
@@ -31,6 +34,7 @@ DAEMON, PRIMARY, COMMON = range(1, 4)  # StepType
 CALLOC, CRUN = range(2)  # InteractiveJobType
 BATCH_ONLY = 1
 NOBODY = 65534
+BATCH_OUTPUT = "Crane-%j.out"
 MAX_COMMAND_BYTES = 100_000  # exec refuses a much longer argument
 
 
@@ -90,6 +94,16 @@ class Frame(NamedTuple):
     @property
     def owes_epilog(self) -> bool:
         return bool(self.hooks.paths.get(Hook.EPILOG))
+
+    @property
+    def batch_stderr(self) -> str:
+        """Empty for any other kind of step."""
+        with suppress(Problem):
+            if self.kind is Kind.BATCH:
+                return expand(
+                    self.io.error or self.io.output or BATCH_OUTPUT, self.spec, min(self.spec.tasks)
+                )
+        return ""
 
     def with_user(self, user: User) -> "Frame":
         """Until then the user is as craned named them: by numbers alone."""
