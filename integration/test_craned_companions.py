@@ -66,6 +66,35 @@ def test_a_failed_prolog_fails_the_step_and_only_we_drain(node, rule):
     assert node.seen.names == ["Prolog", "Epilog"]
 
 
+def test_a_failed_prolog_fails_calloc_too(node):
+    configure(node, prolog="exit 1")
+    job = node.job().start()
+    assert Chain(job, PROLOG).succeeded()
+    assert job.run(job.calloc()) == ("Failed", 329)
+
+
+def test_a_job_that_ends_during_its_prolog_frees_craned_and_drains_nothing(node):
+    configure(node, prolog=str(gate := node.gate()))
+    job = node.job().start()
+    chain = Chain(job, PROLOG)
+    gate.reached()
+    finish(node, job)
+    assert (chain.succeeded(), node.seen.names, node.cranectld.calls) == (True, ["Prolog", "Epilog"], [])
+
+
+def test_a_job_that_arrives_during_an_epilog_waits_for_it(node):
+    configure(node, epilog=str(gate := node.gate()))
+    first = node.job().start()
+    chain = Chain.epilog(first, EPILOG)
+    gate.reached()
+    second = node.job().start(wait=False)
+    until(lambda: second.extern.log.exists() and "waiting for the Epilog" in second.extern.log.read_text())
+    assert second.extern.sequence == []
+    gate.open()
+    assert chain.succeeded()
+    until(lambda: second.extern.sequence == ["Running"])
+
+
 def test_craned_is_kept_waiting_until_the_epilog_has_ended_and_its_drain_is_taken(node):
     configure(node, epilog=f"{(gate := node.gate())}; echo no reset >&2; exit 1")
     job = node.job().start()
