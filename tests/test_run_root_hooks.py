@@ -216,6 +216,12 @@ def test_a_drain_quotes_stdout_when_stderr_has_only_a_trace(site):
     assert site.node()["reason"].endswith("exited 1: GPU 3 is lost")
 
 
+def test_a_rehearsal_shows_the_message_of_a_prolog_that_fails_with_no_drain(site):
+    site.hooks(Prolog="#CHOOK --on-failure fail\necho no licence; exit 1")
+    done = site.run()
+    assert (done.status, site.node()["state"]) == (125, "IDLE") and "    no licence\n" in done.stderr
+
+
 def test_a_rehearsal_names_what_craned_would_not_give_a_script(site):
     site.hooks(Prolog='#CHOOK --timeout 9\n: "$CRANE_JOB_ID $CRANE_JOB_GPUS"', Epilog=': "$CRANE_JOB_ID"')
     done = site.run()

@@ -78,7 +78,8 @@ class Console(Observer):
             self.notice(f"{activity.summary()} ({activity.seconds:.3f} s)")
         elif activity.hook and activity.failed:
             self.notice(activity.summary())
-        for line in activity.output if self._verbose else activity.errors if activity.failed else ():
+        why = activity.errors or filter(None, [activity.quotation])
+        for line in activity.output if self._verbose else why if activity.failed else ():
             self._write(f"    {line}\n".encode())
 
     def drain(self, reason: str) -> None:
