@@ -22,7 +22,7 @@ def survey(state: State) -> Survey:
     for ledger in others(state, Observer()):
         if ledger.is_live():
             live.add(ledger.job_id)
-        elif ledger.keys_like(".*"):  # or it finished as we looked
+        elif ledger.all_keys():  # or it finished as we looked
             killed.add(ledger.job_id)
             epilogs += len(ledger.keys_like(EPILOG_KEYS))
     return Survey(

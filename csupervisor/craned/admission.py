@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ..procs.waiting import Backoff
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
-from ..rules.spec import Provision
+from ..rules.spec import Provision, User
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
@@ -24,13 +24,17 @@ NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern
 
 
 class Message(NamedTuple):
-    """With no result, it asks whether a step may start. With a hook, it is from `companion`."""
+    """With no result, it asks whether a step may start. With a hook, it is from `companion`.
+
+    With a user, as the step's frame has them, it asks only what the user database said of them.
+    """
 
     step_id: int = 0
     result: Result | None = None
     cpu_seconds: float | None = None
     peak: StepPeak | None = None
     hook: Hook | None = None
+    user: User | None = None
 
 
 class Answer(NamedTuple):
@@ -38,6 +42,7 @@ class Answer(NamedTuple):
     provision: Provision = Provision()
     devices: Mapping[str, tuple[str, ...]] = {}  # a step's own frame has only its share of these
     comment: str = ""
+    user: User | None = None
 
 
 def failed_prolog_path(job_id: int) -> str:

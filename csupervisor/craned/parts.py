@@ -3,7 +3,7 @@
 import json
 import os
 import pwd
-from asyncio import Future
+from asyncio import Future, TaskGroup
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
 from ..procs.syslog import Syslog
+from ..procs.waiting import first
 from ..rules.errors import Problem
 from ..rules.events import Observers
 from ..rules.outcome import Code, Result, failure
@@ -26,12 +27,14 @@ from ..store import schema
 from ..store.ledger import HEAD, Head, Ledger, Leftover
 from ..store.records import Recorder
 from ..store.state import State
-from . import devices, home
+from . import admission, devices, home
 from .log import Log
 from .wire.ctld import Cranectld
 from .wire.frame import Frame
 
 LOOK_UP_SECONDS = 120
+EXTERN_SECONDS = 5
+PRIMARY = 1  # the step that a job starts with
 # On v1 a job's processes share one cpuset, which has no step or task level.
 STEP_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "devices", "blkio", "pids")
 
@@ -48,7 +51,7 @@ class Node(NamedTuple):
 
 class Parts(NamedTuple):
     frame: Frame  # with its user
-    account: User  # ours
+    account: User  # ours, for the extern step's hooks
     context: Context
     recorder: Recorder
     job: CgroupScope | None
@@ -60,7 +63,8 @@ async def assemble(
     node: Node, frame: Frame, files: tuple[Leftover, ...], cancel: Future[Any] | None
 ) -> Parts:
     """It also writes the head of the ledger, for whoever clears up if we are killed."""
-    user, account = await _look_up(node, frame.spec.job.user, cancel)
+    known = await _user_of_the_job(frame, cancel) if frame.spec.id == PRIMARY else None
+    user, account = (known, _root()) if known else await _look_up(node, frame.spec.job.user, cancel)
     frame, job, step, denied, no_cgroup = frame.with_user(user), None, None, [], None
     try:
         if not (group := cgroup.locate(frame.step_cgroup, STEP_CONTROLLERS)):
@@ -106,6 +110,20 @@ async def assemble(
     return Parts(frame, account, context, recorder, job, step, no_cgroup)
 
 
+async def _user_of_the_job(frame: Frame, cancel: Future[Any] | None) -> User | None:
+    """As the extern step has just found them, which saves a child and a query. Later steps look afresh."""
+    job = frame.spec.job
+    async with TaskGroup() as tasks:
+        asking = tasks.create_task(admission.send(job.id, admission.Message(user=job.user)))
+        await first(asking, cancel, timeout=EXTERN_SECONDS)
+        answer = None if asking.cancel() else asking.result()
+    return answer.user if answer else None
+
+
+def _root() -> User:
+    return User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
+
+
 async def _look_up(node: Node, told: User, cancel: Future[Any] | None) -> tuple[User, User]:
     """The job's user, who has no name if the database lacks them, and us. A directory server may be slow."""
 
@@ -119,7 +137,7 @@ async def _look_up(node: Node, told: User, cancel: Future[Any] | None) -> tuple[
         user, account = json.loads(await call(node.reaper, look_up, Launch(), LOOK_UP_SECONDS, cancel))
     except OSError as error:
         node.log.notice(f"cannot look uid {told.uid} up: {error}")
-        return told, User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
+        return told, _root()
     return schema.load(User, user), schema.load(User, account)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 DIRECTORY = "/tmp/crane"  # where craned looks
 RUN_DIRECTORY = "/run/csupervisor"
 BIND_TO_LISTEN_SECONDS = 1
+_SOCKET = re.compile(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$")
 
 
 def path_of(job_id: int, step_id: int) -> str:
@@ -33,7 +34,7 @@ def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> lis
     """
     removed = []
     for path in (*_ours_in(DIRECTORY), *_ours_in(RUN_DIRECTORY)):
-        if not (match := re.search(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$", path)):
+        if not (match := _SOCKET.search(path)):
             continue
         job_id = int(match[1])
         with suppress(OSError):

@@ -9,9 +9,8 @@ from typing import Any
 
 from ..procs import linux, marks
 from ..procs.ending import end
-from ..procs.offload import block, lock, try_lock
+from ..procs.offload import lock, try_lock, until
 from ..procs.reaper import Reaper
-from ..procs.waiting import Backoff
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..store.ledger import RUNNING, Ledger, Running, lock_file, others
@@ -108,7 +107,7 @@ async def wait_for_steps(reaper: Reaper, state: State, job_id: int, log: Observe
 
 
 async def _wait_for(reaper: Reaper, state: State, ledger: Ledger) -> None:
-    async for _ in Backoff(longest=5):  # it goes round only if the lock file was removed
-        if not ledger.is_live():
-            return
-        await block(reaper, lock_file(state), lambda fd: fcntl.lockf(fd, fcntl.LOCK_SH, 1, ledger.owner))
+    def wait(fd: int) -> None:
+        fcntl.lockf(fd, fcntl.LOCK_SH, 1, ledger.owner)
+
+    await until(reaper, lambda: not ledger.is_live(), lock_file(state), wait)

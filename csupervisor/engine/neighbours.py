@@ -13,12 +13,13 @@ from typing import NamedTuple
 from ..procs.offload import lock
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..store.ledger import others
+from ..store.ledger import listing, others
 from ..store.state import State
 from .context import Context
 
 ENDING = "ending"
 MARKS = f"{ENDING}|user-[0-9]+"
+_USER = re.compile(r"user-([0-9]+)\.json")
 
 
 class Mark(NamedTuple):
@@ -48,7 +49,7 @@ async def leave(context: Context) -> None:
     """Close the ledger between counts: with its ending mark gone before the rest, the job would count again."""
     async with AsyncExitStack() as stack:
         with suppress(Problem, OSError):  # then nobody can count
-            if (state := context.ledger.state) and context.ledger.keys_like(ENDING):
+            if (state := context.ledger.state) and ENDING in context.ledger.all_keys():
                 await stack.enter_async_context(_turn(context, state))
         context.ledger.close()
 
@@ -65,15 +66,14 @@ async def _turn(context: Context, state: State) -> AsyncIterator[None]:
 
 def _present(state: State) -> dict[int, int]:
     """Each job's uid. A dead supervisor's job is here until its recovery, whose Epilog counts in its turn."""
-    names = (re.fullmatch(r"([0-9]+)-(\w+)\.(.+)\.json", name) for name in state.child("owed").names())
-    files = [(int(match[1]), match[2], match[3]) for match in names if match]
-    ending = {(job_id, owner) for job_id, owner, key in files if key == ENDING}
+    files = listing(state)
+    ending = {(job_id, owner) for job_id, owner, key in files if key == f"{ENDING}.json"}
     present = {
-        job_id: int(key.removeprefix("user-"))
+        int(job_id): int(user[1])
         for job_id, owner, key in files
-        if re.fullmatch("user-[0-9]+", key) and (job_id, owner) not in ending
+        if (user := _USER.fullmatch(key)) and (job_id, owner) not in ending
     }
-    unmarked = {job_id for job_id, _, _ in files} - present.keys() - {job_id for job_id, _ in ending}
+    unmarked = {int(file[0]) for file in files} - present.keys() - {int(job_id) for job_id, _ in ending}
     for ledger in others(state, Observer()) if unmarked else ():  # with no node hook, or another release's
         if ledger.job_id in unmarked and (head := ledger.head()):
             present[ledger.job_id] = head.job.user.uid

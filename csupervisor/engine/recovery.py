@@ -97,7 +97,7 @@ class Recovery(NamedTuple):
     async def _recover(self, ledger: Ledger, node_of: Callable[[Head], Observer | None]) -> bool:
         head = ledger.head()
         if not head and not ledger.unreadable:
-            if not ledger.keys_like(".*"):  # its owner finished as we looked, or died before it had begun
+            if not ledger.all_keys():  # its owner finished as we looked, or died before it had begun
                 ledger.close()
                 return False
             nobody = Job(ledger.job_id, "", User("", 0, 0, ()), "", {})  # each list knows its own user
@@ -107,7 +107,7 @@ class Recovery(NamedTuple):
                 return False
             await _DeadJob(self, ledger, head, node).recover()
         if ledger.unreadable:
-            owed = ", ".join(key[1] for key in ledger.keys_like(".*") if not re.fullmatch(NOT_HOOKS, key[1]))
+            owed = ", ".join(key for key in ledger.all_keys() if not re.fullmatch(NOT_HOOKS, key))
             raise Problem(
                 "; ".join([*map(str, ledger.unreadable.values()), f"still owed: {owed or 'nothing'}"])
             )

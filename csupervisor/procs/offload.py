@@ -13,6 +13,8 @@ from .launch import Launch, write_all
 from .reaper import Reaper
 from .waiting import Backoff, first
 
+BRIEF_SECONDS = 0.5
+
 
 async def call(
     reaper: Reaper,
@@ -45,15 +47,32 @@ async def call(
     return capture.stdout()
 
 
-async def block(
-    reaper: Reaper, fd: int, wait: Callable[[int], object], cancel: asyncio.Future[Any] | None = None
-) -> None:
-    """Until `wait` returns, in a child that shares the open file. It returns early if there is no child."""
-    child = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0)))
-    try:
-        await first(child.ended, cancel)
-    finally:
-        send(child.live, signal.SIGKILL)
+async def until(
+    reaper: Reaper,
+    is_met: Callable[[], bool],
+    fd: int,
+    wait: Callable[[int], object],
+    cancel: asyncio.Future[Any] | None = None,
+) -> bool:
+    """False if cancelled. `wait` blocks until it is worth looking again, in a child that shares the open file.
+
+    Most waits are brief, and a few looks cost less than that child.
+    """
+    brief = Backoff(BRIEF_SECONDS, longest=0.02)
+    again = Backoff(longest=1)  # there may be no room for a child, or it may wake to nothing
+    while not (cancel and cancel.done()):
+        if is_met():
+            return True
+        if brief.left > 0:
+            await brief.pause()
+            continue
+        await anext(again)
+        child = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0)))
+        try:
+            await first(child.ended, cancel)
+        finally:
+            send(child.live, signal.SIGKILL)
+    return False
 
 
 def try_lock(fd: int, mode: int) -> bool:
@@ -65,12 +84,6 @@ def try_lock(fd: int, mode: int) -> bool:
 
 
 async def lock(reaper: Reaper, fd: int, mode: int, cancel: asyncio.Future[Any] | None = None) -> bool:
-    """flock(2) without blocking or polling. False if cancelled; the lock lasts until `fd` is closed."""
-    async for _ in Backoff():
-        if cancel and cancel.done():
-            break
-        if try_lock(fd, mode):
-            return True
-        # The lock belongs to the open file, so we keep what the child waited for.
-        await block(reaper, fd, lambda shared: fcntl.flock(shared, mode), cancel)
-    return False
+    """flock(2) without blocking. False if cancelled; the lock lasts until `fd` is closed."""
+    # The lock belongs to the open file, so we keep what the child waited for.
+    return await until(reaper, lambda: try_lock(fd, mode), fd, lambda fd: fcntl.flock(fd, mode), cancel)

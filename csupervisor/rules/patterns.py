@@ -9,7 +9,7 @@ from .spec import StepSpec
 
 MAX_WIDTH = 255  # no file name is longer
 NO_ARRAY_INDEX = 4294967294
-_TOKEN = r"%([0-9]*)([jsJuxAaNnt%])"
+_TOKEN = re.compile(r"%([0-9]*)([jsJuxAaNnt%])")
 
 
 class Route(Enum):
@@ -20,7 +20,7 @@ class Route(Enum):
 def check_widths(pattern: str) -> None:
     if "%" not in pattern or "\\" in pattern:
         return
-    for width, token in re.findall(_TOKEN, pattern):
+    for width, token in _TOKEN.findall(pattern):
         digits = width.lstrip("0")
         if token not in "Nux%" and (len(digits) > 3 or int(digits or 0) > MAX_WIDTH):
             raise Problem(f"the file pattern '{pattern[:200]}' has a width above {MAX_WIDTH}")
@@ -56,7 +56,7 @@ def _substitute(pattern: str, step: StepSpec, task_id: int) -> str:
             return words[token]
         return str(numbers[token]).rjust(int(width.lstrip("0") or 0), "0")
 
-    return re.sub(_TOKEN, value, pattern)
+    return _TOKEN.sub(value, pattern)
 
 
 def route(option: str, task_id: int, total_tasks: int) -> Route | None:
@@ -72,4 +72,4 @@ def route(option: str, task_id: int, total_tasks: int) -> Route | None:
 
 def is_node_local(pattern: str) -> bool:
     """Whether the node opens this file for a crun step. crun opens the others itself."""
-    return "\\" not in pattern and any(token in "AaNnt" for _, token in re.findall(_TOKEN, pattern))
+    return "\\" not in pattern and any(token in "AaNnt" for _, token in _TOKEN.findall(pattern))

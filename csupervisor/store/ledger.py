@@ -29,6 +29,7 @@ from .state import State
 T = TypeVar("T")
 HEAD, RUNNING = "job", "running"
 EXPORTS_HEADER = b"format %d\0" % FORMAT
+_FILE = re.compile(r"/([0-9]+)-([0-7]?[0-9a-f]{1,15})\.([^/]*)")
 
 
 class Leftover(NamedTuple):
@@ -193,6 +194,10 @@ class Ledger:
     def _files(self) -> list[str]:
         return [name for name in self._owed.names() if name.startswith(self._prefix)] if self._owed else []
 
+    def all_keys(self) -> list[str]:
+        names = (name.removeprefix(self._prefix) for name in self._files())
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
     def keys_like(self, pattern: str) -> list[re.Match[str]]:
         matches = (re.fullmatch(rf"[^.]*\.({pattern})\.json", name) for name in self._files())
         return list(filter(None, matches))
@@ -257,10 +262,14 @@ def lock_file(state: State) -> int:
     return state.open_lock("owed.lock")  # never closed: that would drop every lock that we hold on it
 
 
+def listing(state: State) -> list[tuple[str, str, str]]:
+    """The job, owner and key, with its suffix, of every ledger's files. Each job lists them all, so it is one scan."""
+    return _FILE.findall("/" + "/".join(state.child("owed").names()))
+
+
 def others(state: State, log: Observer, only_job: int | None = None) -> list[Ledger]:
     """Every ledger but our own, live or not."""
-    matches = (re.match(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})\.", name) for name in state.child("owed").names())
-    found = sorted({(int(match[1]), int(match[2], 16)) for match in matches if match})
+    found = sorted((int(job_id), int(owner, 16)) for job_id, owner in {file[:2] for file in listing(state)})
     return [
         Ledger(state, job_id, owner, log)
         for job_id, owner in found
@@ -275,7 +284,7 @@ def census(state: State) -> tuple[set[int], set[int]]:
     for ledger in others(state, Observer()):
         if ledger.is_live():
             live.add(ledger.job_id)
-        elif ledger.keys_like(".*"):  # or it finished as we looked
+        elif ledger.all_keys():  # or it finished as we looked
             dead.add(ledger.job_id)
     return live, dead
 

@@ -20,13 +20,12 @@ from ...rules.lifecycle import Event, Phase
 from ...rules.outcome import SUCCESS, Result, Status
 from ...store.ledger import HookList, leftover
 from .. import admission, files, sockets
-from ..parts import Node, Parts, assemble
+from ..parts import PRIMARY, Node, Parts, assemble
 from ..supervisor import ErrCode, Reply, Start, Supervisor
 from ..wire.reporter import Reporter
 from .companions import Companions
 from .door import ExternDoor
 
-PRIMARY = 1
 # One after the other, from ShutdownSupervisor.
 PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 0.7, 0.4
 
@@ -37,6 +36,7 @@ class ExternSupervisor(Supervisor):
         self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._owned: tuple[Job, ExternDoor] | None = None
         self._failure: Result | None = None  # of the Prolog
+        self._told = self.frame.spec.job.user  # before the look-up
         self._companions = Companions(node, self.frame.spec.job.id, self.frame.hooks)
         if self._companions:
             self.frame = self.frame._replace(hooks=self._companions.hooks)
@@ -122,6 +122,9 @@ class ExternSupervisor(Supervisor):
     async def _answer(self, message: admission.Message) -> admission.Answer:
         assert self._owned
         job, door = self._owned
+        if message.user:
+            found = self.frame.spec.job.user
+            return admission.Answer(user=found if message.user == self._told and found.name else None)
         if message.hook:
             await self._companions.answer(job, message.hook)
             return admission.Answer()
