@@ -70,10 +70,12 @@ def test_under_craned_a_script_sees_the_jobs_gpus_or_all_and_never_a_wrong_count
 def test_a_task_epilog_that_has_lost_the_jobs_device_rules_gets_no_count(node):
     start_looks(node)
     gate, env = node.gate(), {"CRANE_JOB_ID": "42", "CUDA_VISIBLE_DEVICES": "0,1"}
-    job = node.job(res=with_gpus(10, 2), task_epilogs=[looker(node, "late")], init={"env": env}).start()
-    job.launch(job.batch(gate))
+    epilogs = [node.script("early", str(gate)), looker(node, "late")]
+    job = node.job(res=with_gpus(10, 2), task_epilogs=epilogs, init={"env": env}).start()
+    job.launch(job.batch("true"))
     gate.reached()
     job.drop()
+    gate.open()
     until(lambda: looks(node), "the epilog")
     assert (node.leftovers(), looks(node)[-1]) == ([], "late 2 3 10 []")
 
