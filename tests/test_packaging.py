@@ -79,6 +79,8 @@ def test_the_packages_lock_every_dependency_and_the_notes_have_this_release():
     assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
-def test_only_recover_pays_for_grpc(tmp_path):
-    script = "import sys, csupervisor.cli.commands; print({'grpclib', 'google.protobuf'} & set(sys.modules))"
-    assert call(sys.executable, "-c", script, cwd=tmp_path) == "set()\n"
+@pytest.mark.parametrize("command", ["run -- true", "show --list", "metrics"])
+def test_a_command_does_not_pay_for_grpc(site, command):
+    site.wrapper = [sys.executable, "-X", "importtime"]
+    done = site.call(*command.split())
+    assert done.status == 0 and done.said("asyncio") and not done.said("grpclib")

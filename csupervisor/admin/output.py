@@ -33,16 +33,20 @@ def width(text: str) -> int:
 
 def table(rows: Sequence[Sequence[Cell]]) -> list[str]:
     """One line per row; the first row is the heading. Cells may hold anything."""
-    cells = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
-    texts = [[printable(text) for text, _ in row] for row in cells]
-    widths = [max(map(width, column)) for column in zip(*texts, strict=True)]
-    return [
-        "  ".join(
-            paint(text, colour if number else "dim") + " " * (room - width(text))
-            for text, (_, colour), room in zip(texts[number], row, widths, strict=True)
-        ).rstrip()
-        for number, row in enumerate(cells)
-    ]
+    return ["  ".join(row).rstrip() for row in zip(*map(_column, zip(*rows, strict=True)), strict=True)]
+
+
+def _column(cells: Sequence[Cell]) -> list[str]:
+    """A long list repeats few cells, so each is laid out once."""
+    pairs = {cell: (cell, "") if isinstance(cell, str) else cell for cell in cells}
+    texts = {cell: printable(text) for cell, (text, _) in pairs.items()}
+    room = max(map(width, texts.values()))
+
+    def laid_out(cell: Cell, colour: str) -> str:
+        return paint(texts[cell], colour) + " " * (room - width(texts[cell]))
+
+    laid = {cell: laid_out(cell, colour) for cell, (_, colour) in pairs.items()}
+    return [laid_out(cells[0], "dim"), *map(laid.__getitem__, cells[1:])]
 
 
 def local_time(seconds: float) -> str:

@@ -1,17 +1,11 @@
-"""Picks a command of the local door, or of the administrators'."""
+"""Picks a command of the local door, or of the administrators', and imports only that one."""
 
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 
-from ..admin.check import check
-from ..admin.metrics import metrics
-from ..admin.node import node
-from ..admin.show import show
 from ..engine.context import open_state
-from ..local.client import run_step
-from ..local.play import play_job
 from ..local.request import ALLOCATION_VARIABLE
 from ..local.terminal import fill_closed_streams
 from ..procs.linux import original_environment
@@ -43,20 +37,33 @@ def main(words: list[str]) -> int:
 def _job(parsed: Namespace, env: Mapping[str, str]) -> int:
     request = arguments.request(parsed, env)
     if parsed.command == "run" and (name := env.get(ALLOCATION_VARIABLE)):
+        from ..local.client import run_step
+
         return run_step(name, request)
+    from ..local.play import play_job
+
     return run(play_job(request, hold=parsed.command == "alloc"))
 
 
 def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
     if parsed.command == "check":
-        return check(parsed, env)
-    if parsed.command == "recover":
-        # Both bring gRPC, which would double the start of every other command.
-        from ..admin.recover import recover
-        from ..craned.recover import ClusterNode
+        from ..admin.check import check
 
-        return run(recover(open_state(parsed.state_dir, env), ClusterNode))
+        return check(parsed, env)
     state = open_state(parsed.state_dir, env)
+    if parsed.command == "show":
+        from ..admin.show import show
+
+        return show(parsed, state)
     if parsed.command == "metrics":
+        from ..admin.metrics import metrics
+
         return metrics(state)
-    return show(parsed, state) if parsed.command == "show" else node(parsed, state, env)
+    if parsed.command == "node":
+        from ..admin.node import node
+
+        return node(parsed, state, env)
+    from ..admin.recover import recover
+    from ..craned.recover import ClusterNode
+
+    return run(recover(state, ClusterNode))
