@@ -13,6 +13,9 @@ import pytest
 from csupervisor import __version__
 from csupervisor.cli.arguments import COMMANDS
 from integration.standins import Node, until
+from integration.standins.chains import Chain
+from integration.standins.node import CONFIG
+from tests import mpi
 
 REPOSITORY = Path(__file__).parent.parent
 PACKAGES = Path(os.environ["CSUPERVISOR_TEST_PACKAGES"])
@@ -154,6 +157,33 @@ def test_what_is_installed_works_alone_whatever_python_is_told(node):
         "    module.name.endswith('__main__') or importlib.import_module(module.name)"
     )
     inside("/usr/lib/csupervisor/bin/python3", "-c", every_module, PYTHONHOME="/nowhere")
+
+
+def test_the_companions_run_a_jobs_scripts(node, tmp_path):
+    CONFIG.write_text(
+        "JobLifecycleHook: {Prolog: /usr/bin/csupervisor-prolog, Epilog: /usr/bin/csupervisor-epilog}"
+    )
+    log = node.scratch / "log"
+    for name in ("prolog", "epilog"):
+        node.script(f"{name}.d/50", f"echo $CRANE_SCRIPT_CONTEXT $CRANE_JOB_USER >>{log}")
+        node.script(tmp_path / name, f"exec /usr/sbin/chroot {ROOT} /usr/bin/csupervisor-{name}")
+    job = node.job().start()
+    assert Chain(job, tmp_path / "prolog").succeeded()
+    assert job.run(job.batch("true")) == ("Completed", 0)
+    assert Chain.epilog(job, tmp_path / "epilog").succeeded()
+    job.end()
+    assert node.leftovers() == []
+    inside("csupervisor-prolog", CRANE_JOB_ID="7", **HOSTILE)  # of a job that another supervisor has
+    assert log.read_text().splitlines() == ["Prolog alice", "Epilog alice", "Prolog"]
+
+
+def test_its_python_serves_open_mpi_with_the_systems_libpmix(node):
+    """The root has no MPI, so the installed files are run from outside it."""
+    (ranks := node.scratch / "ranks").write_bytes(mpi.compiled("openmpi"))
+    ranks.chmod(0o755)
+    program = [ROOT / "usr/lib/csupervisor/bin/python3", ROOT / "usr/bin/csupervisor"]
+    printed = call(*program, "run", "--mpi", "pmix", "-n", "2", "--user", "alice", "-D", "/", "--", ranks)
+    assert sorted(printed.splitlines(keepends=True)) == mpi.expected([0, 0])
 
 
 def test_it_is_roots_alone_and_knows_nothing_of_where_it_was_built(node):
