@@ -5,7 +5,7 @@ require_relative "integration/vagrant/emulated"
 Vagrant.configure("2") do |config|
   config.vm.box = ENV.fetch("CSUPERVISOR_BOX", "debian/bookworm64")
   config.vm.synced_folder ".", "/vagrant", type: "rsync",
-    rsync__exclude: %w[.git/ .venv/ .*_cache/ __pycache__/ *.egg-info/ *.box]
+    rsync__exclude: %w[.git/ .venv/ /build/ /dist/ .*_cache/ __pycache__/ *.egg-info/ *.box]
 
   %w[libvirt virtualbox].each do |name|
     config.vm.provider name do |provider|
