@@ -7,7 +7,7 @@ import pytest
 
 from tests.mpi import compiled, expected, ours
 
-from .standins import ALICE, PROBE, cgroups, processes, until
+from .standins import ALICE, HOME, PROBE, cgroups, processes, until
 
 PMIX = {"meta": {"mpi": "pmix"}}
 
@@ -35,7 +35,7 @@ def test_the_pmix_server_runs_in_the_job_as_the_user(node, job):
 
 @pytest.mark.native
 def test_open_mpi_makes_one_world(node, job):
-    frame = job.crun(str(install(node, "openmpi")), tasks=2, **PMIX)
+    frame = job.crun(str(install(node, "openmpi")), tasks=2, env={"HOME": HOME}, **PMIX)
     assert job.run(frame) == ("Completed", 0)
     assert (printed(node.crun(frame)), node.crun(frame).stderr) == (expected([0, 0]), b"")
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.mpi import LIBRARIES, PMI, compiled, expected, ours
 
-from .standins import until
+from .standins import HOME, until
 
 pytestmark = [pytest.mark.native, pytest.mark.together]
 
@@ -37,8 +37,8 @@ def start(cluster, command, node_of=NODE_OF, *, held=(), job_id=0, **env):
     """Executes the step on all nodes but the `held`. Returns the job's id."""
     job_id = job_id or next(JOB_IDS)
     for node in cluster.nodes:
-        # UCX takes nodes with one kernel for one machine.
-        node.start(job_id, command, node_of, {"UCX_TLS": "tcp,self", **env})
+        # UCX takes nodes with one kernel for one machine. Open MPI 5 does not start without a HOME.
+        node.start(job_id, command, node_of, {"UCX_TLS": "tcp,self", "HOME": HOME, **env})
     for node in cluster.nodes:
         if node.name not in held:
             node.step("execute")

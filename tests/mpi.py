@@ -1,5 +1,6 @@
 """`ranks.c`, built for each of Debian's MPI libraries, and what it should print."""
 
+import os
 import shutil
 import subprocess
 import tempfile
@@ -18,12 +19,13 @@ init() { ask cmd=init pmi_version=1 pmi_subversion=1 >/dev/null; }
 
 @cache
 def compiled(library):
-    """The executable's bytes."""
-    if not shutil.which(f"mpicc.{library}"):
+    """The executable's bytes. CSUPERVISOR_TEST_OPENMPI or CSUPERVISOR_TEST_MPICH names another mpicc."""
+    compiler = os.environ.get(f"CSUPERVISOR_TEST_{library.upper()}") or shutil.which(f"mpicc.{library}")
+    if not compiler:
         pytest.skip(f"needs mpicc.{library}")
     with tempfile.TemporaryDirectory() as directory:
         program = Path(directory, "ranks")
-        subprocess.run([f"mpicc.{library}", "-o", program, Path(__file__).with_name("ranks.c")], check=True)
+        subprocess.run([compiler, "-o", program, Path(__file__).with_name("ranks.c")], check=True)
         return program.read_bytes()
 
 
