@@ -80,6 +80,7 @@ class Replay:
             assert task.numbers("Uid") == task.numbers("Gid") == {ALICE}
             assert (task.cwd, task.cgroup()) == (HOME, f"/crane/{self.job.cgroup}/step_1/user/task_0")
             assert task.env.pop("CRANE_STEP_ID") == "1"
+            assert task.env.pop("CRANE_NODELIST") == task.env["CRANE_JOB_NODELIST"]
             actual["task_env"] = task.env
         compared = [key for key in actual if key not in unlike]
         assert {key: actual[key] for key in compared} == {key: self.observed.get(key) for key in compared}

@@ -58,12 +58,12 @@ def test_an_epilog_that_is_throttled_into_its_timeout_runs_again_outside(door):
 
 
 def test_a_file_that_fills_the_jobs_memory_sinks_neither_epilog(door):
-    """The home directory is a tmpfs, as /dev/shm is."""
+    """The home directory is a tmpfs, as /dev/shm is. The task outweighs a front that could not be shielded."""
     door.hooks(
         TaskEpilog=f"{DRAINS}\n{hog(8)} && note task epilog",
         Epilog=f"{hog(8)} && rm {HOME}/filler && note epilog",
     )
-    ended = door.play(f"exec head -c 100M /dev/zero >{HOME}/filler", memory=64)
+    ended = door.play(f"exec dd if=/dev/zero of={HOME}/filler bs=4M count=25", memory=64)
     assert (ended.status, door.notes, door.drains) == ("OutOfMemory", ["task epilog", "epilog"], [])
     assert not os.path.exists(f"{HOME}/filler")
 
