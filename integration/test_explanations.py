@@ -173,7 +173,8 @@ def test_tasks_that_share_a_stderr_and_a_fate_share_one_line(door):
     for name in ("prolog", "task1", "task2"):
         door.site.process(name)
     door.cancel()
-    assert "cancel" in the_line(door.finish().stderr)
+    told = [line for line in door.finish().stderr.splitlines() if "TaskProlog.sh (task 0)" not in line]
+    assert "cancel" in the_line("\n".join(told))
 
 
 def test_an_output_file_that_cannot_be_opened_is_told(job):

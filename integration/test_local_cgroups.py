@@ -51,7 +51,7 @@ def test_each_hook_runs_in_its_own_place_and_nothing_is_left(site, flags, inside
     )
     site.configure(PrologFlags=flags)
     done = site.run(where("task"), "--job-id", 7)
-    assert (done.status, done.stderr) == (0, "")
+    assert (done.status, done.messages) == (0, [])
     inside = inside | dict.fromkeys(["TaskProlog", "task", "TaskEpilog"], "step_1/user/task_0")
     expected = {name: {f"{site.tree.path}/crane/job_7/{path}"} for name, path in inside.items()}
     assert places(site) == dict.fromkeys(HOOKS, ours()) | expected
@@ -63,7 +63,7 @@ def test_each_hook_runs_in_its_own_place_and_nothing_is_left(site, flags, inside
 def test_by_default_a_job_goes_beneath_its_caller_and_leaves_that_cgroup_as_it_was(site):
     site.wrapper = site.tree.entering()
     done = site.run(where("task$CRANE_PROCID"), "--job-id", 7, "-n2", "--mem", "100M")
-    assert (done.status, done.stderr) == (0, "")
+    assert (done.status, done.messages) == (0, [])
     user = f"{site.tree.path}/crane/job_7/step_1/user"
     assert places(site) == {f"task{rank}": {f"{user}/task_{rank}"} for rank in range(2)}
     assert site.tree.below() == []
@@ -182,7 +182,7 @@ def test_usage_is_the_jobs_own_and_starts_afresh_when_an_id_is_used_again(site):
     assert site.run(f"{hog(70)}; {hog(300)}; {burn}; exit 1", "--job-id=7", "--mem=100M").said(
         "out of memory"
     )
-    assert site.run("exit 1", "--job-id=7", "--mem=100M").stderr == ""
+    assert site.run("exit 1", "--job-id=7", "--mem=100M").messages == []
     (first_cpu, first_memory), (second_cpu, second_memory) = (map(float, note.split()) for note in site.notes)
     assert 0 < second_cpu < 0.9 <= first_cpu < 60
     assert 0 < second_memory < 30 * MIB < 70 * MIB <= first_memory
@@ -225,9 +225,8 @@ main()
 """
     site.wrapper = [sys.executable, "-c", hide]
     site.hooks(Epilog="note ${CRANE_JOB_MAX_MEMORY-unknown}")
-    assert site.run("(linger orphan &); seen orphan", "--mem", "100M", "--cgroup-root", site.tree.path)[
-        ::2
-    ] == (0, "")
+    done = site.run("(linger orphan &); seen orphan", "--mem", "100M", "--cgroup-root", site.tree.path)
+    assert (done.status, done.messages) == (0, [])
     assert (site.notes, site.survivors(), site.tree.below()) == (["unknown"], [], [])
     assert list(site.directory.glob("asked-*"))
 

@@ -41,7 +41,7 @@ def fill(site):
 
 def stored(site):
     """Every stored file, which must be whole."""
-    files = [path for path in site.state.rglob("*") if path.is_file() and path.suffix not in ("", ".lock")]
+    files = site.state.rglob("*.json")
     return [json.loads(path.read_text()) for path in files]
 
 

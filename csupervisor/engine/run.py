@@ -87,6 +87,7 @@ class Run:
         target = cgroup.reopen(
             (cgroup.current() or outside.home).paths | outside.home.paths
         )  # every hierarchy
+        self._lineage.leaving = True
         async for _ in Backoff(CARRY_SECONDS):
             entering = any(map(linux.is_before_exec, self._child.live))  # it may not have joined the job yet
             if not (pids := self._lineage.pids() & inside.pids()) and not entering:

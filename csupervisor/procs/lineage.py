@@ -12,12 +12,17 @@ class Lineage:
         self.scope, self.mark = scope, launch.mark
         self._earlier = scope.pids() if scope.group else set()
         self.child: Child
+        self.leaving = False  # its processes are being moved out of the scope, one by one
 
     def pids(self) -> set[int]:
         """One script runs at a time in a cgroup, so there it is all that is new and not an older one's child."""
-        if self.scope.group and not self.scope.lost:
-            inside = self.scope.pids(self.child.live)
-            return inside - marks.descendants_among(inside, self._earlier)
+        if not self.scope.group or self.scope.lost:
+            return self._tree()
+        inside = self.scope.pids(self.child.live)
+        moved = self._tree() if self.leaving else set()
+        return (inside - marks.descendants_among(inside, self._earlier)) | moved
+
+    def _tree(self) -> set[int]:
         return marks.find(
             lambda mark: 0 != mark == self.mark, self.child.live, session=self.child.pid or None
         )
