@@ -33,7 +33,8 @@ def arguments_of(command):
 
 
 def term(action):
-    return " ".join(filter(None, [", ".join(action.option_strings or action.choices or ()), action.metavar]))
+    value = action.metavar or "|".join(action.choices or ())
+    return f"{', '.join(action.option_strings)} {value}".strip()
 
 
 def pages():
@@ -62,7 +63,8 @@ def completion():
             words += action.option_strings or action.choices or ()
             if action.option_strings and action.nargs != 0:
                 cases = " | ".join(f'"{command} {option}"' for option in action.option_strings)
-                how = "-u" if action.dest == "user" else COMPLETERS.get(action.metavar, "-W ''")
+                choices = f"-W '{' '.join(action.choices or ())}'"
+                how = "-u" if action.dest == "user" else COMPLETERS.get(action.metavar, choices)
                 yield f"    {cases}) offer=({how}) ;;"
         yield f'    "{command} "*) offer=(-W "{" ".join(words)}") ;;'
     yield "    *) return ;;"

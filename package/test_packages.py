@@ -222,6 +222,7 @@ def test_man_pages_and_completion_follow_the_parsers(node):
         ["resume"],
     )
     assert (offered("run", "--user", "ali"), offered("run", "--mem", "")) == (["alice"], [])
+    assert offered("run", "--mpi", "") == ["pmix"] and "--mpi pmix" in page("csupervisor-run")
 
 
 def test_jobs_and_owed_epilogs_outlast_an_upgrade_a_rollback_and_removal(node, packages):
