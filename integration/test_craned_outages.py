@@ -1,5 +1,6 @@
 """craned and cranectld restart, suspend a job or give it up, and the promises still hold."""
 
+import json
 import os
 import signal
 import time
@@ -87,7 +88,7 @@ def test_an_epilog_that_fails_under_recover_drains_the_clusters_node(node):
     job.end()
     assert node.command("recover").returncode == 0
     assert "disk is full" in the_drain(node)
-    assert "IDLE" in node.command("node", "--json").stdout
+    assert not DRAINS.with_name("node.json").exists()  # the node that `run` plays
 
 
 def test_recover_fails_while_a_drain_stays_owed(node):
@@ -307,6 +308,58 @@ def test_one_damaged_file_of_a_lost_job_costs_none_of_its_epilogs(node, damage):
     else:
         for path in owed.glob("*.job.json"):
             path.unlink()
+        Path(f"/var/crane/craned/scripts/Crane-{step.name}.sh").unlink()  # nothing else named it
     assert node.command("recover").returncode == 0
     assert sorted(seen.env["CRANE_PROCID"] for seen in node.seen.all("task_epilogs")) == ["0", "1"]
     assert (node.seen.names[-1], len(node.seen.names), list(owed.iterdir())) == ("epilogs", 4, [])
+
+
+def test_a_lost_epilog_drains_the_cluster_although_its_jobs_file_was_moved_away(node):
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    lose_both(job.extern)
+    job.end()
+    next(DRAINS.with_name("owed").glob("*.job.json")).unlink()
+    assert node.command("recover").returncode == 0
+    assert not DRAINS.with_name("node.json").exists()  # the node that `run` plays
+    assert "disk is full" in the_drain(node)
+
+
+def test_a_drain_that_was_owed_without_the_nodes_name_is_sent_under_craneds(node):
+    """The host's name is only a guess, and a drain that is refused for ever would hold up all later ones."""
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    lose_both(job.extern)
+    job.end()
+    head = next(DRAINS.with_name("owed").glob("*.job.json"))
+    head.write_text(head.read_text().replace("node1", ""))
+    node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
+    node.cranectld.start(register=False)
+    assert node.command("recover").returncode == 1
+    assert [json.loads(path.read_text())["node"] for path in owed_drains()] == [""]
+    node.craned.register()
+    node.job().start().end()
+    assert "disk is full" in the_drain(node)
+
+
+@pytest.mark.native
+def test_a_quick_epilogs_drain_comes_before_the_jobs_release(node):
+    job = node.job(epilogs=[node.script("check", FAIL)]).start()
+    job.extern.shut_down()
+    job.extern.wait_for_exit()
+    assert len(node.cranectld.drains) == 1
+
+
+def test_jobs_that_arrive_together_all_wait_for_a_lost_epilog(node):
+    gate = node.gate()
+    lost = node.job(epilogs=[node.script("held", f"{gate}; {PROBE} Epilog; exit")]).start()
+    lost.end()
+    gate.reached()
+    jobs = [node.job(prologs=[node.probed("Prolog")]).start(wait=False) for _ in range(3)]
+    waiting = f"waiting for the Epilog of job {lost.id}"
+    logs = [job.extern.log for job in jobs]
+    until(lambda: all(log.exists() and waiting in log.read_text() for log in logs), "each to wait")
+    lost.extern.kill_worker()
+    gate.reached(2)
+    time.sleep(0.5)  # in which a job that left the recovery to another would start
+    gate.open()
+    until(lambda: len(node.seen.names) == 4, "the Prologs")
+    assert node.seen.names == ["Epilog", "Prolog", "Prolog", "Prolog"]

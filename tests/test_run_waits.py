@@ -108,6 +108,46 @@ def test_term_ends_the_wait_for_a_turn(site):
     assert holder.wait().status == 0
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_epilog_that_waits_for_its_turn_is_not_lost_to_a_signal(site, number):
+    """TERM could only skip it or run it out of turn. KILL is the way out, and leaves it owed."""
+    site.hooks(
+        Prolog="[ $CRANE_JOB_NAME != holder ] || { mark holder; await gate; note Prolog; }",
+        Epilog="[ $CRANE_JOB_NAME = holder ] || note Epilog",
+    )
+    site.configure(PrologFlags="Serial")
+    waiter = site.start_job("mark task; await finish")
+    site.process("task")
+    holder = site.start_job("true", "-Jholder")
+    site.process("holder")
+    site.open_gate("finish")
+    until(lambda: "this job's Epilog is owed" in waiter.stderr, "the wait to be named")
+    waiter.signal(number)
+    site.open_gate("gate")
+    waiter.wait()
+    assert (holder.wait().status, site.call("recover").status, site.notes) == (0, 0, ["Prolog", "Epilog"])
+
+
+def test_no_prolog_overlaps_the_epilog_of_a_killed_recovery(site):
+    held = 'read -r pid _ <$site/again.stat; grep -qs "^State:.[RSD]" /proc/$pid/status'
+    site.hooks(
+        CranectldProlog="[ $CRANE_JOB_NAME = lost ] || { mark waiter; await go; }",
+        Prolog=f"[ $CRANE_JOB_NAME = lost ] || note Prolog $({held} && echo overlaps)",
+        Epilog="[ -e $site/again.stat ] || { linger again & wait; }",
+    )
+    site.configure(PrologFlags="Serial")
+    waiter = site.start_job("true")
+    site.process("waiter")
+    lost = site.start_job("linger task", "-Jlost")
+    site.process("task")
+    lost.kill()
+    recovery = site.start("recover")
+    site.process("again")
+    recovery.kill()
+    site.open_gate("go")
+    assert (waiter.wait().status, site.call("recover").status, site.notes) == (0, 0, ["Prolog"])
+
+
 @pytest.mark.parametrize("hook", ["Prolog", "Epilog"])
 def test_no_prolog_overlaps_the_hook_of_a_killed_holder_of_serial(each_site, hook):
     holder = start_holder(each_site, hook)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from ..config import cluster
@@ -38,8 +39,7 @@ class ClusterNode:
 
     def __init__(self, reaper: Reaper, state: State, log: Observer) -> None:
         self._state = state
-        host = os.uname().nodename.partition(".")[0]
-        self.ctld = Cranectld(reaper, state, log, host, lambda: cluster.tls(os.environ))
+        self.ctld = Cranectld(reaper, state, log, "", lambda: cluster.tls(os.environ))
 
     def of(self, head: Head) -> Observer:
         self.ctld.node = head.node or head.job.env.get("SLURMD_NODENAME") or self.ctld.node
@@ -68,15 +68,18 @@ async def main(name: str, log_path: str, script_path: str) -> int:
         return 1
     reaper = Reaper(state.owner.id)
     node, recovery = ClusterNode(reaper, state, log), Recovery(reaper, state, inherited, log, hooks)
+
+    async def recover(wanted: Callable[[int], bool]) -> None:
+        await Claims(state, reaper, log).sweep(job_id)
+        await recovery.run(
+            lambda head: node.of(head) if head.under_craned and wanted(head.step) else None, job_id
+        )
+
     if step_id == 0:  # craned may not have noticed, so the job goes on for as long as its steps do
         await wait_for_steps(reaper, state, job_id, log)
-
-    def node_of(head: Head) -> Observer | None:
-        ours = head.under_craned and (head.step == step_id or step_id == 0)
-        return node.of(head) if ours else None
-
-    await Claims(state, reaper, log).sweep(job_id)
-    await recovery.run(node_of, job_id)
+        await recover(lambda step: step != 0)
+        await wait_for_steps(reaper, state, job_id, log)  # a step's own recovery may have got there first
+    await recover(lambda step: step_id in (0, step))
     remove_leftovers(state, job_id, os.path.dirname(script_path))
     await node.ctld.delivered()
     return 0

@@ -190,7 +190,10 @@ class Job:
 
     async def _complete(self) -> None:
         if (epilog := self._owed.get(Hook.EPILOG)) and epilog.holds_node:
-            self._holding.enter_context(holding_the_node(self._context))
+            context = self._context
+            self._holding.enter_context(
+                holding_the_node(context.ledger.state, context.job_id, context.observer)
+            )
         self._usage = self._door.usage()  # the cgroup may not outlast the steps
         hooks = self._inside.usage() if self._inside else Usage()
         await self._door.end_steps()

@@ -5,11 +5,12 @@ import fcntl
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from itertools import count
 from typing import Any
 
 from ..procs import linux, marks
 from ..procs.ending import end
-from ..procs.offload import lock, try_lock, until
+from ..procs.offload import lock, until
 from ..procs.reaper import Reaper
 from ..rules.errors import Problem
 from ..rules.events import Observer
@@ -19,6 +20,8 @@ from .context import Context
 
 EPILOG_LOCKS = "epilogs"
 QUIET_SECONDS = 2  # a shorter wait is not worth a line
+
+_holds = count()
 
 
 async def _wait(context: Context, fd: int, mode: int, line: str, cancel: asyncio.Future[Any] | None) -> bool:
@@ -36,14 +39,17 @@ async def serial_turn(context: Context, cancel: asyncio.Future[Any] | None) -> A
         try:
             if state := context.ledger.state:
                 stack.callback(os.close, fd := state.open_lock("serial.lock"))
-                if try_lock(fd, fcntl.LOCK_EX) or await _wait(context, fd, fcntl.LOCK_EX, _whose(fd), cancel):
+                line = _whose(fd) + (
+                    "" if cancel else "; this job's Epilog is owed, so no cancel ends the wait"
+                )
+                if await _wait(context, fd, fcntl.LOCK_EX, line, cancel):
                     if holder := _holder(fd):  # it was killed, and its script's children were not
                         await end_running_hooks(
                             context, Ledger(state, holder[0], holder[1], context.observer)
                         )
                     stack.callback(os.ftruncate, fd, 0)
                     os.ftruncate(fd, 0)
-                    os.pwrite(fd, b"%d %d %d" % (context.job_id, state.owner.id, os.getpid()), 0)
+                    os.pwrite(fd, b"%d %d %d" % (context.job_id, context.ledger.owner, os.getpid()), 0)
         except (Problem, OSError) as error:  # out of turn is better than not at all
             context.observer.notice(f"Serial is not in force: {error}")
         yield
@@ -69,12 +75,12 @@ async def end_running_hooks(context: Context, dead: Ledger) -> None:
 
 
 @contextmanager
-def holding_the_node(context: Context) -> Iterator[None]:
+def holding_the_node(state: State | None, job_id: int, log: Observer) -> Iterator[None]:
     """The next job's Prolog waits meanwhile."""
-    name = f"{context.job_id}-{os.getpid()}"
+    name = f"{job_id}-{os.getpid()}-{next(_holds)}"  # a second lock on one file would wait for our first
     with ExitStack() as stack:
         try:
-            if state := context.ledger.state:
+            if state:
                 locks, fd = state.child(EPILOG_LOCKS), None
                 # A waiter that opened it before we locked it has removed it.
                 while fd is None or not os.fstat(fd).st_nlink:
@@ -82,7 +88,7 @@ def holding_the_node(context: Context) -> Iterator[None]:
                     fcntl.flock(fd, fcntl.LOCK_EX)
                 stack.callback(locks.remove, name)
         except (Problem, OSError) as problem:
-            context.observer.notice(f"the next job will not wait for this Epilog: {problem}")
+            log.notice(f"the next job will not wait for this Epilog: {problem}")
         yield
 
 

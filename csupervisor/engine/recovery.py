@@ -8,7 +8,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from signal import SIGKILL
 from typing import NamedTuple
 
@@ -52,13 +52,17 @@ from . import job as lifecycle
 from . import scratch
 from .context import Context
 from .hooks import Runner, Setting
-from .locks import end_running_hooks
+from .locks import end_running_hooks, holding_the_node
 from .neighbours import MARKS
 from .streams import output_file
 from .task import LAST_WORDS_SECONDS
 
 NOT_HOOKS = f"{HEAD}|{RUNNING}|{MARKS}"
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
+
+
+def _owes_epilog(ledger: Ledger) -> bool:
+    return bool(ledger.keys_like(Hook.EPILOG))
 
 
 class Recovery(NamedTuple):
@@ -77,35 +81,43 @@ class Recovery(NamedTuple):
         """
         recovered = stuck = 0
         dead = [ledger for ledger in others(self.state, self.log, job_id) if not ledger.is_live()]
-        for ledger in sorted(
-            dead, key=lambda ledger: not ((head := ledger.head()) and head.step)
-        ):  # steps first
-            if not ledger.take_over():
-                continue
-            try:
-                recovered += await self._recover(ledger, node_of)
-            except (Problem, CgroupError) as problem:
-                self.log.notice(f"cannot recover job {ledger.job_id}: {problem}")
-                stuck += 1
-            finally:
-                ledger.unlock()
+        with ExitStack() as stack:
+            # Jobs that arrive meanwhile take these for live, and must still wait for their Epilogs.
+            for ledger in filter(_owes_epilog, dead):
+                if (head := self._head(ledger)) and head.under_craned and node_of(head):
+                    stack.enter_context(holding_the_node(self.state, ledger.job_id, self.log))
+                    break
+            for ledger in sorted(dead, key=_owes_epilog):  # a job's steps first
+                # Chosen before it is locked: whoever finds it locked leaves it to us.
+                node = node_of(head) if (head := self._head(ledger)) else self.log
+                if not (node and ledger.take_over()):
+                    continue
+                try:
+                    recovered += await self._recover(ledger, node)
+                except (Problem, CgroupError) as problem:
+                    self.log.notice(f"cannot recover job {ledger.job_id}: {problem}")
+                    stuck += 1
+                finally:
+                    ledger.unlock()
         return recovered, stuck
 
     def is_live(self, job_id: int) -> bool:
         return any(ledger.is_live() for ledger in others(self.state, self.log, job_id))
 
-    async def _recover(self, ledger: Ledger, node_of: Callable[[Head], Observer | None]) -> bool:
-        head = ledger.head()
-        if not head and not ledger.unreadable:
-            if not ledger.all_keys():  # its owner finished as we looked, or died before it had begun
-                ledger.close()
-                return False
-            nobody = Job(ledger.job_id, "", User("", 0, 0, ()), "", {})  # each list knows its own user
-            head = Head(nobody, self.state.owner.boot, (ledger.owner,), under_craned=False, cgroup={})
-        if head:
-            if not (node := node_of(head)):
-                return False
+    def _head(self, ledger: Ledger) -> Head | None:
+        """If its file is gone and others are not, what those tell."""
+        if (head := ledger.head()) or HEAD in ledger.unreadable or not ledger.all_keys():
+            return head
+        nobody = Job(ledger.job_id, "", User("", 0, 0, ()), "", {})  # each list knows its own user
+        under_craned = bool((epilog := ledger.get(Hook.EPILOG, HookList)) and epilog.holds_node)
+        return Head(nobody, self.state.owner.boot, (ledger.owner,), under_craned, cgroup={})
+
+    async def _recover(self, ledger: Ledger, node: Observer) -> bool:
+        if head := self._head(ledger):
             await _DeadJob(self, ledger, head, node).recover()
+        elif not ledger.unreadable:  # its owner finished as we looked, or died before it had begun
+            ledger.close()
+            return False
         if ledger.unreadable:
             owed = ", ".join(key for key in ledger.all_keys() if not re.fullmatch(NOT_HOOKS, key))
             raise Problem(

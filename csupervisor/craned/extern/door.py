@@ -42,17 +42,21 @@ class ExternDoor(Door):
         self._context.ledger.try_put(hook, hooks, durable=True)
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
-        if state := self._node.state:
-            try:
-                await wait_for_epilogs(self._context, state, cancel)
-            except (Problem, OSError) as problem:
-                self._node.log.notice(f"cannot wait for earlier Epilogs: {problem}")
+        await self._wait_for_epilogs(cancel)
         await self._recover(None)
+        await self._wait_for_epilogs(cancel)  # those that another new job is recovering
         self._node.ctld.deliver()
         if self._refusal:
             raise Refusal(self._refusal)
         if self.pod:
             await self.pod.start(cancel)
+
+    async def _wait_for_epilogs(self, cancel: asyncio.Future[Any]) -> None:
+        try:
+            if state := self._node.state:
+                await wait_for_epilogs(self._context, state, cancel)
+        except (Problem, OSError) as problem:
+            self._node.log.notice(f"cannot wait for earlier Epilogs: {problem}")
 
     async def _recover(self, only_job: int | None) -> None:
         """Our job's dead steps, or else all that is dead of jobs that are over. A requeued one had our id."""
@@ -94,10 +98,14 @@ class ExternDoor(Door):
         """cranectld ends the extern step when the primary one is over, without waiting for the rest."""
         if self.logins:
             self._context.left_behind(await self.logins.destroy())
+        deadline = asyncio.get_running_loop().time() + STEPS_SECONDS
         with suppress(TimeoutError):
-            async with asyncio.timeout(STEPS_SECONDS):
+            async with asyncio.timeout_at(deadline):
                 await self.wait_for_steps()
         await self._recover(self._context.job_id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._wait_for_ledgers()  # a dead step's own recovery may have got there first
         if self.pod:
             await self.pod.remove()
 

@@ -179,6 +179,8 @@ class ExternSupervisor(Supervisor):
             with suppress(TimeoutError):
                 if door.system:
                     await asyncio.wait_for(door.system.empty(), SWEEP_SECONDS)
+        else:  # the report frees the node for the next job, so a drain comes first if it can
+            await self.node.ctld.settled(SWEEP_SECONDS)
 
     def shut_down(self, _: Any) -> Reply:
         resolve(self._shutdown)

@@ -63,9 +63,9 @@ class Cranectld(Observer):
                     if not pending and patience.left <= 0:
                         return
                 name, drain = next(iter(pending.items()), ("", None))
-                request = drain and make(
-                    "Drain", craned_id=drain.node or self.node, drain=True, reason=drain.reason
-                )
+                # The host's name is a guess, so it is never stored: a worker may know better.
+                node = (drain and drain.node) or self.node or os.uname().nodename.partition(".")[0]
+                request = drain and make("Drain", craned_id=node, drain=True, reason=drain.reason)
                 if request and await self._call("UpdateNodeDrainState", request):
                     self._note_sent(request.craned_id, request.reason)
                     self._owed.strike(name)
@@ -79,10 +79,10 @@ class Cranectld(Observer):
         except Problem as problem:
             self._log.notice(str(problem))
 
-    async def settled(self) -> bool:
-        """Wait for the retry time at most. False if a drain is still owed."""
+    async def settled(self, seconds: float | None = None) -> bool:
+        """Wait that long at most, or else the retry time. False if a drain is still owed."""
         if self._delivery:
-            await first(self._delivery, timeout=retry_seconds())
+            await first(self._delivery, timeout=seconds or retry_seconds())
         return not (self._delivery and self._owed.pending())
 
     async def delivered(self) -> None:
