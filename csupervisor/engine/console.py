@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ..procs.stderr import to_stderr
 from ..rules.events import Activity, Observer
+from ..rules.outcome import CANCELLED
 from ..rules.text import message
 
 SLOW_SECONDS = 2
@@ -76,6 +77,8 @@ class Console(Observer):
             timer.cancel()
         if self._verbose:
             self.notice(f"{activity.summary()} ({activity.seconds:.3f} s)")
+        elif activity.outcome == CANCELLED and activity.task is not None:
+            return  # the step says why, once for all of its tasks
         elif activity.hook and activity.failed:
             self.notice(activity.summary())
         why = activity.errors or filter(None, [activity.quotation])
