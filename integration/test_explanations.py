@@ -11,6 +11,7 @@ import pytest
 from .doors import ALL, through
 from .local import hog
 from .standins import HOME, MIB, cgroups, resources
+from .standins.waiting import stalled
 
 
 def the_line(stderr):
@@ -98,11 +99,14 @@ def test_a_limit_that_cannot_be_set_is_told(node, job, kind):
 
 def test_a_cgroup_that_cannot_be_made_is_told(node, job, kind):
     directory = cgroups.directory(job.cgroup)
-    with ExitStack() as stack:
+    job.run(job.batch("true"))  # only later steps look their user up
+    with ExitStack() as stack, ExitStack() as delay:
+        delay.enter_context(stalled("/etc/group"))  # or the step may make its first cgroup before the mount
 
         def make_it_read_only(step):
             subprocess.run(["mount", "--bind", "-o", "ro", directory, directory], check=True)
             stack.callback(subprocess.run, ["umount", "--lazy", directory], check=True)
+            delay.close()
 
         result, line = stderr_of(node, job, kind, make_it_read_only, after=stack.close)
     assert (result, "Read-only file system" in line) == (("Failed", 322), True)

@@ -1,18 +1,16 @@
 """Nodes that are not set up as ours are: their locale, their cores, their user database and their swap."""
 
-import fcntl
 import os
 import shutil
-import signal
 import subprocess
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from .doors import TIMEOUT, through
 from .standins import HOME, MIB, PROBE, SUCCESS, V2, cgroups, pb, resources, until
+from .standins.waiting import stalled
 
 CPUS = sorted(os.sched_getaffinity(0))
 GBK = r"\xb4\xc5\xc5\xcc"
@@ -73,15 +71,6 @@ def test_a_job_with_cores_that_do_not_exist_runs_unpinned_and_the_log_says_so(no
     assert node.seen.names == ["Prolog", "task", "TaskEpilog"]
     assert node.seen["task"].status["Cpus_allowed"] in Path("/proc/self/status").read_text()
     assert "unpinned" in job.steps[1].log.read_text()
-
-
-@contextmanager
-def stalled(path):
-    """A lease holds up whoever opens the file. Yields a function that says whether somebody has tried."""
-    with open(path, "rb") as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 def start_until_it_asks(job, frame, is_asked):

@@ -1,7 +1,10 @@
 """Waiting for events, with deadlines that stretch on an emulated CPU."""
 
+import fcntl
 import os
+import signal
 import time
+from contextlib import contextmanager
 
 EMULATED = os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1"
 SLOWDOWN = 6 if EMULATED else 1
@@ -16,3 +19,12 @@ def until(condition, what="a condition", within=PATIENCE):
             raise TimeoutError(f"waited {within} s for {what}")
         time.sleep(0.1 if EMULATED else 0.01)
     return value
+
+
+@contextmanager
+def stalled(path):
+    """A lease holds up whoever opens the file. Yields a function that says whether somebody has tried."""
+    with open(path, "rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
