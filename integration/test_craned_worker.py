@@ -43,6 +43,15 @@ def test_a_task_may_use_nearly_all_of_its_jobs_memory(node):
     assert job.run(job.batch(hog(85))) == ("Completed", 0)
 
 
+@pytest.mark.native
+def test_a_job_with_a_sliver_of_a_cpu_is_charged_only_for_its_own_processes(node):
+    """A supervisor inside the job kept it busy for 13 s, which is 200 periods of its quota."""
+    job = node.job(res=resources(0.05), **all_hooks(node)).start()
+    assert job.run(job.batch("echo")) == ("Completed", 0)
+    lines = (cgroups.directory(job.cgroup, "cpu") / "cpu.stat").read_text().splitlines()
+    assert int(dict(map(str.split, lines))["nr_periods"]) < 100
+
+
 def test_several_steps_fit_in_a_small_job(node):
     gate = node.gate()
     job = node.job(res=resources(memory=60 * MIB), **all_hooks(node)).start()
