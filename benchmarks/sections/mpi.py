@@ -55,7 +55,8 @@ def _command(bench, launcher, ranks: int, task: Path) -> float:
     done = subprocess.run(
         argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=COMMAND_SECONDS
     )
-    expect(done.returncode, 0, Path(launcher[0]).name)
+    if done.returncode:
+        raise Failure(f"{Path(launcher[0]).name} ended with {done.returncode}: {done.stderr[:600]!r}")
     return _finalized_at(done.stdout, ranks) - started
 
 
