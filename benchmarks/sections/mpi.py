@@ -26,7 +26,10 @@ from .local import PLACE, has_run
 
 SOURCE = Path(__file__).parents[2] / "tests/ranks.c"
 LIBRARIES = {"openmpi": "Open MPI", "mpich": "MPICH"}
-MPIRUN_OPTIONS = {"openmpi": ["--allow-run-as-root", "--oversubscribe"], "mpich": []}
+MPIRUN_OPTIONS = {
+    "openmpi": ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"],
+    "mpich": [],
+}
 RANKS = (4, 32)
 NODES, NODE_BYTES = 256, 32 * 256
 
