@@ -50,6 +50,15 @@ def test_a_damaged_task_file_costs_no_other_epilog(site, content):
     assert site.survivors() == []
 
 
+def test_exports_that_cannot_be_read_cost_no_epilog(site):
+    killed_job(site)
+    (task,) = site.state.glob("owed/*.task-1-1.json")
+    (path := task.with_suffix(".exports")).symlink_to("missing")
+    done = site.call("recover")
+    assert sorted(site.notes) == ["Epilog", "last", "task 0", "task 1", "task 2"]
+    assert (done.status, done.said(path)) == (0, True)
+
+
 def test_epilogs_are_not_forgotten_when_the_jobs_file_is_moved_away(tree_site):
     site = tree_site  # nothing else names the job's cgroup, which would stay
     killed_job(site)

@@ -240,6 +240,7 @@ class _DeadJob(lifecycle.Door):
     async def _run_task_epilogs(self, runner: Runner, hooks: HookList, step_id: int, task_id: int) -> None:
         context, ledger, key = self._context, self._ledger, task_key(step_id, task_id)
         task = ledger.get(key, OwedTask) or OwedTask(task_id, {"CRANE_PROCID": str(task_id)})
+        ledger.exports(key)  # only to find out; they are read again for each script, so as not to be held
         if problem := ledger.unreadable.get(key):
             context.observer.notice(f"{problem}; its epilogs run with what else is known, and it is removed")
         job = self._head.job._replace(user=hooks.user)

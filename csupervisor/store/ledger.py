@@ -162,7 +162,12 @@ class Ledger:
             self._complain(problem)
 
     def exports(self, key: str) -> bytes:
-        data = self._owed.read_bytes(f"{self._prefix}{key}.exports") if self._owed else None
+        """Empty if they are absent, or have been noted as `unreadable`."""
+        data = None
+        try:
+            data = self._owed.read_bytes(f"{self._prefix}{key}.exports") if self._owed else None
+        except Problem as problem:
+            self.unreadable[key] = problem
         return (data or b"").removeprefix(EXPORTS_HEADER)
 
     def get(self, key: str, kind: type[T]) -> T | None:
