@@ -148,7 +148,7 @@ class _DeadJob(lifecycle.Door):
 
     async def recover(self) -> None:
         ledger, head, owner = self._ledger, self._head, self._recovery.state.owner
-        mark, running = marks.worn_by(os.getpid()), ledger.get(RUNNING, Running) or Running(())
+        mark, running = marks.mark_of(os.getpid()), ledger.get(RUNNING, Running) or Running(())
         if (
             self._is_theirs(mark)
             or mark in running.marks

@@ -126,7 +126,7 @@ def _arrange_descriptors(launch: Launch, report: int, bound: int) -> None:
 
 def _enter(launch: Launch) -> None:
     if launch.mark:
-        marks.wear(launch.mark)
+        marks.set_own(launch.mark)
     for path in launch.join:
         with _Doing(Stage.CGROUP, path):
             linux.write_file(path, b"0")

@@ -57,11 +57,11 @@ def is_in_job(mark: int, owner: int) -> bool:
     return mark >> _SERIAL_BITS == (owner | _IN_JOB) >> _SERIAL_BITS
 
 
-def wear(mark: int) -> None:
+def set_own(mark: int) -> None:
     resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
 
 
-def worn_by(pid: int) -> int:
+def mark_of(pid: int) -> int:
     # Unlike prlimit(2), this needs no privilege over the process.
     with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as file:
         return int(file.read().partition(b"Max file locks")[2].split()[0])
@@ -72,7 +72,7 @@ def worn_by(pid: int) -> int:
 def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
     """Marks by pid, and pids by parent. One scan serves all who ask in the same turn of the loop."""
     asyncio.get_running_loop().call_soon(_snapshot.cache_clear)
-    worn: dict[int, int] = {}
+    marks: dict[int, int] = {}
     children: dict[int, list[int]] = {}
     for pid in set(psutil.pids()) - {os.getpid()}:
         with suppress(psutil.Error):
@@ -81,8 +81,8 @@ def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
                 # A process whose first thread has exited looks dead while its others run.
                 if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     children.setdefault(process.ppid(), []).append(pid)
-                    worn[pid] = worn_by(pid)
-    return worn, children
+                    marks[pid] = mark_of(pid)
+    return marks, children
 
 
 def children_of(pid: int) -> set[int]:
@@ -100,8 +100,8 @@ def _with_descendants(pids: Iterable[int]) -> set[int]:
 
 def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), session: int | None = None) -> set[int]:
     """`roots`, our descendants that have a wanted mark or are in that session, and the descendants of both."""
-    worn, ours = _snapshot()[0], _with_descendants([os.getpid()]) - {os.getpid()}
-    found = [pid for pid in ours if wanted(worn[pid]) or (session and _session(pid) == session)]
+    marks, ours = _snapshot()[0], _with_descendants([os.getpid()]) - {os.getpid()}
+    found = [pid for pid in ours if wanted(marks[pid]) or (session and _session(pid) == session)]
     return _with_descendants([*roots, *found])
 
 
