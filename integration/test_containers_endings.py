@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from .containers import Registry, log_of, with_containerd
-from .standins import HOME, cgroups, processes, until
+from .standins import HOME, cgroups, pb, processes, until
 
 containerd, runtime = with_containerd("stable")
 native = pytest.mark.native
@@ -123,7 +123,7 @@ def test_a_job_that_craned_drops(runtime, node):
 def test_no_cgroup_is_left_that_the_runtime_makes_after_craned_has_dropped_the_job(runtime, node):
     gate = node.gate()
     job = runtime.start_pod(node.job())
-    with runtime.runc_waiting_at(gate):
+    with runtime.before_runc("create", gate):
         step = job.launch(runtime.container(job, "exit 3"))
         gate.reached()
         job.drop()
@@ -147,13 +147,36 @@ def test_a_job_that_is_suspended_during_the_pull(runtime, node, then):
         registry.open.set()
         until(runtime.containers)
     if then == "cancelled":
-        step.terminate()
+        step.call("TerminateStep", pb.Terminate(), pb.Ok)  # `terminate` would thaw the job first
         assert step.finish()[0] == "Cancelled" and "ran" not in log_of(step)
     else:
         time.sleep(4)  # longer than a call may take
         assert cgroups.frozen(job.cgroup)
         job.thaw()
         assert (step.finish(), log_of(step)) == (("Completed", 0), ["ran"])
+
+
+@native
+def test_a_job_that_is_suspended_as_its_container_starts(runtime, node):
+    gate = node.gate()
+    job = runtime.start_pod(node.job())
+    with runtime.before_runc("start", gate):
+        step = job.launch(runtime.container(job, "echo ran"))
+        runc = gate.reached()
+        cgroups.freeze(job.cgroup, True)
+        gate.open()
+        until(lambda: cgroups.V2 or not processes.alive(runc), "runc's refusal")
+        job.thaw()
+        assert (step.finish(), log_of(step)) == (("Completed", 0), ["ran"])
+
+
+@native
+def test_a_removal_that_the_runtime_refuses_is_tried_again(runtime, node):
+    job = runtime.start_pod(node.job(epilogs=[node.probed("epilog")]), namespace={})
+    with runtime.refusing_a_stop():
+        job.extern.kill_worker()
+        assert node.seen["epilog"]
+        assert runtime.pods() == []
 
 
 @native

@@ -8,12 +8,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from cgroup import CgroupError
 
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
+from ..procs.waiting import Backoff
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..store.state import State
@@ -155,14 +157,18 @@ async def _remove_from_runtime(claim: Claim) -> None:
         listing, methods = "ListPodSandbox", ["StopPodSandbox", "RemovePodSandbox"]
     else:
         listing, methods = "ListContainers", ["RemoveContainer"]
-    found = await runtime.call(listing, filter={"label_selector": {CLAIM_LABEL: claim.token}})
-    for item in found.items:
+    # It refuses while it is still busy with a start, or with the death of what we have just killed.
+    async for _ in Backoff(REMOVAL_SECONDS, shortest=0.05, longest=1):
+        found = await runtime.call(listing, filter={"label_selector": {CLAIM_LABEL: claim.token}})
         try:
-            for method in methods:
+            for item, method in product(found.items, methods):
                 await runtime.call(method, id=item.id)
+            return
         except CriError as error:
-            if not error.not_found:
+            if not error.status:
                 raise
+            refusal = error
+    raise refusal
 
 
 def _unmount(claim: Claim) -> None:

@@ -20,13 +20,14 @@ from ..rules.spec import StepSpec
 from . import bindfs, cgroups, configs, images, mounts, pod, rootfs
 from .children import in_child
 from .claims import Claims, Held
-from .cri import verbose
+from .cri import CriError, verbose
 from .logs import Log
 from .running import RunningContainer
 from .spec import ContainerSpec, Site
 
 MAX_MOUNTS = 256
 SLICE_SECONDS = 30
+PAUSED = "cannot start a container in the paused state"  # runc's words; CRI has no code for it
 
 
 class Container(Kind):
@@ -94,7 +95,7 @@ class Container(Kind):
         return RunningContainer(self._site.runtime, self._group, partial(self._start, launch), self._request)
 
     async def _start(self, launch: Launch) -> str | None:
-        config, runtime = self._config, self._site.runtime
+        config = self._config
         os.makedirs(os.path.dirname(self._held.claim.binds), 0o700, exist_ok=True)
         os.mkdir(self._held.claim.binds, 0o700)
         await self._log.bind(self._held.claim.binds)
@@ -108,15 +109,26 @@ class Container(Kind):
             options = await self._bind(os.path.join("/", self._step.cwd, source), f"{sources}/{number}")
             config.mounts.add(host_path=f"{sources}/{number}", container_path=destination, **options)
         with self._held.calling():
-            container_id = await self._create()
-            async for _ in Backoff(longest=1):  # in a suspended job, the start would hang until it timed out
-                if not self._user.frozen:
-                    break
-            if self._request.ending.done():
-                return None
-            await runtime.call("StartContainer", id=container_id)
+            container_id = await self._create_and_start()
         if self._spec.mounts:  # the container has its own copies, and ours would keep the originals busy
             await in_child(self._reaper, f"unmount {sources}", partial(mounts.unbind, sources))
+        return container_id
+
+    async def _create_and_start(self, tries: int = 3) -> str | None:
+        """A start hangs in a suspended job, and is refused if the suspension comes in the midst of it."""
+        runtime, container_id = self._site.runtime, await self._create()
+        async for _ in Backoff(longest=1):
+            if not self._user.frozen:
+                break
+        if self._request.ending.done():
+            return None
+        try:
+            await runtime.call("StartContainer", id=container_id)
+        except CriError as error:
+            if tries == 1 or PAUSED not in str(error):
+                raise
+            await runtime.call("RemoveContainer", id=container_id)
+            return await self._create_and_start(tries - 1)
         return container_id
 
     async def _create(self) -> str:

@@ -18,6 +18,11 @@ from . import image
 
 UNPACKED = Path(sys.prefix, "containerd")
 STABLE = UNPACKED / "stable"
+PLUGINS = STABLE / "usr/lib/cni"
+PORTMAP = """#!/bin/sh
+[ "$CNI_COMMAND" = DEL ] && rm {home}/refuse 2>/dev/null && exit 1
+exec {plugins}/portmap
+"""
 CONFIG = """
 version = 2
 root = "{home}/root"
@@ -82,9 +87,13 @@ class Containerd:
         self.home.chmod(0o711)  # root of a user namespace has to reach its own files
         for directory in ("bin", "cni", "cdi"):
             (self.home / directory).mkdir(parents=True)
+        for name in ("loopback", "bridge", "host-local"):
+            (self.home / "bin" / name).symlink_to(PLUGINS / name)
+        (portmap := self.home / "bin/portmap").write_text(PORTMAP.format(home=self.home, plugins=PLUGINS))
+        portmap.chmod(0o755)
         settings = {
             "image": image.BOX,
-            "plugins": STABLE / "usr/lib/cni",
+            "plugins": self.home / "bin",
             "systemd": json.dumps(self._systemd),
         }
         (self.home / "config.toml").write_text(CONFIG.format(home=self.home, **settings))
@@ -135,16 +144,22 @@ class Containerd:
                 self._call(method, pb.Id(id=pod.id), pb.Id)
 
     @contextmanager
-    def runc_waiting_at(self, gate):
-        """Before it makes a container's cgroups."""
-        (runc := self.home / "bin/runc").write_text(
-            f'#!/bin/bash\nPATH={self._path}\nif [[ " $* " == *" create "* ]]; then\n{gate}\nfi\nexec runc "$@"\n'
-        )
+    def before_runc(self, command, script):
+        """Runs a shell script whenever runc is about to get that command."""
+        lines = ["#!/bin/bash", f"PATH={self._path}", f'[[ " $* " != *" {command} "* ]] || {script}']
+        (runc := self.home / "bin/runc").write_text("\n".join([*lines, 'exec runc "$@"']))
         runc.chmod(0o755)
         try:
             yield
         finally:
             runc.unlink()
+
+    @contextmanager
+    def refusing_a_stop(self):
+        """Of a pod with a network of its own, once."""
+        (once := self.home / "refuse").touch()
+        yield
+        assert not once.exists()
 
     def load(self, archive):
         argv = ["ctr", "--address", self.socket, "--namespace", "k8s.io", "images", "import", "-"]
