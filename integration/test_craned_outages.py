@@ -75,6 +75,19 @@ def test_a_drain_is_still_owed_when_its_sender_is_killed(node, sender):
     assert "disk is full" in the_drain(node)
 
 
+def test_a_recovery_delivers_the_drain_that_its_worker_owed(node):
+    gate = node.gate()
+    job = node.job(prologs=[node.script("check", f"{gate}; {FAIL}")]).start(wait=False)
+    gate.reached()
+    node.cranectld.start(register=False)
+    gate.open()
+    until(lambda: node.cranectld.refused, "a refused drain")
+    job.extern.kill_worker()
+    job.end()
+    node.craned.register()
+    assert "disk is full" in the_drain(node)
+
+
 def lose_both(step):
     """Neither process gets to act on the other's death."""
     os.kill(step.worker_pid, signal.SIGSTOP)

@@ -81,6 +81,7 @@ async def main(name: str, log_path: str, script_path: str) -> int:
         await wait_for_steps(reaper, state, job_id, log)  # a step's own recovery may have got there first
     await recover(lambda step: step_id in (0, step))
     remove_leftovers(state, job_id, os.path.dirname(script_path))
+    node.ctld.deliver()  # the dead worker may have been waiting for cranectld
     await node.ctld.delivered()
     return 0
 
