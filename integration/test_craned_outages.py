@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from .standins import PROBE, SLOWDOWN, alive, cgroups, until
+from .standins.node import RUN
 
 DRAINS = Path("/var/lib/csupervisor/drains")
 FAIL = "echo disk is full >&2; exit 3"
@@ -303,6 +304,16 @@ def test_a_requeued_job_does_not_take_its_first_runs_prolog_for_its_own(node):
     assert (step.finish(), node.seen.names) == (("Failed", 329), ["prologs", "epilogs"])
 
 
+def remove_heads(job):
+    """Only these name the scripts. A socket that none names is removed once it is too old to be about to listen."""
+    for path in DRAINS.with_name("owed").glob("*.job.json"):
+        path.unlink()
+    for path in Path("/var/crane/craned/scripts").glob(f"Crane-{job.id}.*"):
+        path.unlink()
+    for path in (*(step.socket for step in job.steps), *RUN.glob("job_*")):
+        os.utime(path, (0, 0))
+
+
 @pytest.mark.parametrize("damage", ["empty-task-file", "no-job-files"])
 def test_one_damaged_file_of_a_lost_job_costs_none_of_its_epilogs(node, damage):
     gate = node.gate()
@@ -319,9 +330,7 @@ def test_one_damaged_file_of_a_lost_job_costs_none_of_its_epilogs(node, damage):
     if damage == "empty-task-file":
         next(owed.glob("*.task-1-0.json")).write_text("")
     else:
-        for path in owed.glob("*.job.json"):
-            path.unlink()
-        Path(f"/var/crane/craned/scripts/Crane-{step.name}.sh").unlink()  # nothing else named it
+        remove_heads(job)
     assert node.command("recover").returncode == 0
     assert sorted(seen.env["CRANE_PROCID"] for seen in node.seen.all("task_epilogs")) == ["0", "1"]
     assert (node.seen.names[-1], len(node.seen.names), list(owed.iterdir())) == ("epilogs", 4, [])
@@ -331,7 +340,7 @@ def test_a_lost_epilog_drains_the_cluster_although_its_jobs_file_was_moved_away(
     job = node.job(epilogs=[node.script("check", FAIL)]).start()
     lose_both(job.extern)
     job.end()
-    next(DRAINS.with_name("owed").glob("*.job.json")).unlink()
+    remove_heads(job)
     assert node.command("recover").returncode == 0
     assert not DRAINS.with_name("node.json").exists()  # the node that `run` plays
     assert "disk is full" in the_drain(node)
