@@ -195,6 +195,13 @@ class _DeadJob(lifecycle.Door):
         return None if scope.lost else scope
 
     async def end_steps(self) -> None:
+        try:
+            await self._end_steps()
+        except Exception as error:  # the job goes on to its end, which must not close the ledger
+            self._ledger.unreadable["steps"] = Problem(f"its steps were not cleared up: {error}")
+            raise
+
+    async def _end_steps(self) -> None:
         context, ledger = self._context, self._ledger
         if self._scope:
             await self._scope.empty()  # survivors are named when it is destroyed
