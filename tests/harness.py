@@ -24,18 +24,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 CSUPERVISOR = str(Path(sys.executable).with_name("csupervisor"))
-PATIENCE = 120 if os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1" else 45
+EMULATED = os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1"
+PATIENCE = 120 if EMULATED else 45
+POLL_SECONDS = 0.25 if EMULATED else 0.02  # an emulated `sleep` takes longer than that to start
 NO_CGROUPS = "tracking the process tree"
 HIDE_CGROUPS = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /sys/fs/cgroup && exec "$@"', "sh"]
 
 FUNCTIONS = """
 note() { echo "$*" >>"$site/notes"; }
-await() { while [ ! -e "$site/$1" ] && [ -d "$site" ] && ((SECONDS < 200)); do sleep 0.02; done; }
+await() { while [ ! -e "$site/$1" ] && [ -d "$site" ] && ((SECONDS < 200)); do sleep POLL; done; }
 keep() { cat /proc/$$/environ >"$site/$1.env"; }
 mark() { local stat; read -r stat </proc/self/stat; echo "$stat" >"$site/$1.stat"; }
 linger() { mark "$1"; exec sleep 200; }
-seen() { while [ ! -s "$site/$1.stat" ] && ((SECONDS < 200)); do sleep 0.02; done; }
-"""
+seen() { while [ ! -s "$site/$1.stat" ] && ((SECONDS < 200)); do sleep POLL; done; }
+""".replace("POLL", str(POLL_SECONDS))
 
 
 def until(condition, what="a condition"):
@@ -44,7 +46,7 @@ def until(condition, what="a condition"):
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {PATIENCE} s for {what}")
-        time.sleep(0.02)
+        time.sleep(POLL_SECONDS)
     return value
 
 
