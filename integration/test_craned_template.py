@@ -165,6 +165,7 @@ def memory_of(pid):
 
 def test_nothing_of_one_job_reaches_the_template_or_the_next_job(node):
     template, secret = template_of(node), os.urandom(8).hex()
+    node.job().start().end()  # it is answered once the template has warmed up
     descriptors = len(os.listdir(f"/proc/{template}/fd"))
     job = node.job(name=secret, task_prologs=[node.script("export", f"echo export B={secret}")]).start()
     assert any(secret.encode() in block for block in memory_of(job.extern.worker_pid))

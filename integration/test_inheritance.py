@@ -2,11 +2,12 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from .doors import ALL, through
+from .doors import ALL, Run, through
 from .standins import HOME, SLOWDOWN
 
 HOOKS = ["Prolog", "TaskProlog", "task_prolog", "task_epilog", "TaskEpilog", "Epilog"]
@@ -45,7 +46,9 @@ def test_the_umask_is_the_sites_unless_that_is_0(door, given, seen):
 @through(*ALL)
 def test_soft_limits_are_the_sites(door):
     door.wrapper = ["prlimit", "--nofile=777:2000", "--core=4096:", "--stack=4194304:"]
-    assert seen_by_all(door, "$(ulimit -Sn; ulimit -Hn; ulimit -Sc; ulimit -Ss)") == {"777 2000 4 4096"}
+    may_raise = subprocess.run([*door.wrapper, "prlimit", "--nofile=640000", "true"]).returncode == 0
+    files = "640000 640000" if may_raise and not isinstance(door, Run) else "777 2000"
+    assert seen_by_all(door, "$(ulimit -Sn; ulimit -Hn; ulimit -Sc; ulimit -Ss)") == {f"{files} 4 4096"}
 
 
 @through("batch", "crun")

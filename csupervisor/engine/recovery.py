@@ -204,6 +204,7 @@ class _DeadJob(lifecycle.Door):
     async def _end_steps(self) -> None:
         context, ledger = self._context, self._ledger
         if self._scope:
+            self._scope.thaw()
             await self._scope.empty()  # survivors are named when it is destroyed
         for annex in context.outside.annexes_of(self._head.families):
             context.left_behind(await annex.destroy())

@@ -64,7 +64,7 @@ class Step:
                 (leaf := self._user.child(f"task_{task_id}")).create(self.spec.tasks[task_id], leaf=True)
                 self._leaves[task_id] = leaf
         except CgroupError as error:
-            return self._leaves.setdefault(task_id, error) if self._leaves else error
+            self._leaves[task_id] = error
         return self._leaves[task_id]
 
     def set_clock(self, start: float, limit: float | None, deadline: float | None) -> None:

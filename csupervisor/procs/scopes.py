@@ -81,7 +81,7 @@ class Scope:
         send(pids, signal.SIGKILL)
 
     def thaw(self) -> None:
-        """If it is frozen, thaw its whole job: nothing can end in a frozen one."""
+        """All that is in it and, if it is frozen itself, its whole job: nothing can end in a frozen one."""
 
     def strain(self) -> Strain:
         """How often, so far, the limits that hold here have been in the way."""
@@ -183,8 +183,8 @@ class CgroupScope(Scope):
         self.thaw()
 
     def thaw(self) -> None:
-        if self.frozen:
-            self._top.group.thaw()
+        if self._is_ours:
+            (self._top if self.frozen else self).group.thaw()
 
     def strain(self) -> Strain:
         groups = [scope.group for scope in self._chain if scope.group]
