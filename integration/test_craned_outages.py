@@ -84,6 +84,7 @@ def test_a_recovery_delivers_the_drain_that_its_worker_owed(node):
     gate.open()
     until(lambda: node.cranectld.refused, "a refused drain")
     job.extern.kill_worker()
+    job.extern.wait_for_exit()
     job.end()
     node.craned.register()
     assert "disk is full" in the_drain(node)

@@ -90,7 +90,7 @@ class Run:
         self._lineage.leaving = True
         async for _ in Backoff(CARRY_SECONDS):
             entering = any(map(linux.is_before_exec, self._child.live))  # it may not have joined the job yet
-            if not (pids := self._lineage.pids() & inside.pids()) and not entering:
+            if not (pids := self._lineage.in_cgroup() & inside.pids()) and not entering:
                 break
             for pid in pids:
                 with suppress(CgroupError):  # it has exited

@@ -15,12 +15,14 @@ class Lineage:
         self.leaving = False  # its processes are being moved out of the scope, one by one
 
     def pids(self) -> set[int]:
-        """One script runs at a time in a cgroup, so there it is all that is new and not an older one's child."""
         if not self.scope.group or self.scope.lost:
             return self._tree()
+        return self.in_cgroup() | (self._tree() if self.leaving else set())
+
+    def in_cgroup(self) -> set[int]:
+        """One script runs at a time in a cgroup, so there it is all that is new and not an older one's child."""
         inside = self.scope.pids(self.child.live)
-        moved = self._tree() if self.leaving else set()
-        return (inside - marks.descendants_among(inside, self._earlier)) | moved
+        return inside - marks.descendants_among(inside, self._earlier)
 
     def _tree(self) -> set[int]:
         return marks.find(
