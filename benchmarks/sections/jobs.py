@@ -65,4 +65,4 @@ def _burst_rows(bench):
 
 
 JOB = Section("job", 15, _job_rows, _job, baseline=True)
-BURST = Section("burst", 1, _burst_rows, _burst, baseline=True)
+BURST = Section("burst", 3, _burst_rows, _burst, baseline=True)

@@ -122,5 +122,5 @@ def _fence_rows(_):
     ]
 
 
-LAUNCH = Section("mpi", 2, _launch_rows, _launches)
+LAUNCH = Section("mpi", 5, _launch_rows, _launches)
 FENCE = Section("fence", 1, _fence_rows, _fence)
