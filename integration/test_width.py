@@ -1,5 +1,7 @@
 """Steps with many tasks: each gets its own result and epilog, and the state directory stays small."""
 
+from pathlib import Path
+
 import psutil
 import pytest
 
@@ -52,3 +54,17 @@ def test_what_many_task_prologs_have_printed_is_not_held_in_memory(door):
     held = psutil.Process(door.process.pid if door.local else door.step.worker_pid).memory_info().rss
     door.cancel()
     assert (door.finish().status, held < 64 * MIB) == ("Cancelled", True)
+
+
+@pytest.mark.native
+def test_what_task_prologs_printed_takes_no_room_once_it_has_been_read(door):
+    tasks = 24
+    door.hooks(TaskProlog="head -c 1M /dev/zero | tr '\\0' '#'")
+    door.start("linger task$CRANE_PROCID", tasks=tasks, memory=1024)
+    for task in range(tasks):
+        door.site.process(f"task{task}")
+    worker = door.process.pid if door.local else door.step.worker_pid
+    (spool,) = (fd for fd in Path(f"/proc/{worker}/fd").iterdir() if fd.readlink().match("/var/tmp/#*"))
+    written, held = spool.stat().st_size, spool.stat().st_blocks * 512
+    door.cancel()
+    assert (door.finish().status, written > 16 * MIB, held < MIB) == ("Cancelled", True, True)

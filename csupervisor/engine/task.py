@@ -98,7 +98,7 @@ class Task:
         changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
         warned = b"".join(text.message(f"{script.hook} {script.path}: {warning}") for warning in warnings)
         self._preamble += [
-            (fd, self._step.spool.keep(data)) for fd, data in ((2, warned), (1, printed)) if data
+            (fd, self._step.spool.keep(data, once=True)) for fd, data in ((2, warned), (1, printed)) if data
         ]
         if packed := pack(changes):
             self._exports.append(self._step.spool.keep(packed))

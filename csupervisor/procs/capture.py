@@ -43,6 +43,7 @@ class Capture:
                 os.close(end)
 
     def stdout(self) -> bytes:
+        """To be called once."""
         return b"".join(kept() for kept in self._kept) + self._fresh
 
     def _on_stdout(self, data: bytes) -> None:
@@ -50,7 +51,7 @@ class Capture:
         self.cut |= len(data) > self._room
         self._room = max(0, self._room - len(data))
         if self._spool and len(self._fresh) > SPOOLED_BYTES:
-            self._kept.append(self._spool.keep(bytes(self._fresh)))
+            self._kept.append(self._spool.keep(bytes(self._fresh), once=True))
             self._fresh = bytearray()
         self.output_tail = (self.output_tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]

@@ -19,6 +19,7 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 RT_SIGACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "loongarch64": 134, "ppc64le": 173}
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "loongarch64": 279, "ppc64le": 360}
 MFD_CLOEXEC = 1
+FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE = 1, 2
 
 
 def _through_libc(option: int) -> Callable[[int], None]:
@@ -53,6 +54,12 @@ def memory_file(name: str) -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
+
+
+def punch_hole(fd: int, offset: int, size: int) -> None:
+    """Where the file system can."""
+    mode = FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+    LIBC.fallocate64(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 def write_file(path: str, data: bytes) -> None:

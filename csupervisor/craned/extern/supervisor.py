@@ -7,6 +7,7 @@ is let go in time whatever the job is doing, and the worker sees the Epilog thro
 import asyncio
 import os
 import socket
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -26,14 +27,16 @@ from ..wire.reporter import Reporter
 from .companions import Companions
 from .door import ExternDoor
 
-# One after the other, from ShutdownSupervisor.
-PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 0.7, 0.4
+# Each counts from ShutdownSupervisor, so that on a busy node the delays do not add up.
+PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 1.0, 1.4
+DRAIN_SECONDS = 0.4
 
 
 class ExternSupervisor(Supervisor):
     def __init__(self, start: Start, node: Node, reporter: Reporter) -> None:
         super().__init__(start, node, reporter)
         self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._shut_down_at = 0.0
         self._owned: tuple[Job, ExternDoor] | None = None
         self._failure: Result | None = None  # of the Prolog
         self._told = self.frame.spec.job.user  # before the look-up
@@ -151,7 +154,7 @@ class ExternSupervisor(Supervisor):
         if job.phase is Phase.FAILED and job.failure:
             self._failure = job.failure
             if self.deaf:  # so nobody can shut us down
-                resolve(self._shutdown)
+                self.shut_down(None)
             if await self.node.ctld.fail_job(self.frame.spec.job.id, job.failure):
                 return
             try:
@@ -168,21 +171,26 @@ class ExternSupervisor(Supervisor):
     async def _clear_the_cgroup(self, life: asyncio.Task[None]) -> None:
         """Of all that craned would kill: the job's end has a moment to finish inside, and then goes on outside."""
         over = (life, self.lost, self._companions.awaiting_craned)
-        await first(*over, timeout=PROLOG_GRACE_SECONDS)
+
+        def until(seconds: float) -> float:
+            return max(0.01, self._shut_down_at + seconds - time.monotonic())
+
+        await first(*over, timeout=until(PROLOG_GRACE_SECONDS))
         if self._owned:
             self._owned[0].hasten()
-        await first(*over, timeout=EPILOG_INSIDE_SECONDS)
+        await first(*over, timeout=until(EPILOG_INSIDE_SECONDS))
         if self._owned and not any(future.done() for future in over):
             job, door = self._owned
             self.log.write("info", "the job's end is still under way; it goes on outside the job")
             await job.carry_out()
             with suppress(TimeoutError):
                 if door.system:
-                    await asyncio.wait_for(door.system.empty(), SWEEP_SECONDS)
+                    await asyncio.wait_for(door.system.empty(), until(SWEEP_SECONDS))
         else:  # the report frees the node for the next job, so a drain comes first if it can
-            await self.node.ctld.settled(SWEEP_SECONDS)
+            await self.node.ctld.settled(min(DRAIN_SECONDS, until(SWEEP_SECONDS)))
 
     def shut_down(self, _: Any) -> Reply:
+        self._shut_down_at = self._shut_down_at or time.monotonic()
         resolve(self._shutdown)
         return {}
 
