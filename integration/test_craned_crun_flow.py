@@ -8,6 +8,8 @@ import pytest
 
 from .standins import MIB, PATIENCE, until
 
+pytestmark = pytest.mark.native
+
 PIECE = 1 << 16
 
 

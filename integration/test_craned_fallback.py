@@ -7,6 +7,8 @@ import pytest
 
 from .standins import PROBE, cgroups, delimited
 
+pytestmark = pytest.mark.native
+
 # Reads one frame as upstream does, without waiting for the end of the pipe.
 UPSTREAM = """
 import itertools, os, pathlib, sys

@@ -3,7 +3,11 @@
 import json
 import subprocess
 
+import pytest
+
 from .standins import ALICE, until
+
+pytestmark = pytest.mark.native
 
 
 def show(node, *arguments):

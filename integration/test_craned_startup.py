@@ -10,6 +10,8 @@ from .standins import CSUPERVISOR, HOME, MIB, PROBE, alive, cgroups, delimited, 
 from .standins.messages import varint
 from .standins.processes import title
 
+pytestmark = pytest.mark.native
+
 # Fields 1000 to 1003, one of each wire type.
 UNKNOWN_FIELDS = b"\xc0\x3e\x07" + b"\xc9\x3e12345678" + b"\xd2\x3e\x03abc" + b"\xdd\x3e1234"
 

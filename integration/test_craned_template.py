@@ -14,6 +14,8 @@ import pytest
 from .standins import BOB, PROBE, alive, cgroups, processes, until
 from .standins.tls import Certificate
 
+pytestmark = pytest.mark.native
+
 RUN = Path("/run/csupervisor")
 SOURCE = Path(__file__).parents[1]
 AT_RANDOM = 25

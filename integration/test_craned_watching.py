@@ -4,9 +4,13 @@ import json
 import socket
 from pathlib import Path
 
+import pytest
+
 from tests.prometheus import scrape
 
 from .standins import PATIENCE, until
+
+pytestmark = pytest.mark.native
 
 RESUME = "ccontrol update nodeName=node1 state=resume reason="
 

@@ -9,6 +9,8 @@ import pytest
 
 from .standins import ALICE, HOME, PATIENCE, PROBE, until
 
+pytestmark = pytest.mark.native
+
 COOKIE = "00112233445566778899aabbccddeeff"
 FAMILY_LOCAL, FAMILY_WILD = 256, 65535
 
