@@ -27,10 +27,15 @@ def remove_leftovers(state: State | None, ended_job: int | None = None, script_d
     live = None
     with suppress(Problem, OSError):
         live = census(state)[0] if state else None
+    home.remove_dead_workers()
+    return remove_sockets(live, ended_job, script_dir)
+
+
+def remove_sockets(live: set[int] | None, ended_job: int | None, script_dir: str) -> int:
+    """Those that `sockets.remove_dead` finds, and their steps' scripts."""
     dead = sockets.remove_dead(live, ended_job)
     for job_id, step_id in dead if script_dir else ():
         files.remove(files.script_path(script_dir, job_id, step_id))
-    home.remove_dead_workers()
     return len(dead)
 
 

@@ -19,7 +19,7 @@ from ...rules.outcome import Refusal, Result
 from ...store.ledger import Head, HookList
 from ..containers import pod_of
 from ..parts import Node, Parts
-from ..recover import remove_leftovers
+from ..recover import remove_sockets
 from .companions import Companions
 
 STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
@@ -115,9 +115,7 @@ class ExternDoor(Door):
     async def clean_up(self) -> None:
         if self.system:
             self._context.left_behind(await self.system.empty())
-        remove_leftovers(
-            self._node.state, self._context.job_id, os.path.dirname(self._parts.frame.script_path)
-        )
+        remove_sockets(None, self._context.job_id, os.path.dirname(self._parts.frame.script_path))
 
     def usage(self) -> Usage:
         usage = Usage()

@@ -22,6 +22,7 @@ from ...rules.outcome import SUCCESS, Result, Status
 from ...store.ledger import HookList, leftover
 from .. import admission, files, sockets
 from ..parts import PRIMARY, Node, Parts, assemble
+from ..recover import remove_leftovers
 from ..supervisor import ErrCode, Reply, Start, Supervisor
 from ..wire.reporter import Reporter
 from .companions import Companions
@@ -54,8 +55,14 @@ class ExternSupervisor(Supervisor):
                 self._owned[0].start_outside()
             await self.report(self._failure or SUCCESS)
             self.leave()
+        # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
+        parts, door = life.result()
+        parts.recorder.prune()
+        remove_leftovers(self.node.state, None, os.path.dirname(self.frame.script_path))
+        if door.pod:
+            await door.pod.see_removed()
 
-    async def _live(self) -> None:
+    async def _live(self) -> tuple[Parts, ExternDoor]:
         with ExitStack() as stack:
             listener = self._listen_to_steps(stack, path := sockets.job_path(self.frame.spec.job.id))
             parts = await assemble(self.node, self.frame, leftover(self.socket.path) + leftover(path), None)
@@ -75,9 +82,8 @@ class ExternSupervisor(Supervisor):
                     job.start_outside()
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
                 await job.until(lambda: job.phase is Phase.ENDED)
-        parts.recorder.prune()
-        if self._owned and (pod := self._owned[1].pod):
-            await pod.see_removed()
+        assert self._owned
+        return parts, self._owned[1]
 
     def _own(self, parts: Parts) -> Job:
         spec, umask = parts.frame.spec, self.node.inherited.umask
@@ -168,7 +174,7 @@ class ExternSupervisor(Supervisor):
             self.status = Status.Running
             self.reporter.send(Status.Running)
 
-    async def _clear_the_cgroup(self, life: asyncio.Task[None]) -> None:
+    async def _clear_the_cgroup(self, life: asyncio.Task[Any]) -> None:
         """Of all that craned would kill: the job's end has a moment to finish inside, and then goes on outside."""
         over = (life, self.lost, self._companions.awaiting_craned)
 
