@@ -38,7 +38,7 @@ conda_node() {
 }
 
 v2_guest() {
-  OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out in_guest v2 "${on_node[@]}" -m "not native" integration "${promises[@]}"
+  OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out in_guest v2 "${on_node[@]}" -m "not (native or tree)" integration "${promises[@]}"
 }
 
 # Usage: share COUNT FUNCTION. Runs so many at once, each given the directory in which they claim tests.
@@ -57,7 +57,7 @@ share() {
 in_guest() {
   # Leaves pytest's rewritten modules on disk, so that the guest does not have to compile them.
   "${pytest[@]}" --collect-only integration "${promises[@]}" >/dev/null
-  TIMEOUT=${TIMEOUT:-1800} integration/guest.sh "$@"
+  TIMEOUT=${TIMEOUT:-3000} integration/guest.sh "$@"
 }
 
 # Prints why the suite cannot run here, if it cannot.

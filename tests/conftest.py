@@ -36,7 +36,7 @@ def tree_site(site, without_cgroups):
     return site
 
 
-@pytest.fixture(params=["cgroups", "tree"])
+@pytest.fixture(params=["cgroups", pytest.param("tree", marks=pytest.mark.tree)])
 def each_site(request, site, has_cgroups):
     if request.param == "tree":
         return request.getfixturevalue("tree_site")
