@@ -1,5 +1,6 @@
 """cgroup v2: one directory in the unified hierarchy."""
 
+import os
 from collections.abc import Collection, Sequence
 
 from . import bpf, files
@@ -83,4 +84,8 @@ class CgroupV2(Cgroup):
             files.write_if_present(f"{path}/cgroup.freeze", 0)
 
     def is_frozen(self) -> bool:
-        return bool(files.counter(self._file("cgroup.events"), "frozen"))
+        # Not by cgroup.events, which says "frozen 0" for as long as a process in it is dying.
+        directory = self.directory
+        while (asked := files.number(f"{directory}/cgroup.freeze")) == 0:
+            directory = os.path.dirname(directory)
+        return bool(asked)
