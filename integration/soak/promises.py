@@ -9,6 +9,7 @@ from .plan import (
     JOB_EPILOGS,
     JOB_PROLOGS,
     KILLS_OF_THE_EXTERN,
+    PIDS,
     PROLOGS,
     RUN,
     TASK_EPILOGS,
@@ -80,7 +81,7 @@ def missed_epilogs(trial):
     witness = trial.witness
     for script, scope, owed in _owed(trial):
         title, runs = _title(script.name, scope), witness.find("begin", script.name, *scope)
-        cramped = script.kind == "greedy" or trial.plan.hostility == TMPFS
+        cramped = script.kind == "greedy" or trial.plan.hostility in (TMPFS, PIDS)
         if script.hook in USER_HOOKS and (cramped or trial.struck == "drop"):  # one try, inside the job
             if len(runs) > 1 and not trial.crashed:
                 yield f"{title} was given a second run"

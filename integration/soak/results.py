@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, KILLS_OF_THE_EXTERN, RUN, TASK_PROLOGS
+from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, KILLS_OF_THE_EXTERN, PIDS, RUN, TASK_PROLOGS
 
 
 class End(NamedTuple):
@@ -46,8 +46,21 @@ def _own_ends(trial, step):
             own = End("Failed" if task.status else "Completed", task.status, task.status)
             ends.append(BY_KIND.get(task.kind, own))
         else:
-            ends.append(None)
+            ends.append(_refused_fork(trial, step.number, number))
     return ends
+
+
+def _refused_fork(trial, step, task):
+    """With no pids left, bash gives up on a script's own `sleep` after 15 s, and exits 254."""
+    if trial.plan.hostility != PIDS:
+        return None
+    if trial.witness.find("begin", "task", step, task):
+        return End("Failed", 254, 254)
+    for script in trial.plan.of(*TASK_PROLOGS):
+        began, ended = (trial.witness.find(event, script.name, step, task) for event in ("begin", "end"))
+        if began and not ended:
+            return PROLOG_FAILED
+    return None
 
 
 def _exit_statuses(trial, step, cancel):

@@ -16,7 +16,7 @@ HOOKS = {
     "daemon": "setsid sleep 600 & note daemon $!",
     "punctual": "sleep 0.15",
     # The two kinds of greedy. One needs more than the job has, and less than a TaskEpilog's second run gets.
-    MEMORY: "dd if=/dev/zero of=/dev/null bs=54M count=1 status=none || exit 9",
+    MEMORY: "dd if=/dev/zero of=/dev/null bs=54M count=1 iflag=fullblock status=none || exit 9",
     CPU: f"until read -ra stat </proc/$$/stat; ((stat[13] + stat[14] >= {8 * STRETCH**2})); do :; done",
     "fail": f"echo '{UGLY}broken' >&2; note end 3; exit 3",
     "signal": "note end 143; kill -TERM $$",
@@ -33,7 +33,7 @@ TASKS = {
     "fork": "for _ in 1 2 3 4; do (: & sleep 600) & done",
     "orphan": "(trap '' TERM; setsid sleep 600 &); (env -i sleep 600 &); sleep 0.02",
     "respawn": "again() {{ sleep {pause}; again & }}; again",
-    "overrun-memory": "note end; exec dd if=/dev/zero of=/dev/null bs=200M count=1",
+    "overrun-memory": "note end; exec dd if=/dev/zero of=/dev/null bs=200M count=1 iflag=fullblock",
     "fill-tmpfs": f"note end; exec dd if=/dev/zero of={HOME}/ballast bs=256k count=800",
     "exhaust-pids": "sh -c 'for _ in 1 2 3 4 5 6 7 8; do sleep 600 & done' 2>&-; pause {seconds}",
     "overstay": "setsid sleep 600 & sleep 600",
