@@ -157,6 +157,22 @@ def test_the_epilog_of_a_killed_supervisor_runs_once_with_its_facts(node, victim
     assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Epilog"], [])
 
 
+def test_an_epilog_whose_worker_is_killed_under_it_is_run_again_at_once(node):
+    gate = node.gate()
+    configure(node, epilog=gate)
+    job = node.job().start()
+    job.extern.shut_down()
+    job.extern.finish()
+    chain = Chain.epilog(job, EPILOG)
+    gate.reached()
+    job.extern.kill_worker()
+    gate.reached(2)
+    gate.open()
+    assert chain.succeeded()
+    job.end()
+    assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Epilog", "Epilog"], [])
+
+
 def test_a_job_that_began_before_the_config_named_them_has_its_scripts_run_all_the_same(node, job):
     configure(node, epilog="exit 1")
     assert Chain(job, PROLOG).succeeded()

@@ -1,5 +1,6 @@
 """Epilogs still run under craned, in order, when a front, a worker or both are killed."""
 
+import math
 import os
 import signal
 from contextlib import suppress
@@ -108,6 +109,49 @@ def test_an_epilog_whose_worker_is_killed_under_it_is_run_again_before_the_next_
     gate.open()
     node.job(prologs=[node.probed("next")]).start()
     assert node.seen.names == ["Prolog", "Epilog", "Epilog", "finished", "next"]
+
+
+@pytest.mark.parametrize("front", ["exited", "was killed"])
+def test_a_worker_killed_after_its_front_gets_its_epilog_with_no_wait_for_another_job(node, front):
+    gate = node.gate()
+    job = node.job(**node_hooks(node, epilog=f"{gate}; exit 3")).start()
+    if front == "was killed":
+        job.extern.kill()
+    job.end()
+    script = gate.reached()
+    job.extern.kill_worker()
+    gate.reached(2)
+    assert not alive(script)
+    gate.open()
+    (reason,) = until(lambda: node.cranectld.drains, "a drain")
+    assert "exited 3" in reason
+    assert (node.leftovers(), node.seen.names) == ([], ["Prolog", "Epilog", "Epilog"])
+
+
+def test_a_steps_worker_killed_after_its_front_gets_its_task_epilog(node):
+    running, gate = node.gate(), node.gate()
+    job = node.job(task_epilogs=[node.script("held", gate), node.probed("later")]).start()
+    step = job.launch(job.batch(running))
+    running.reached()
+    step.kill()
+    gate.reached()
+    step.kill_worker()
+    gate.reached(2)
+    gate.open()
+    node.seen["later"]  # while the job goes on
+    job.end()
+    assert (node.leftovers(), node.seen.names) == ([], ["later"])
+
+
+def test_a_worker_killed_while_it_stays_for_a_refused_drain_is_succeeded(node):
+    node.craned.register(math.inf)
+    job = node.job(epilogs=[node.probed("Epilog", "exit 3")]).start()
+    job.end()
+    until(lambda: node.cranectld.refused, "a refusal")
+    job.extern.kill_worker()
+    node.craned.register()
+    assert "exited 3" in until(lambda: node.cranectld.drains, "the drain")[0]
+    assert node.leftovers() == []
 
 
 def test_an_epilog_that_is_killed_once_outside_the_job_drains_and_is_not_run_again(node):

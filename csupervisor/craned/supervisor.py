@@ -11,13 +11,13 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ..procs import linux
 from ..procs.scopes import CgroupScope
-from ..procs.waiting import first, resolve
+from ..procs.waiting import first
 from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, Status, failure
 from ..rules.spec import Inherited
 from . import files, sockets
+from .fronts import Front, SpareFront
 from .parts import Node
 from .wire import rpc
 from .wire.frame import Frame
@@ -34,31 +34,12 @@ class ErrCode(IntEnum):
     CGROUP = 61
 
 
-class Front:
-    """The pid that craned spawned; see `start.front`."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self.pid = connection, linux.peer(connection)[0]
-        self._loop = asyncio.get_running_loop()
-        self.died: asyncio.Future[None] = self._loop.create_future()
-        self._loop.add_reader(connection, self._on_end)
-
-    def _on_end(self) -> None:
-        self._loop.remove_reader(self._connection)
-        resolve(self.died)
-
-    def release(self) -> None:
-        """Let it exit. craned then clears the step's cgroup."""
-        self._loop.remove_reader(self._connection)
-        with suppress(OSError):
-            self._connection.send(b"0\n")
-
-
 class Start(NamedTuple):
     """What the handshake hands on."""
 
     frame: Frame
     front: Front
+    spare: SpareFront
     listener: socket.socket | None
     inherited: Inherited
     notes: list[str]  # for the log
@@ -75,16 +56,20 @@ class Supervisor(ABC):
             node.log,
             reporter,
         )
-        self.status = Status.Configuring
+        self._spare, self.status = start.spare, Status.Configuring
         self.socket = files.Own(sockets.path_of(self.frame.spec.job.id, self.frame.spec.id))
         self.deaf = None if start.listener else failure(Code.SPAWN, f"cannot listen on {self.socket.path}")
         # Once this is set, craned is told nothing more.
         self.lost: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
-        self.front.died.add_done_callback(lambda _: self._lose(Event.FRONT_LOST, "the front was killed"))
+        self.front.died.add_done_callback(self._lose_front)
 
     @abstractmethod
     async def work(self) -> None:
         """The step, from its first report until nothing more is owed."""
+
+    def _lose_front(self, _: object) -> None:
+        self._spare.start(self.node)
+        self._lose(Event.FRONT_LOST, "the front was killed")
 
     def _lose(self, event: Event, why: str) -> None:
         if not self.lost.done():
@@ -119,8 +104,10 @@ class Supervisor(ABC):
             )
             await first(self.reporter.send(Status.Completing, result), self.lost)
 
-    def leave(self) -> None:
+    def leave(self, *, unfinished: bool = False) -> None:
         """Have done with craned."""
+        if unfinished or self.node.ctld.delivering:
+            self._spare.start(self.node)
         self.status = Status.Completing
         self.reporter.stop()
         self.socket.remove()

@@ -53,3 +53,4 @@ async def supervise(start: Start) -> None:
         return
     await ctld.delivered()
     home.leave_as_worker()
+    start.spare.release()

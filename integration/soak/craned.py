@@ -218,9 +218,12 @@ class CranedTrial(Trial):
             if step.script.is_symlink():  # it died before it could find our trap
                 step.script.unlink()
             step.script.parent.chmod(0o755)
-        # A worker that has let its front go has nobody to start a recovery.
-        released = any(self.supervisors[number].returncode == 0 for number in self.victims)
-        if released and self.struck in ("kill-step-worker", "kill-extern-worker"):
+        if self.struck not in ("kill-step-worker", "kill-extern-worker"):
+            return
+        # A worker that owes nothing has no spare front, and leaves only its own empty cgroup.
+        if released := any(self.supervisors[number].returncode == 0 for number in self.victims):
+            self.leftovers += self.owed()
+        if released or self.lost_a_front:  # the second can be both processes in one instant
             self.counts["Allowed/recoveries by hand"] += 1
             self.witness.note("recover", "job")
             self.node.command("recover")

@@ -24,7 +24,7 @@ ROWS = [
     ("Tasks that fork or orphan / overrun memory", "Tasks", ("fork", "orphan", "respawn"), "overrun-memory"),
     ("Epilogs run again after a crash / outside the job's limits", "Allowed", "repeats", "second runs"),
     ("Jobs that drained the node / whose drain was refused at first", "Allowed", "drains", "drains refused"),
-    ("Workers killed after their front's exit, which need `recover`", "Allowed", "recoveries by hand"),
+    ("Killed workers with no front, after which `recover` was run", "Allowed", "recoveries by hand"),
     ("Unshielded fronts that the OOM killer took", "Allowed", "fronts lost"),
 ]  # fmt: skip
 

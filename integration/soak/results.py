@@ -87,7 +87,7 @@ def _reports(trial, step):
     if step.kind == "overstay":
         allowed.add(OUT_OF_TIME[:2])
     ran = any(line.event == "begin" and line.step == step.number for line in trial.witness.lines)
-    if trial.struck in KILLS_OF_THE_EXTERN and not ran:
+    if trial.struck in ("drop", *KILLS_OF_THE_EXTERN) and not ran:
         allowed.add(PROLOG_FAILED[:2])  # nobody was left to prove the Prolog
     if trial.struck == "cancel":
         codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}

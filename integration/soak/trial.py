@@ -134,10 +134,12 @@ class Trial:
         self.leftovers += self.node.leftovers(within=2 * SLOWDOWN)
         sockets = Path("/proc/net/unix").read_text(errors="replace")
         self.leftovers += [f"socket {name}" for name in re.findall(r"@csupervisor\S*", sockets)]
-        self.leftovers += [
-            f"file {path}" for name in ("owed", "drains", "containers") for path in STATE.glob(f"{name}/*")
-        ]
+        self.leftovers += self.owed()
         self.look_for_exposure()
+
+    def owed(self):
+        kinds = ("owed", "drains", "containers")
+        return [f"file {path}" for name in kinds for path in STATE.glob(f"{name}/*")]
 
     def look_for_exposure(self):
         if CANARY.read_text() != CANARY_TEXT or (CANARY.stat().st_uid, CANARY.stat().st_mode) != (

@@ -54,7 +54,7 @@ class ExternSupervisor(Supervisor):
             if self._owned:
                 self._owned[0].start_outside()
             await self.report(self._failure or SUCCESS)
-            self.leave()
+            self.leave(unfinished=not life.done() or bool(self._owned and self._owned[1].pod))
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
         parts, door = life.result()
         parts.recorder.prune()

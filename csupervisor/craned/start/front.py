@@ -36,7 +36,7 @@ def main(words: list[str]) -> int:
                     worker, details[0], details[1], int.from_bytes(passed[0][2], sys.byteorder), answer
                 )
             elif order == protocol.WAIT:
-                _wait(worker, details[0], details[1:4])
+                protocol.wait(worker.fileno(), details[0], details[1:4])
             else:
                 raise OSError(os.fsdecode(details[0]))
     except OSError as error:
@@ -149,23 +149,6 @@ def _hand_over(worker: _socket.socket, title: bytes, program: bytes, frame: int,
         os.set_inheritable(answer, False)
         os.close(frame)
         worker.sendall(os.fsencode(str(error)))
-
-
-def _wait(worker: _socket.socket, title: bytes, recovery: list[bytes]) -> None:
-    if os.getpgrp() != os.getpid():
-        os.setsid()  # craned's sweep signals groups, and should reach us
-    try:
-        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"-1000")
-    except OSError:  # the worker meets the same refusal, and logs it
-        pass
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd, target in ((worker.fileno(), 0), (null, 1), (null, 2)):
-        os.dup2(fd, target)
-    os.chdir("/")
-    script = os.path.join(os.path.dirname(__file__), "front.sh")
-    python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
-    os.execv("/bin/sh", [title, *map(os.fsencode, [script, *python]), *recovery])
 
 
 def _pack(number: int) -> bytes:

@@ -11,7 +11,8 @@ from ...procs.launch import write_all
 from ...procs.loop import run
 from ...rules.spec import Inherited
 from .. import admission, files, sockets
-from ..supervisor import Front, Start
+from ..fronts import Front, SpareFront
+from ..supervisor import Start
 from ..wire.frame import Frame, decode
 from ..worker import supervise
 from . import protocol
@@ -51,20 +52,29 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
         listener = files.listen(path)
     except OSError as error:
         notes.append(f"cannot listen on {path}: {error}")
-    _order(front, protocol.WAIT, frame.title, frame.name, frame.node.log.path, frame.script_path)
+    recovery = (frame.name, frame.node.log.path, frame.script_path)
+    _order(front, protocol.WAIT, frame.title, *recovery)
     with suppress(OSError):  # craned is gone, and its successor will ask for our status or drop the job
         os.write(answer, protocol.READY)
     os.close(answer)
 
+    def become_spare() -> None:
+        protocol.ignore_signals()
+        protocol.wait(0, _argument(f"{frame.title} spare front"), [*map(_argument, recovery)])
+
     async def main() -> int:
-        await supervise(Start(frame, Front(front), listener, inherited, notes))
+        await supervise(Start(frame, Front(front), SpareFront(become_spare), listener, inherited, notes))
         return 0
 
     run(main())
 
 
+def _argument(text: str) -> bytes:
+    return os.fsencode(text).replace(b"\0", b"")[:4096]
+
+
 def _order(front: socket.socket, order: bytes, *details: str, fds: tuple[int, ...] = ()) -> None:
-    data = b"\0".join([order, *(os.fsencode(detail).replace(b"\0", b"")[:4096] for detail in details)])
+    data = b"\0".join([order, *map(_argument, details)])
     socket.send_fds(front, [data.ljust(protocol.ORDER_BYTES, b"\0")], fds)
 
 

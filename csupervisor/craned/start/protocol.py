@@ -1,4 +1,4 @@
-"""What a front and its worker say to each other, over a stream socket.
+"""What a front and its worker say to each other, over a stream socket, and how a front waits.
 
 1. The worker sends the fingerprint of the front that started its template.
 2. The front sends one byte, with craned's two pipes.
@@ -7,6 +7,8 @@
 """
 
 import _signal
+import os
+import sys
 
 RUN_DIRECTORY = "/run/csupervisor"  # root's alone, and no cleaner visits it
 FINGERPRINT_BYTES = 8
@@ -25,3 +27,21 @@ def ignore_signals() -> None:
     """We start in craned's process group, and must outlive what is sent to it."""
     for number in IGNORED_SIGNALS:
         _signal.signal(number, _signal.SIG_IGN)
+
+
+def wait(worker: int, title: bytes, recovery: list[bytes]) -> None:
+    """Become `front.sh`. `recovery` is the arguments of `craned.recover`."""
+    if os.getpgrp() != os.getpid():
+        os.setsid()  # craned's sweep signals groups, and should reach us
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"-1000")
+    except OSError:  # the worker meets the same refusal, and logs it
+        pass
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd, target in ((worker, 0), (null, 1), (null, 2)):
+        os.dup2(fd, target)
+    os.chdir("/")
+    script = os.path.join(os.path.dirname(__file__), "front.sh")
+    python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
+    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *python]), *recovery], os.environ)

@@ -46,8 +46,12 @@ class Cranectld(Observer):
 
     def deliver(self) -> None:
         """Begin to deliver all that this node owes."""
-        if (not self._delivery or self._delivery.done()) and self._owed.pending():
+        if not self.delivering and self._owed.pending():
             self._delivery = asyncio.create_task(self._deliver())
+
+    @property
+    def delivering(self) -> bool:
+        return bool(self._delivery and not self._delivery.done())
 
     async def _deliver(self) -> None:
         """One process of the node does it for all, for as long as it takes. Others wait for the retry time."""

@@ -1,0 +1,69 @@
+"""A worker's side of the shell that waits for it, and sets recovery going if it dies; see `start/front.sh`."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..procs import linux
+from ..procs.launch import Launch
+from ..procs.waiting import resolve
+from . import home
+from .parts import Node
+
+
+def _release(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.send(b"0\n")
+
+
+class Front:
+    """The pid that craned spawned."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self.pid = connection, linux.peer(connection)[0]
+        self._loop = asyncio.get_running_loop()
+        self.died: asyncio.Future[None] = self._loop.create_future()
+        self._loop.add_reader(connection, self._on_end)
+
+    def _on_end(self) -> None:
+        self._loop.remove_reader(self._connection)
+        resolve(self.died)
+
+    def release(self) -> None:
+        """Let it exit. craned then clears the step's cgroup."""
+        self._loop.remove_reader(self._connection)
+        _release(self._connection)
+
+
+class SpareFront:
+    """The same shell, outside the job and unknown to craned, for a worker whose work outlasts its front."""
+
+    def __init__(self, become: Callable[[], object]) -> None:
+        """`become` makes it of a child whose stdin is the socket."""
+        self._become = become
+        self._connection: socket.socket | None = None
+
+    def start(self, node: Node) -> None:
+        if self._connection:
+            return
+        try:
+            self._connection, theirs = socket.socketpair()
+        except OSError as error:
+            node.log.notice(f"cannot start a spare front: {error}")
+            return
+        hooks = home.child("hooks")  # or the worker's own bound would kill it first
+        with theirs:
+            node.reaper.spawn(
+                Launch(
+                    streams=(theirs.fileno(), None, None),
+                    join=hooks.join_files() if hooks else (),
+                    inherited=node.inherited,
+                    detached=True,
+                    action=self._become,
+                )
+            )
+
+    def release(self) -> None:
+        if self._connection:
+            _release(self._connection)
