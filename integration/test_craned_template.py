@@ -1,5 +1,6 @@
 """The template from which workers are forked: it costs nothing when it fails, and passes nothing on."""
 
+import calendar
 import os
 import shutil
 import signal
@@ -7,6 +8,8 @@ import struct
 import subprocess
 import sys
 import sysconfig
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -125,6 +128,31 @@ def test_a_template_that_will_not_do_means_a_cold_start_and_is_replaced(node, tr
     assert template_of(node) != template and not alive(template)
 
 
+MISHAPS = {
+    "no-fork": """
+def mishap(event, _):
+    if event == "os.fork" and glob.glob(SOCKETS):
+        raise BlockingIOError
+""",
+    "no-socket": """
+def mishap(event, details):
+    if event == "open" and details[0] in glob.glob(SOCKETS):
+        os.unlink(details[0])
+""",
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_the_first_step_starts_although_its_template_cannot(node, mishap):
+    """An audit hook brings the mishap about, between the template's bind and its first fork."""
+    body = f"import glob, os, sys\nSOCKETS = '{RUN}/template-*.sock'\n{MISHAPS[mishap]}\n"
+    body += "sys.addaudithook(mishap)\nfrom csupervisor.cli import main\nmain()"
+    node.craned.program = node.script("unlucky", body, header=f"#!{sys.executable}\n")
+    whole_job(node)
+    until(lambda: not node.template_pid, "no template")
+    assert sockets() == []
+
+
 def test_a_template_is_not_used_once_the_installation_has_changed(node, tmp_path):
     package = SOURCE / "csupervisor"
     copy = shutil.copytree(package, tmp_path / "csupervisor")
@@ -195,6 +223,20 @@ def test_a_warm_worker_sees_the_groups_of_today(node):
     finally:
         groups.write_text(before)
     assert node.seen["task"].numbers("Groups") == {1000}
+
+
+def test_a_warm_worker_sees_the_time_zone_of_today(node):
+    template, zone, kept = origin(template_of(node)), Path("/etc/localtime"), Path("/etc/localtime.kept")
+    offset = 11 * 3600 + 23 * 60
+    with ExitStack() as stack:
+        if os.path.lexists(zone):
+            stack.callback(zone.rename(kept).rename, zone)
+        stack.callback(zone.unlink)
+        zone.write_bytes(struct.pack(">4s16x6llBB4s", b"TZif", 0, 0, 0, 0, 1, 4, offset, 0, 0, b"ODD"))
+        extern = node.job().start().extern
+    assert origin(extern.worker_pid) == template
+    logged = calendar.timegm(time.strptime(extern.log.read_text()[:19], "%Y-%m-%d %H:%M:%S"))
+    assert logged - offset == pytest.approx(time.time(), abs=300)
 
 
 def take_python_away(pid):

@@ -12,7 +12,8 @@ import select
 import signal
 import socket
 import sys
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from ...procs import inheritance, linux
@@ -41,29 +42,37 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
     home.leave_craneds_unit()
     listener = _listen(path)
     gc.freeze()
+    first = socket.socket(fileno=front)
+    held = ExitStack()  # what is the template's alone
 
     def work(connection: socket.socket) -> NoReturn:
         try:
+            held.close()
+            time.tzset()  # the node's zone may have changed since libc read it
             handshake.serve(connection, fingerprint, inherited, notes)
         finally:
             os._exit(0)
 
+    def fork(connection: socket.socket) -> None:
+        if os.fork() == 0:
+            work(connection)
+
     if listener is None:
-        work(socket.socket(fileno=front))
-    identity, exit_of_craned = linux.process_identity(craned), linux.open_pidfd(craned)
+        work(first)
+    held.enter_context(listener)
+    own, identity, exit_of_craned = files.Own(path), linux.process_identity(craned), linux.open_pidfd(craned)
+    for fd in {own.fd, exit_of_craned or -1} - {-1}:
+        held.callback(os.close, fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps
     awaited = [listener.fileno(), *filter(None, [exit_of_craned])]
-
-    def fork(connection: socket.socket) -> None:
-        with connection, suppress(OSError):  # its front then starts cold
-            if os.fork() == 0:
-                for fd in (listener.detach(), own.fd, directory, *awaited[1:]):
-                    os.close(fd)
-                work(connection)
-
-    own, directory = files.Own(path), os.open(protocol.RUN_DIRECTORY, os.O_RDONLY)
+    with suppress(OSError):
+        fork(first)
+        first.close()
+    if first.fileno() >= 0:  # this front has no other way to start, so its step comes before the template
+        own.remove()
+        work(first)
     try:
-        fork(socket.socket(fileno=front))
+        held.callback(os.close, directory := os.open(protocol.RUN_DIRECTORY, os.O_RDONLY))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         # Once our socket is gone no front can reach us, and the next one starts another template.
         signal.signal(signal.SIGIO, lambda *_: own.is_there() or sys.exit())
@@ -80,10 +89,9 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
                 listener.fileno()
                 in select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)[0]
             ):
-                connection = listener.accept()[0]
-                if linux.peer(connection)[1] == os.geteuid():
-                    fork(connection)
-                connection.close()
+                with listener.accept()[0] as connection, suppress(OSError):  # its front then starts cold
+                    if linux.peer(connection)[1] == os.geteuid():
+                        fork(connection)
     finally:
         own.remove()
         os._exit(0)
