@@ -159,7 +159,7 @@ def test_the_epilog_of_a_killed_supervisor_runs_once_with_its_facts(node, victim
 
 def test_an_epilog_whose_worker_is_killed_under_it_is_run_again_at_once(node):
     gate = node.gate()
-    configure(node, epilog=gate)
+    configure(node, epilog=str(gate))
     job = node.job().start()
     job.extern.shut_down()
     job.extern.finish()
