@@ -124,6 +124,14 @@ def test_a_node_whose_ranks_never_initialize_does_not_leave_the_others_waiting(c
     assert results(ends)[1:] == [("Failed", 1)] * 2 and "rank 0 on node1 ended without the MPI_Init" in line
 
 
+def test_a_node_that_has_yet_to_start_its_ranks_does_not_repeat_the_line(cluster):
+    cluster.nodes[2].hang("/tmp/hung.conf")
+    start(cluster, f"{PMI}init; exit 5", [0, 1, 2], PMIX_MCA_mca_base_param_files="/tmp/hung.conf")
+    ends = finish(cluster.nodes)
+    (line,) = said(ends)
+    assert results(ends) == [("Failed", 5)] * 3 and "ended before MPI_Finalize" in line
+
+
 @each_library
 def test_a_cancel_inside_mpi_init_is_a_cancel_on_every_node_though_only_one_has_heard(cluster, library):
     # Rank 0 never calls MPI_Init, so the others cannot leave it. They have entered once they have threads.

@@ -114,10 +114,8 @@ class Task:
         await self._context.reaper.turn()
         if not step.request.ending.done():
             return None
-        ending = step.request.ending.result()
-        return (
-            await self.refuse(ending.judge(None), self._line_for(ending)) if spec.argv else ending.judge(None)
-        )
+        result = step.request.ending.result().judge(None)
+        return await self.refuse(result) if spec.argv else result
 
     async def _prolog_failed(self, failed: Failure) -> Result:
         activity, verdict = failed
@@ -220,9 +218,12 @@ class Task:
             streams.stderr(self.id), line
         )
 
-    async def refuse(self, result: Result, line: str = "") -> Result:
+    async def refuse(self, result: Result) -> Result:
         """Fail without running anything."""
-        self._note(line := line or f"{self._title}: {result.reason}")
+        ending, line = self._step.request.ending, f"{self._title}: {result.reason}"
+        if ending.done() and ending.result().judge(None) == result:
+            line = self._line_for(ending.result())
+        self._note(line)
         await self._tell(line)
         return result
 

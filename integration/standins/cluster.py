@@ -147,6 +147,10 @@ class Member:
         Path(path).write_bytes(program)
         Path(path).chmod(0o755)
 
+    def hang(self, path):
+        """Whoever opens it waits for ever, as for a file server that is down."""
+        os.mkfifo(path, 0o644)
+
     def _broadcast(self, call, _):
         self._relay.send_bytes(call.SerializeToString())
         return pb.Ok(ok=True)
