@@ -29,6 +29,7 @@ BRIDGE = "cluster"
 # A private node starts from the machine's files, and on v2 from a cgroup that it may divide.
 NEST = """
 umount --lazy /etc /home /tmp /var /run
+cd "$PWD"  # the repository may lie under one of those
 if [ -n "$PRIVATE_NODE_DELEGATED" ]; then echo $$ >"/sys/fs/cgroup/$0/cgroup.procs"; fi
 exec "$@"
 """
