@@ -1,6 +1,7 @@
 """MPI steps under craned, on one node."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,18 @@ def test_the_pmix_server_runs_in_the_job_as_the_user(node, job):
     assert cgroups.of_process(server) == f"/crane/{step.cgroup}/user/pmix"
     gate.open()
     assert step.finish() == ("Completed", 0)
+
+
+@pytest.mark.native
+def test_the_pmix_server_starts_from_a_venv_that_only_root_can_reach(node):
+    (private := node.scratch / "private").mkdir(0o700)
+    (private / "venv").symlink_to(sys.prefix)
+    node.craned.program = program = private / "csupervisor"
+    program.write_text(f"#!{private}/venv/bin/python\nfrom csupervisor.cli import main\nmain()\n")
+    program.chmod(0o700)
+    node.craned.env["CSUPERVISOR_WARM"] = "0"
+    job = node.job().start()
+    assert job.run(job.crun('test "$PMIX_RANK" = 0', **PMIX)) == ("Completed", 0)
 
 
 @pytest.mark.native

@@ -62,11 +62,12 @@ class Pmix:
         ours, theirs = socket.socketpair()
         self._link = Messages(ours, self._receive, self._lost)
         stack.callback(self._link.close)
+        python = os.path.realpath(sys.executable)  # a venv may lie where only root can go
         with theirs, open(memory_file("pmix_server"), "w+b") as source:
             source.write(SERVER_SOURCE)
             source.seek(0)
             launch = Launch(
-                argv=(sys.executable, "-I", "-S", "-", f"csupervisor: [{spec.job.id}.{spec.id}] pmix"),
+                argv=(python, "-I", "-S", "-", f"csupervisor: [{spec.job.id}.{spec.id}] pmix"),
                 env=settings.for_libpmix(spec),
                 user=spec.job.user,
                 inherited=context.inherited,
