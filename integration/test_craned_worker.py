@@ -24,8 +24,8 @@ def test_only_fronts_and_tasks_are_in_the_job_and_each_worker_has_a_memory_limit
     job = node.job(res=resources(0.5), **all_hooks(node)).start()
     step = job.launch(job.batch(gate))
     gate.reached()
-    tasks = cgroups.processes(f"{step.cgroup}/user")
-    assert cgroups.processes("") - tasks == {job.extern.pid, step.pid}
+    everyone = cgroups.processes("")  # first, since the task may fork once more
+    assert everyone - cgroups.processes(f"{step.cgroup}/user") == {job.extern.pid, step.pid}
     for supervisor in job.steps:
         worker = supervisor.worker_pid
         assert supervisor.check().supervisor_pid == supervisor.pid != worker
