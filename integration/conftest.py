@@ -1,6 +1,8 @@
 """Tests in this directory run inside `private-node.sh`, and skip anywhere else."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +50,14 @@ def node(request):
             for supervisor in node.craned.supervisors:
                 if supervisor.log.is_file():
                     print(f"--- {supervisor.log}\n{supervisor.log.read_text(errors='replace')[-3000:]}")
+
+
+@pytest.fixture
+def users_can_run_it():
+    version = [Path(sys.executable).with_name("csupervisor"), "--version"]
+    alice = ["setpriv", "--reuid=alice", "--regid=alice", "--init-groups"]
+    if subprocess.run([*alice, *version], capture_output=True).returncode:
+        pytest.skip("only root can read this installation")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import CSUPERVISOR, NO_CGROUPS, until
+from tests.harness import NO_CGROUPS, until
 
 from .local import MIB, V2, Tree, cgroups_of, hog, local_site
 
@@ -294,13 +294,11 @@ def test_recovery_spares_a_later_job_that_has_the_dead_ones_name(site):
     assert (live.wait().status, site.notes) == (0, ["dead", "live"])
 
 
-def test_a_user_gets_limits_in_a_cgroup_that_is_delegated_to_them(site):
+def test_a_user_gets_limits_in_a_cgroup_that_is_delegated_to_them(site, users_can_run_it):
     for directory in site.tree.directories:
         for path in [directory, *directory.glob("cgroup.*"), *directory.glob("tasks")]:
             os.chown(path, 1000, 1000)
     site.wrapper = [*site.tree.entering(), "setpriv", "--reuid=1000", "--regid=1000", "--init-groups"]
-    if subprocess.run([*site.wrapper, CSUPERVISOR, "--version"], capture_output=True).returncode:
-        pytest.skip("only root can read this installation")
     done = site.run(f"exec {hog(200)}", "--mem", "60M")
     assert (done.status, site.tree.below()) == (137, [])
     assert done.said("out of memory")

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import subprocess
 from contextlib import closing
 
 import pytest
@@ -28,12 +27,6 @@ def site():
 
 def becoming(name):
     return ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups"]
-
-
-@pytest.fixture
-def users_can_run_it():
-    if subprocess.run([*becoming("alice"), CSUPERVISOR, "--version"], capture_output=True).returncode:
-        pytest.skip("only root can read this installation")
 
 
 def test_task_and_crun_hooks_are_the_users_and_node_hooks_are_roots(site):

@@ -20,7 +20,7 @@ def soak(*arguments):
     return subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=600)
 
 
-def test_a_short_soak_breaks_no_promise():
+def test_a_short_soak_breaks_no_promise(users_can_run_it):
     done = soak("--seed", 0, "--jobs", 60, "--seconds", 20)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"^[1-9]\d* jobs in \d+ s; 0 had a violation$", done.stdout, re.MULTILINE)
