@@ -61,16 +61,19 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
         work(first)
     held.enter_context(listener)
     own, identity, exit_of_craned = files.Own(path), linux.process_identity(craned), linux.open_pidfd(craned)
-    for fd in {own.fd, exit_of_craned or -1} - {-1}:
-        held.callback(os.close, fd)
+    if own.fd >= 0:
+        held.callback(os.close, own.fd)
+    awaited = [listener.fileno()]
+    if exit_of_craned:
+        held.callback(os.close, exit_of_craned)
+        awaited.append(exit_of_craned)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps
-    awaited = [listener.fileno(), *filter(None, [exit_of_craned])]
-    with suppress(OSError):
+    try:
         fork(first)
-        first.close()
-    if first.fileno() >= 0:  # this front has no other way to start, so its step comes before the template
+    except OSError:  # this front has no other way to start, so its step comes before the template
         own.remove()
         work(first)
+    first.close()
     try:
         held.callback(os.close, directory := os.open(protocol.RUN_DIRECTORY, os.O_RDONLY))
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
