@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -54,9 +53,11 @@ def node(request):
 
 @pytest.fixture
 def users_can_run_it():
-    version = [Path(sys.executable).with_name("csupervisor"), "--version"]
-    alice = ["setpriv", "--reuid=alice", "--regid=alice", "--init-groups"]
-    if subprocess.run([*alice, *version], capture_output=True).returncode:
+    from tests.harness import CSUPERVISOR
+
+    from .local import becoming
+
+    if subprocess.run([*becoming("alice"), CSUPERVISOR, "--version"], capture_output=True).returncode:
         pytest.skip("only root can read this installation")
 
 

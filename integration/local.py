@@ -19,6 +19,10 @@ def hog(mebibytes):
     return f"dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1 status=none"
 
 
+def becoming(name):
+    return ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups"]
+
+
 def cgroups_of(membership):
     """The distinct paths that a copy of /proc/PID/cgroup gives for our controllers."""
     lines = (line.split(":", 2) for line in membership.splitlines())

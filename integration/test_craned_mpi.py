@@ -38,9 +38,8 @@ def test_the_pmix_server_runs_in_the_job_as_the_user(node, job):
 def test_the_pmix_server_starts_from_a_venv_that_only_root_can_reach(node):
     (private := node.scratch / "private").mkdir(0o700)
     (private / "venv").symlink_to(sys.prefix)
-    node.craned.program = program = private / "csupervisor"
-    program.write_text(f"#!{private}/venv/bin/python\nfrom csupervisor.cli import main\nmain()\n")
-    program.chmod(0o700)
+    body, header = "from csupervisor.cli import main\nmain()", f"#!{private}/venv/bin/python\n"
+    node.craned.program = node.script(private / "csupervisor", body, header=header, mode=0o700)
     node.craned.env["CSUPERVISOR_WARM"] = "0"
     job = node.job().start()
     assert job.run(job.crun('test "$PMIX_RANK" = 0', **PMIX)) == ("Completed", 0)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import NO_CGROUPS, until
 
-from .local import MIB, V2, Tree, cgroups_of, hog, local_site
+from .local import MIB, V2, Tree, becoming, cgroups_of, hog, local_site
 
 HOOKS = "CrunProlog CranectldProlog Prolog TaskProlog TaskEpilog CrunEpilog Epilog CranectldEpilog".split()  # noqa: SIM905
 OPTIONAL_FILES = ("memory.memsw.", "memory.swap.max", "memory.peak", "memory.max_usage", "cgroup.kill")
@@ -298,7 +298,7 @@ def test_a_user_gets_limits_in_a_cgroup_that_is_delegated_to_them(site, users_ca
     for directory in site.tree.directories:
         for path in [directory, *directory.glob("cgroup.*"), *directory.glob("tasks")]:
             os.chown(path, 1000, 1000)
-    site.wrapper = [*site.tree.entering(), "setpriv", "--reuid=1000", "--regid=1000", "--init-groups"]
+    site.wrapper = [*site.tree.entering(), *becoming("alice")]
     done = site.run(f"exec {hog(200)}", "--mem", "60M")
     assert (done.status, site.tree.below()) == (137, [])
     assert done.said("out of memory")

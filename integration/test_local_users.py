@@ -10,7 +10,7 @@ import pytest
 from tests.harness import CSUPERVISOR, NO_CGROUPS, until
 from tests.terminal import Terminal
 
-from .local import local_site
+from .local import becoming, local_site
 
 pytestmark = pytest.mark.native
 
@@ -23,10 +23,6 @@ ALICE = f"Uid: {'1000 ' * 4}Gid: {'1000 ' * 4}Groups: 1000 2000 CapEff: {0:016} 
 def site():
     with local_site() as site:
         yield site
-
-
-def becoming(name):
-    return ["setpriv", f"--reuid={name}", f"--regid={name}", "--init-groups"]
 
 
 def test_task_and_crun_hooks_are_the_users_and_node_hooks_are_roots(site):
