@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
-from grpclib.client import Channel
 from grpclib.const import Cardinality, Status
 from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from ..procs.channel import Channel
 from ..rules.errors import Problem
 
 POD_READY = 0

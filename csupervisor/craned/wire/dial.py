@@ -7,10 +7,10 @@ import socket
 import ssl
 from collections.abc import Sequence
 
-from grpclib.client import Channel
 from grpclib.config import Configuration
 
 from ...config.cluster import Tls
+from ...procs.channel import Channel
 from ...procs.launch import Launch
 from ...procs.linux import memory_file
 from ...procs.offload import call

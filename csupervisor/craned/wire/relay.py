@@ -7,12 +7,13 @@ that name ever fewer nodes tell which ones never came.
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
-from grpclib.client import Channel
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from ...mpi.layout import Layout
+from ...procs.channel import Channel
 from ...procs.reaper import Reaper
 from ...procs.waiting import first
 from ...rules.text import printable
@@ -73,7 +74,7 @@ class CranedRelay:
         nodes = self._nodes[:count]
         request = make("PmixBroadcast", craned_id=nodes[0], craned_ids=nodes, port=card, **self._ids)
         try:
-            async with Channel(path=self._path, codec=rpc.CODEC) as channel:
+            with closing(Channel(path=self._path, codec=rpc.CODEC)) as channel:
                 return "" if await rpc.call(channel, METHOD, request, CALL_SECONDS) else "it refused"
         except (OSError, GRPCError, ProtocolError, StreamTerminatedError) as error:
             return rpc.explain(error)

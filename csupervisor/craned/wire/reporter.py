@@ -5,8 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from grpclib.client import Channel
-
+from ...procs.channel import Channel
 from ...procs.waiting import Backoff
 from ...rules.outcome import Result, Status
 from ...rules.text import printable

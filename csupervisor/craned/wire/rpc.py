@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from grpclib.client import Channel
 from grpclib.config import Configuration
 from grpclib.const import Cardinality, Handler
 from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError
 from grpclib.server import Server, Stream
 
+from ...procs.channel import Channel
 from .messages import kind, make
 
 SUPERVISOR = "/crane.grpc.supervisor.Supervisor"
