@@ -40,7 +40,9 @@ def lines(done):
 
 
 def server_of(running):
-    (server,) = (p for p in psutil.Process(running.pid).children() if p.cmdline()[-1].endswith("] pmix"))
+    """A task beside it has an empty command line in the middle of an exec, and none once it has ended."""
+    children = (p for p in psutil.process_iter(["ppid", "cmdline"]) if p.info["ppid"] == running.pid)
+    (server,) = (p for p in children if " ".join(p.info["cmdline"] or ()).endswith("] pmix"))
     return server
 
 
