@@ -2,13 +2,28 @@
 
 import math
 import os
+import re
 import signal
+import sys
 from contextlib import suppress
 
 import pytest
 
 from .standins import PROBE, alive, cgroups, processes, until
 from .standins.node import RUN
+
+ONE_FORK_FAILS = """
+import errno, os, sys
+from csupervisor.cli import main
+
+def audit(event, _):
+    if event == "os.fork" and os.path.exists("{0}"):
+        os.unlink("{0}")
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+sys.addaudithook(audit)
+main()
+"""
 
 each_victim = pytest.mark.parametrize("kill", ["kill", "kill_worker"], ids=["front", "worker"])
 
@@ -126,6 +141,37 @@ def test_a_worker_killed_after_its_front_gets_its_epilog_with_no_wait_for_anothe
     (reason,) = until(lambda: node.cranectld.drains, "a drain")
     assert "exited 3" in reason
     assert (node.leftovers(), node.seen.names) == ([], ["Prolog", "Epilog", "Epilog"])
+
+
+def spare_front(other_than=None):
+    def found():
+        return {pid for pid in processes.pids() if "] spare front" in processes.title(pid)} - {other_than}
+
+    return until(found, "a spare front").pop()
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("mishap", ["killed by SIGKILL", "Resource temporarily unavailable"])
+def test_a_spare_front_that_is_lost_is_logged_and_replaced(node, mishap):
+    no_fork, gate, lost = node.scratch / "no_fork", node.gate(), None
+    node.craned.program = node.script(
+        "unlucky", ONE_FORK_FAILS.format(no_fork), header=f"#!{sys.executable}\n"
+    )
+    node.craned.env["CSUPERVISOR_WARM"] = "0"
+    job = node.job(epilogs=[node.script("held", gate)]).start()
+    if "SIGKILL" not in mishap:
+        no_fork.touch()
+    job.extern.kill()
+    job.end()
+    gate.reached()
+    if "SIGKILL" in mishap:
+        processes.end(lost := spare_front())
+    spare_front(other_than=lost)
+    assert re.search(f"spare front.*{mishap}", job.extern.log.read_text())
+    job.extern.kill_worker()
+    gate.reached(2)
+    gate.open()
+    assert (node.leftovers(), node.cranectld.calls) == ([], [])
 
 
 def test_a_steps_worker_killed_after_its_front_gets_its_task_epilog(node):
