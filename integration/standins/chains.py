@@ -19,10 +19,7 @@ class Chain:
     @classmethod
     def epilog(cls, job, path):
         """craned runs it once the extern step is gone, and removes the job's cgroup afterwards: `job.end()`."""
-        if not job.extern.exited_at:
-            job.extern.shut_down()
-            job.extern.finish()
-        job.extern.clear()
+        job.extern.free()
         return cls(job, path)
 
     @property

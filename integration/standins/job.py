@@ -233,11 +233,7 @@ class Job:
             return self.extern.finish()
         for step in self.steps[1:]:
             step.clear()
-        result = None
-        if not self.extern.exited_at:
-            self.extern.shut_down()
-            result = self.extern.finish()
-        self.extern.clear()
+        result = self.extern.free()
         survivors = self.craned.remove_job_cgroup(self.cgroup)
         if not any(step.killed for step in self.steps):
             self.extern.leftovers += [f"process {pid} in {self.cgroup}" for pid in survivors]

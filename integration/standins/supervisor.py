@@ -250,6 +250,19 @@ class Supervisor:
         self.clear()
         return ("Failed", 328) if self.overran or not report.final else (report.final, report.code)
 
+    def free(self):
+        """Sees an extern step out, and returns its result unless it was killed or had gone.
+
+        Like craned, sends one ShutdownSupervisor. Another, or one to a killed step, could cross its exit.
+        """
+        result = None
+        if not (self.exited_at or self.killed):
+            if "ShutdownSupervisor" not in self.sent:
+                self.shut_down()
+            result = self.finish()
+        self.clear()
+        return result
+
     def clear(self):
         """Waits for the exit, then does what craned does to a step whose supervisor has gone."""
         if self.cleared:
