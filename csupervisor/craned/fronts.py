@@ -7,11 +7,10 @@ from contextlib import suppress
 
 from ..procs import linux
 from ..procs.launch import Launch
-from ..procs.waiting import resolve
+from ..procs.reaper import Child, unborn
+from ..procs.waiting import Backoff, first, resolve
 from . import home
 from .parts import Node
-
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 60  # before a spare front is replaced
 
 
 def _release(connection: socket.socket) -> None:
@@ -45,44 +44,44 @@ class SpareFront:
         """`become` makes it of a child whose stdin is the socket."""
         self._become = become
         self._connection: socket.socket | None = None
-        self._started, self._released, self._pause = False, False, FIRST_PAUSE_SECONDS
+        self._keeper: asyncio.Task[None] | None = None
+        self._released = False
 
     def start(self, node: Node) -> None:
-        """From now until `release`, one that fails to start or ends is replaced."""
-        if not self._started:
-            self._started = True
-            self._spawn(node)
+        """The first is forked at once. Until `release`, one that fails to start or ends is replaced."""
+        if not (self._keeper or self._released):
+            self._keeper = asyncio.create_task(self._keep(node, self._spawn(node)))
 
-    def _spawn(self, node: Node) -> None:
-        if self._released:
-            return
+    async def _keep(self, node: Node, shell: Child) -> None:
+        pauses = Backoff(shortest=1, longest=60)
+        while True:
+            await first(shell.ended)
+            node.log.notice(f"spare front: {shell.ended.result()}; starting another after a pause")
+            await pauses.pause()
+            shell = self._spawn(node)
+
+    def _spawn(self, node: Node) -> Child:
+        if self._connection:
+            self._connection.close()
         try:
             self._connection, theirs = socket.socketpair()
         except OSError as error:
-            self._replace(node, f"not started: {error.strerror}")
-            return
+            return unborn(error)
         hooks = home.child("hooks")  # or the worker's own bound would kill it first
         with theirs:
-            launch = Launch(
-                streams=(theirs.fileno(), None, None),
-                join=hooks.join_files() if hooks else (),
-                inherited=node.inherited,
-                detached=True,
-                action=self._become,
+            return node.reaper.spawn(
+                Launch(
+                    streams=(theirs.fileno(), None, None),
+                    join=hooks.join_files() if hooks else (),
+                    inherited=node.inherited,
+                    detached=True,
+                    action=self._become,
+                )
             )
-            shell = node.reaper.spawn(launch)
-        shell.ended.add_done_callback(lambda ended: self._replace(node, str(ended.result())))
-
-    def _replace(self, node: Node, why: str) -> None:
-        if self._released:
-            return
-        if self._connection:
-            self._connection.close()
-        node.log.notice(f"spare front: {why}; starting another in {self._pause} s")
-        asyncio.get_running_loop().call_later(self._pause, self._spawn, node)
-        self._connection, self._pause = None, min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
     def release(self) -> None:
         self._released = True
+        if self._keeper:
+            self._keeper.cancel()
         if self._connection:
             _release(self._connection)
