@@ -18,6 +18,7 @@ from .owed import survey
 RUNNING, UNKNOWN = Status.Running.name, "Unknown"
 KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
 NOT_STORED = "its result was not stored, as happens when the state directory is full"
+NOT_SEEN = "its main step did not run on this node, or not only here; cacct has the job's result"
 
 
 class History:
@@ -93,11 +94,14 @@ class History:
         first = next(iter(parts.values()))
         main = parts.get(records.PRIMARY, first)  # the primary step's result is the job's
         status, exit_code, crane_exit_code = main.status, main.exit_code, main.crane_exit_code
+        reason = main.reason
+        if status == Status.Completed.name and (main is parts.get(records.EXTERN) or main.nodes > 1):
+            status, exit_code, crane_exit_code, reason = UNKNOWN, None, None, NOT_SEEN
         ended, drained, omitted, entries = main.ended and first.started, False, 0, []
         for part in parts.values():
             shift = _shift(part, first)
             if part.live(self._state):
-                status, exit_code, crane_exit_code, ended = RUNNING, None, None, None
+                status, exit_code, crane_exit_code, ended, reason = RUNNING, None, None, None, main.reason
             elif ended is not None and part.ended is not None:
                 ended = max(ended, part.ended + shift)
             drained, omitted = drained or bool(part.drained), omitted + part.omitted
@@ -112,12 +116,13 @@ class History:
             status,
             exit_code,
             crane_exit_code,
-            main.reason,
+            reason,
             ended,
             main.cpu_seconds if first.cpu_seconds is None else first.cpu_seconds,
             main.max_memory if first.max_memory is None else first.max_memory,
             drained,
             first.booted,
+            main.nodes,
             tuple(sorted(entries, key=lambda entry: entry.started)) if entries else (),
             omitted,
         )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..rules.events import Observer
-from ..store.drains import Drain, OwedDrains
+from ..store.drains import OWED, Drain, Drains
 from ..store.ledger import others
 from ..store.state import State
 
@@ -26,5 +26,5 @@ def survey(state: State) -> Survey:
             killed.add(ledger.job_id)
             epilogs += len(ledger.keys_like(EPILOG_KEYS))
     return Survey(
-        sorted(live), sorted(killed), epilogs, list(OwedDrains(state, Observer()).pending().values())
+        sorted(live), sorted(killed), epilogs, list(Drains(state, OWED, Observer()).pending().values())
     )

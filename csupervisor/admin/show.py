@@ -9,7 +9,7 @@ from ..rules.outcome import Status
 from ..rules.text import printable, size
 from ..store.records import Entry, Record
 from ..store.state import State
-from .history import RUNNING, History
+from .history import NOT_SEEN, RUNNING, History
 from .output import Cell, emit, emit_json, emit_json_rows, local_time, paint, table, timestamp
 
 LISTED_JOBS = 50
@@ -45,8 +45,9 @@ def show(arguments: Namespace, state: State) -> int:
 
 
 def _is_wanted(job: Record, arguments: Namespace) -> bool:
+    went_well_here = job.status in (Status.Completed.name, RUNNING) or job.reason == NOT_SEEN
     return (
-        (not arguments.failed or job.drained or job.status not in (Status.Completed.name, RUNNING))
+        (not arguments.failed or job.drained or not went_well_here)
         and arguments.user in (None, job.user)
         and (arguments.since is None or job.started >= arguments.since)
     )

@@ -1,4 +1,4 @@
-"""How to reach cranectld, from the keys of config.yaml that Crane's own daemons read."""
+"""How to reach cranectld and other nodes, from the keys of config.yaml that Crane's own daemons read."""
 
 import os
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..rules.errors import Problem
 from .document import MAX_BYTES, TRUTH, Document, Node, chosen_path, load
 
-DEFAULT_PORT = 10013
+CRANED_PORT, PUBLIC_PORT, INTERNAL_PORT = 10010, 10011, 10013
 
 
 class Tls(NamedTuple):
@@ -26,31 +26,57 @@ class Controller(NamedTuple):
 
 
 def controller(env: Mapping[str, str]) -> Controller:
+    """Where cranectld listens to the other daemons."""
+    return _controller(load(chosen_path(None, env)), "CraneCtldForInternalListenPort", INTERNAL_PORT)
+
+
+def public_controller(env: Mapping[str, str]) -> tuple[Controller, Tls | None]:
+    """Where cranectld listens to users' commands, and the certificate that it shows them."""
     document = load(chosen_path(None, env))
-    name = document.root.get("ControlMachine")
-    port = document.root.get("CraneCtldForInternalListenPort") or str(DEFAULT_PORT)
-    if not name:
+    where, section = _controller(document, "CraneCtldListenPort", PUBLIC_PORT), _tls_section(document)
+    if not section:
+        return where, None
+    return where, _tls(document, section, _pem(document, section, "ExternalCertFilePath"), key="")
+
+
+def craned_port(env: Mapping[str, str]) -> int:
+    return _port(load(chosen_path(None, env)), "CranedListenPort", CRANED_PORT)
+
+
+def _controller(document: Document, port_key: str, default_port: int) -> Controller:
+    if not (name := document.root.get("ControlMachine")):
         raise Problem(f"{document.path}: ControlMachine is not set")
+    return Controller(name, document.root.get("ControlMachineAddr"), _port(document, port_key, default_port))
+
+
+def _port(document: Document, key: str, default: int) -> int:
+    port = document.root.get(key) or str(default)
     if not (port.isascii() and port.isdigit() and len(port) < 6 and 0 < int(port) < 65536):
-        raise Problem(f"{document.path}: CraneCtldForInternalListenPort: '{port}' is not a port")
-    return Controller(name, document.root.get("ControlMachineAddr"), int(port))
+        raise Problem(f"{document.path}: {key}: '{port}' is not a port")
+    return int(port)
 
 
 def tls(env: Mapping[str, str]) -> Tls | None:
     """What craned would have sent in an init frame."""
     document = load(chosen_path(None, env))
+    if not (section := _tls_section(document)):
+        return None
+    cert, key = (_pem(document, section, name) for name in ("InternalCertFilePath", "InternalKeyFilePath"))
+    return _tls(document, section, cert, key)
+
+
+def _tls_section(document: Document) -> Node | None:
+    """None if TLS is off."""
     section = document.root.child("TLS")
     enabled = section.get("Enabled") or "false"
     if enabled.lower() not in TRUTH:
         raise Problem(f"{document.path}: TLS: Enabled: '{enabled}' is not true or false")
-    if not TRUTH[enabled.lower()]:
-        return None
-    return Tls(
-        cert=_pem(document, section, "InternalCertFilePath"),
-        key=_pem(document, section, "InternalKeyFilePath"),
-        ca=_pem(document, section, "CaFilePath") if section.get("CaFilePath") else "",
-        domain_suffix=section.get("DomainSuffix"),
-    )
+    return section if TRUTH[enabled.lower()] else None
+
+
+def _tls(document: Document, section: Node, cert: str, key: str) -> Tls:
+    ca = _pem(document, section, "CaFilePath") if section.get("CaFilePath") else ""
+    return Tls(cert, key, ca, section.get("DomainSuffix"))
 
 
 def _pem(document: Document, section: Node, key: str) -> str:

@@ -5,7 +5,6 @@ A step starts only on proof that its job's Prolog has succeeded, or that there i
 
 import asyncio
 import json
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -43,11 +42,7 @@ class Answer(NamedTuple):
     devices: Mapping[str, tuple[str, ...]] = {}  # a step's own frame has only its share of these
     comment: str = ""
     user: User | None = None
-
-
-def failed_prolog_path(job_id: int) -> str:
-    """This file is there while an extern step says Running although its Prolog failed."""
-    return f"{sockets.DIRECTORY}/job_{job_id}.prolog"
+    nodes: tuple[str, ...] = ()  # the job's, from its main node; none once the job is over
 
 
 def _line(value: Message | Answer) -> bytes:
@@ -69,11 +64,11 @@ async def ask(job_id: int) -> Answer:
     async for _ in Backoff(shortest=0.01, longest=1):
         if answer := await send(job_id, Message()):
             return answer
-        # It is upstream's, or an earlier release's, or it has only just started.
-        status = await rpc.status_of(sockets.path_of(job_id, 0))
-        if status == Status.Running and not os.path.lexists(failed_prolog_path(job_id)):
+        # It is upstream's, whose Running follows its Prolog; or it has only just started, or has no such socket.
+        reply = await rpc.check_status(sockets.path_of(job_id, 0))
+        if reply and (reply.admits if reply.HasField("admits") else reply.status == Status.Running):
             return Answer()
-        if status != Status.Configuring:
+        if not reply or reply.status != Status.Configuring:
             break
     return Answer(NO_PROOF)
 

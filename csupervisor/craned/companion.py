@@ -1,7 +1,8 @@
 """`csupervisor-prolog` and `csupervisor-epilog`, which craned runs as its Prolog and Epilog.
 
 The job's extern step does the work; see `extern.companions`. This only tells it when, and keeps craned waiting.
-It exits 0 whatever the scripts do: for anything else craned would drain the node, with a reason of its own.
+It exits 0 whatever the scripts do, since for anything else craned drains the node with a reason of its own.
+It exits 1 if the Epilog could not be run at all.
 It runs twice for each job, so it imports next to nothing.
 """
 
@@ -29,17 +30,28 @@ def main(hook: str) -> int:
         return 0
     prefix = f"{RUN_DIRECTORY}/job_{job}"  # see `sockets`
     _signal.signal(_signal.SIGTERM, lambda *_: os._exit(0))  # craned's timeout; the scripts have their own
-    if not _call(f"{prefix}.sock", hook):
-        for spent in {hook, "Prolog"}:
-            try:
-                os.unlink(f"{prefix}.{spent}")
-            except FileNotFoundError:
-                continue
-    return 0
+    if _call(f"{prefix}.sock", hook):
+        return 0
+    for spent in {hook, "Prolog"}:
+        try:
+            os.unlink(f"{prefix}.{spent}")
+        except FileNotFoundError:
+            continue
+    return _recover(job) if hook == "Epilog" else 0  # without its extern step, no step of the job can start
+
+
+def _recover(job: int) -> int:
+    """Wait for recovery to run the Epilog. It is a child that leaves our session, and outlives craned's timeout."""
+    from ..procs.linux import environment_of
+
+    argv = [sys.executable, "-I", "-Xutf8", "-m", "csupervisor.craned.recover", "--epilog", str(job)]
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+    env = environment_of(os.getppid())  # craned's names the state directory, and it passes none of that to us
+    return int(os.waitpid(os.posix_spawn(sys.executable, argv, env, file_actions=quiet), 0)[1] != 0)
 
 
 def _call(path: str, hook: str) -> bool:
-    """False if the supervisor is gone. No step of the job can start then, and the Epilog is recovery's."""
+    """False if the supervisor is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.connect(path)

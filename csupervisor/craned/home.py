@@ -22,14 +22,14 @@ SYSTEMD_HIERARCHIES = ("/sys/fs/cgroup/unified", "/sys/fs/cgroup/systemd")
 WORKER_MEMORY, TASK_MEMORY = 512 << 20, 64 << 10  # the first has room for crun's input on a tmpfs
 
 
-def leave_craneds_unit() -> None:
-    """Or stopping craned would wait for us, and then kill us and a running Epilog."""
+def leave_craneds_unit(pid: int) -> None:
+    """Or stopping craned would wait for that process, and then kill it, and its job or a running Epilog."""
     for hierarchy in SYSTEMD_HIERARCHIES:
         if os.path.exists(f"{hierarchy}/cgroup.procs"):
             with suppress(CgroupError):
                 own = cgroup.reopen({"": f"{hierarchy}/{NAME}"})
                 own.create(exist_ok=True)
-                own.adopt(os.getpid())
+                own.adopt(pid)
 
 
 def top() -> Cgroup | None:

@@ -5,10 +5,12 @@ import re
 import socket
 import time
 from contextlib import suppress
+from pathlib import Path
 
 DIRECTORY = "/tmp/crane"  # where craned looks
 RUN_DIRECTORY = "/run/csupervisor"
 BIND_TO_LISTEN_SECONDS = 1
+CONNECTED = b"03"  # a state in /proc/net/unix
 _SOCKET = re.compile(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$")
 
 
@@ -24,6 +26,12 @@ def job_path(job_id: int) -> str:
 def claim_path(job_id: int, hook: str) -> str:
     """This file tells `companion` that the job's extern step runs that hook, or else its recovery does."""
     return f"{RUN_DIRECTORY}/job_{job_id}.{hook}"
+
+
+def has_connection(path: str) -> bool:
+    """Whether a client is connected to the socket that was bound there, even if its file is gone."""
+    rows = map(bytes.split, Path("/proc/net/unix").read_bytes().splitlines())
+    return any(row[5:6] == [CONNECTED] and row[7:] == [os.fsencode(path)] for row in rows)
 
 
 def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> list[tuple[int, int]]:

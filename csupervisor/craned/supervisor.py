@@ -61,15 +61,16 @@ class Supervisor(ABC):
         self.deaf = None if start.listener else failure(Code.SPAWN, f"cannot listen on {self.socket.path}")
         # Once this is set, craned is told nothing more.
         self.lost: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
-        self.front.died.add_done_callback(self._lose_front)
+        self.front.died.add_done_callback(lambda _: self.lose_craned("the front was killed"))
 
     @abstractmethod
     async def work(self) -> None:
         """The step, from its first report until nothing more is owed."""
 
-    def _lose_front(self, _: object) -> None:
+    def lose_craned(self, why: str) -> None:
+        """craned no longer hears this step, and may kill its front."""
         self._spare.start(self.node)
-        self._lose(Event.FRONT_LOST, "the front was killed")
+        self._lose(Event.FRONT_LOST, why)
 
     def _lose(self, event: Event, why: str) -> None:
         if not self.lost.done():
@@ -120,7 +121,7 @@ class Supervisor(ABC):
             "ChangeStepTimeConstraint": ("TimeConstraint", "Ok", self.change_time),
             "ShutdownSupervisor": ("Empty", "Empty", self.shut_down),
             "MigrateSshProcToCgroup": ("Migrate", "Code", self.adopt),
-            "CheckStatus": ("Empty", "StatusReply", self._check_status),
+            "CheckStatus": ("Empty", "StatusReply", self.check_status),
             "QueryEnvMap": ("Empty", "EnvReply", self._query_env),
             "ReceivePmixPort": ("PmixPorts", "Ok", self.receive_ports),
         }
@@ -144,7 +145,7 @@ class Supervisor(ABC):
     @abstractmethod
     def shut_down(self, _: Any) -> Reply: ...
 
-    def _check_status(self, _: Any) -> Reply:
+    def check_status(self, _: Any) -> Reply:
         # A restarted craned passes on a status that is ahead of cranectld's. Our report would then be a
         # second one, which cranectld takes for the step's end.
         held_back = self.status is not Status.Completing and self.reporter.unheard is self.status

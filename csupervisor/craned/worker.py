@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from ..engine.context import open_state
-from ..procs import linux, marks
+from ..procs import linux, marks, shutdown
 from ..procs.reaper import Reaper
 from ..rules.errors import Problem
 from . import home
@@ -37,6 +37,7 @@ async def supervise(start: Start) -> None:
     except Problem as problem:
         log.notice(f"{problem}; this step keeps no record")
     reaper = Reaper(owner.id)
+    shutdown.leave_at_sigterm(reaper)
     ctld = Cranectld(reaper, state, log, frame.node.craned_id, lambda: frame.node.tls)
     supervisor = (StepSupervisor if spec.id else ExternSupervisor)(
         start,

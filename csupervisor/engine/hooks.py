@@ -11,8 +11,10 @@ import stat
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from signal import SIGTERM
 from typing import NamedTuple
 
+from ..procs import shutdown
 from ..procs.capture import TAIL_BYTES, Capture
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
@@ -25,7 +27,7 @@ from ..rules.environment import outside_job
 from ..rules.events import Activity
 from ..rules.header import MAX_HEADER_BYTES, parse_header
 from ..rules.hooks import ROOT_HOOKS, TRAITS, Header, Hook, Policy, Script, misplaced, policy
-from ..rules.outcome import OK, Code, NotStarted, Result, Stage, failure
+from ..rules.outcome import OK, Code, NotStarted, Result, Signalled, Stage, failure
 from ..rules.quotation import quotation
 from ..rules.spec import User
 from ..rules.verdict import Excuse, Place, Verdict, consequences, judge, rerun
@@ -98,7 +100,8 @@ class Runner:
         self._context = context
         self._headers: dict[Script, Header] = {}
         self._reading_header, self._annexes = asyncio.Lock(), asyncio.Semaphore(MOST_ANNEXES)
-        self.running: set[Run] = set()
+        self.running: dict[Run, Policy] = {}
+        self.drains: dict[Hook, str] = {}  # the reason of each hook's first
 
     async def run(
         self,
@@ -161,7 +164,7 @@ class Runner:
             async with AsyncExitStack() as stack:
                 scope = await self._enter(stack, place, setting)
                 context.observer.began(activity)
-                verdict, run = await self._start(script, rules.timeout, setting, scope, request, reading)
+                verdict, run = await self._start(script, rules, setting, scope, request, reading)
             if run:
                 activity.output = text.lines(run.capture.tail, 300)[-KEPT_LINES:]
                 activity.errors = text.lines(run.capture.error_tail, 300)[-KEPT_LINES:]
@@ -181,6 +184,7 @@ class Runner:
                 reruns = reruns or Backoff(RERUN_SECONDS, shortest=0.01, longest=2)
                 await reruns.pause()
         if effects.drains:
+            self.drains.setdefault(script.hook, activity.reason(context.job_id))
             context.observer.drain(activity.reason(context.job_id))
         if verdict.outcome == OK and reading and run:
             await reading.obey(script, run.capture)
@@ -196,7 +200,7 @@ class Runner:
     async def _start(
         self,
         script: Script,
-        timeout: float,
+        rules: Policy,
         setting: Setting,
         scope: Scope,
         request: EndRequest | None,
@@ -216,9 +220,12 @@ class Runner:
 
         room = Backoff(shortest=0.05, longest=1)
         while not scope.lost:
-            verdict, run = await self._once(setting, cwd, scope, start, timeout, request)
+            verdict, run = await self._once(setting, cwd, scope, start, rules, request)
             if TRAITS[script.hook].is_prolog:
                 return verdict, run
+            if verdict.excuse is Excuse.SHUTDOWN:
+                context.observer.notice(f"{script.hook} {script.path}: {verdict}; it stays owed")
+                shutdown.leave()
             if verdict.excuse is Excuse.DIRECTORY and cwd != "/":
                 cwd = "/"
             elif is_too_big(verdict.outcome) and not too_big:
@@ -238,7 +245,7 @@ class Runner:
         cwd: str,
         scope: Scope,
         start: Callable[[Launch], Capture],
-        timeout: float,
+        rules: Policy,
         request: EndRequest | None,
     ) -> tuple[Verdict, Run]:
         context = self._context
@@ -246,8 +253,15 @@ class Runner:
         if setting.task is None:  # it is outside the job, or may end up there
             launch = launch._replace(mark=context.reaper.marks.new(in_job=scope is not context.outside))
         with context.ledger.running(launch.mark):
-            self.running.add(run := Run(context, scope, launch, start))
+            self.running[run := Run(context, scope, launch, start)] = rules
             try:
-                return await run.wait(timeout, request), run
+                verdict = await run.wait(rules.timeout, request)
+                if verdict.failed and (rules.drains or verdict.outcome == Signalled(SIGTERM)):
+                    verdict = await self._excuse_a_shutdown(verdict)
+                return verdict, run
             finally:
-                self.running.remove(run)
+                del self.running[run]
+
+    async def _excuse_a_shutdown(self, verdict: Verdict) -> Verdict:
+        going_down = await shutdown.is_under_way(self._context.reaper)
+        return verdict._replace(excuse=Excuse.SHUTDOWN) if going_down else verdict

@@ -18,7 +18,7 @@ from ..procs.capture import Capture
 from ..procs.ending import EndRequest
 from ..procs.scopes import Scope
 from ..procs.spool import Spool
-from ..procs.waiting import first, resolve
+from ..procs.waiting import Backoff, first, resolve
 from ..rules.directives import parse_directives
 from ..rules.environment import epilog_facts
 from ..rules.errors import Problem
@@ -27,6 +27,7 @@ from ..rules.lifecycle import TRANSITIONS, UNDECIDED, Event, Phase
 from ..rules.outcome import SUCCESS, Code, Ending, Refusal, Result, Status, failure
 from ..rules.spec import Provision
 from ..rules.usage import StepPeak, without_hooks
+from ..store.drains import BY_EPILOGS, Drain, Drains
 from ..store.ledger import HookList
 from ..store.records import Recorder
 from . import neighbours
@@ -168,6 +169,19 @@ class Job:
         for run in list(self._runner.running) if self.phase is Phase.EPILOG else ():
             await run.carry_out()
 
+    async def bring_timeout_forward(self, due_in: float, to: float) -> None:
+        """If a running script's timeout would drain the node within `due_in` seconds, give it only `to` more.
+
+        Returns when that script has been judged, or at once if there is none.
+        """
+        for run, rules in list(self._runner.running.items()):
+            if rules.drains and run.seconds_left <= due_in:
+                timer = asyncio.get_running_loop().call_later(to, run.time_out)
+                async for _ in Backoff(longest=0.02):
+                    if run not in self._runner.running:
+                        break
+                timer.cancel()
+
     # The work of each state
 
     async def _allocate(self) -> Result | None:
@@ -211,7 +225,11 @@ class Job:
                 ended = self.main_result or self.failure
                 env = {**epilog_facts(False, ended and ended.exit_status, self._usage), **epilog.env}
                 self._hooks[Hook.EPILOG] = epilog._replace(env=env)
-            return await self._run_owed(Hook.EPILOG)
+            failed = await self._run_owed(Hook.EPILOG)
+            if epilog and epilog.holds_node and (reason := self._runner.drains.get(Hook.EPILOG)):
+                # For a job that was placed here meanwhile, and is waiting for us to let go of the node.
+                Drains(self._context.ledger.state, BY_EPILOGS, self._context.observer).add(Drain("", reason))
+            return failed
 
     async def _clean(self) -> Result | None:
         try:

@@ -109,10 +109,12 @@ async def wait_for_steps(reaper: Reaper, state: State, job_id: int, log: Observe
     """Until the steps that the job has now have run their epilogs, or are dead."""
     for ledger in others(state, log, job_id):
         if (head := ledger.head()) and head.step:
-            await _wait_for(reaper, state, ledger)
+            await wait_for_owner(reaper, state, ledger)
 
 
-async def _wait_for(reaper: Reaper, state: State, ledger: Ledger) -> None:
+async def wait_for_owner(reaper: Reaper, state: State, ledger: Ledger) -> None:
+    """Until the ledger's owner, or whoever is recovering it, has finished or died."""
+
     def wait(fd: int) -> None:
         fcntl.lockf(fd, fcntl.LOCK_SH, 1, ledger.owner)
 

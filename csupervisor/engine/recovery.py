@@ -61,7 +61,7 @@ NOT_HOOKS = f"{HEAD}|{RUNNING}|{MARKS}"
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 
-def _owes_epilog(ledger: Ledger) -> bool:
+def owes_epilog(ledger: Ledger) -> bool:
     return bool(ledger.keys_like(Hook.EPILOG))
 
 
@@ -83,11 +83,11 @@ class Recovery(NamedTuple):
         dead = [ledger for ledger in others(self.state, self.log, job_id) if not ledger.is_live()]
         with ExitStack() as stack:
             # Jobs that arrive meanwhile take these for live, and must still wait for their Epilogs.
-            for ledger in filter(_owes_epilog, dead):
+            for ledger in filter(owes_epilog, dead):
                 if (head := self._head(ledger)) and head.under_craned and node_of(head):
                     stack.enter_context(holding_the_node(self.state, ledger.job_id, self.log))
                     break
-            for ledger in sorted(dead, key=_owes_epilog):  # a job's steps first
+            for ledger in sorted(dead, key=owes_epilog):  # a job's steps first
                 # Chosen before it is locked: whoever finds it locked leaves it to us.
                 node = node_of(head) if (head := self._head(ledger)) else self.log
                 if not (node and ledger.take_over()):

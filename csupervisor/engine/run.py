@@ -3,6 +3,7 @@
 It is over when the script exits; what that started lives on unless it timed out or was cancelled.
 """
 
+import asyncio
 import errno
 import math
 import os
@@ -21,7 +22,7 @@ from ..procs.ending import EndRequest, end
 from ..procs.launch import Launch
 from ..procs.lineage import Lineage
 from ..procs.scopes import Scope
-from ..procs.waiting import Backoff, first
+from ..procs.waiting import Backoff, first, resolve
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import CANCELLED, NotStarted, Outcome, Signalled, TimedOut
 from ..rules.verdict import Verdict, judge
@@ -43,6 +44,12 @@ class Run:
         self._before, self._strain = scope.strain(), Strain()
         self.capture = start(self._launch)
         self._child = self._lineage.child = self.capture.child
+        self._cut_short: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.seconds_left = math.inf  # until its timeout
+
+    def time_out(self) -> None:
+        """Have its timeout come now."""
+        resolve(self._cut_short)
 
     async def wait(self, timeout: float, request: EndRequest | None) -> Verdict:
         try:
@@ -59,12 +66,13 @@ class Run:
     async def _outcome(self, timeout: float, request: EndRequest | None) -> Outcome:
         """A timeout counts only time in which the script could run: not frozen, and with us there to read it."""
         ended, cancel = self._child.ended, request.ending if request else None
-        left = timeout or math.inf
-        while left > 0 and not (ended.done() or (cancel and cancel.done())):
-            tick, began = min(left, TICK_SECONDS, timeout / 4), time.monotonic()
-            await first(ended, cancel, timeout=tick or None)
+        stops = [future for future in (ended, cancel, self._cut_short) if future]
+        self.seconds_left = timeout or math.inf
+        while self.seconds_left > 0 and not any(stop.done() for stop in stops):
+            tick, began = min(self.seconds_left, TICK_SECONDS, timeout / 4), time.monotonic()
+            await first(*stops, timeout=tick or None)
             if not (ended.done() or self._scope.frozen):
-                left -= min(time.monotonic() - began, tick + TICK_SECONDS)
+                self.seconds_left -= min(time.monotonic() - began, tick + TICK_SECONDS)
         self._context.reaper.reap()
         if ended.done():
             return ended.result()
@@ -77,7 +85,7 @@ class Run:
             leader=ended,
         )
         self._context.left_behind(marks.describe(survivors))
-        return TimedOut(timeout) if left <= 0 else CANCELLED
+        return TimedOut(timeout) if self.seconds_left <= 0 or self._cut_short.done() else CANCELLED
 
     async def carry_out(self) -> None:
         """Move it, and all that it has started, out of the job."""

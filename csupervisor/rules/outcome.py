@@ -89,6 +89,7 @@ class Status(IntEnum):
     Configuring = 7
     Starting = 8
     Completing = 9
+    Suspended = 10
     Deadline = 11
 
 
@@ -102,6 +103,7 @@ class Code(IntEnum):
     PREPARATION = 323
     SPAWN = 324
     TIME_LIMIT = 325
+    REQUEUE = 328  # cranectld puts a batch job that ends with this back in the queue
     PROLOG = 329
     DEADLINE = 330
     MPI = 331

@@ -25,6 +25,7 @@ class Excuse(Enum):
     NO_ROOM = "no room to start"
     SWEEP = "its cgroup was removed"
     DIRECTORY = "the user's directory is missing"
+    SHUTDOWN = "the machine is shutting down"
 
 
 class Verdict(NamedTuple):

@@ -72,6 +72,7 @@ class Record(NamedTuple):
     max_memory: int | None = None
     drained: bool | None = None  # None in the file of release 0.1
     booted: float | None = None  # its times are this plus the uptime, so setting the clock moves none
+    nodes: int = 1  # on which this part ran; its result is that of this node's tasks
     entries: tuple[Entry, ...] = ()
     omitted: int = 0
 
@@ -191,11 +192,11 @@ class Recorder(Observer):
         self._saved = self._complained = False
 
     @classmethod
-    def begin(cls, state: State | None, job: Job, part: str, log: Observer) -> "Recorder":
+    def begin(cls, state: State | None, job: Job, part: str, log: Observer, nodes: int = 1) -> "Recorder":
         if state and part == WHOLE_JOB and job.id >= FIRST_JOB_ID:
             _set_last(state, LAST_JOB_ID, job.id)
         file = f"{next_order(state) if state else 0:020}-{job.id}-{part}.json"
-        return cls(state, Name(file, job.id, part), _new_record(job), log)
+        return cls(state, Name(file, job.id, part), _new_record(job)._replace(nodes=nodes), log)
 
     @classmethod
     def resume(cls, state: State, file: str, job: Job, log: Observer) -> "Recorder":

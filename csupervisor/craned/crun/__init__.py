@@ -3,14 +3,12 @@
 from contextlib import AsyncExitStack
 
 from ...engine.context import Context
-from ...engine.streams import Streams
 from ...procs.ending import EndRequest
 from ...rules.errors import Problem
-from ...rules.outcome import Code, Result, failure
+from ...rules.outcome import Code, Refusal, Result, failure
 from ...rules.spec import StepSpec
 from ...rules.text import message
-from ..wire.frame import Io
-from ..wire.settings import NodeSettings
+from ..wire.frame import Frame
 from .inbox import Inbox
 from .link import Link
 from .outbox import Outbox, Type
@@ -18,32 +16,33 @@ from .tasks import ForwardedStreams
 from .x11 import set_up
 
 
-async def attach(
-    stack: AsyncExitStack, context: Context, spec: StepSpec, io: Io, node: NodeSettings, request: EndRequest
-) -> tuple[Link, Streams, dict[str, str], Result | None]:
-    """Returns variables for the tasks too, and why the step cannot run. Leaving `stack` flushes and closes."""
-    outbox = Outbox()
-
-    def complain(text: str) -> None:
-        context.observer.notice(text)
-        outbox.write(Type.STDERR, 0, message(text))
-
-    inbox = Inbox(complain)
-    env: dict[str, str] = {}
-    refusal = None
-    try:
-        streams = ForwardedStreams(context.reaper, spec, io, outbox, inbox)
-    except Problem as problem:
-        refusal = failure(Code.PREPARATION, str(problem))
-        streams = ForwardedStreams(
-            context.reaper, spec, io._replace(input="", output="", error=""), outbox, inbox
-        )
-    link = Link(context, spec, io, node, request, outbox, inbox)
-    stack.push_async_callback(link.close)
-    stack.push_async_callback(streams.flushed)
-    if io.x11 and not (spec.refusal or refusal):
+class Crun:
+    def __init__(self, stack: AsyncExitStack, context: Context, frame: Frame, request: EndRequest) -> None:
+        """Begins to register with cfored. Leaving `stack` flushes the streams and unregisters."""
+        self._stack, self._context, self._x11 = stack, context, frame.io.x11
+        self._outbox, self._inbox = Outbox(), Inbox(self._complain)
+        self.refusal: Result | None = None  # why the step cannot run
+        reaper, spec, io = context.reaper, frame.spec, frame.io
         try:
-            env = await set_up(stack, context.reaper, spec.job.user, io.x11, outbox, inbox)
+            self.streams = ForwardedStreams(reaper, spec, io, self._outbox, self._inbox)
+        except Problem as problem:
+            self.refusal = failure(Code.PREPARATION, str(problem))
+            plain = io._replace(input="", output="", error="")
+            self.streams = ForwardedStreams(reaper, spec, plain, self._outbox, self._inbox)
+        self.link = Link(context, spec, io, frame.node, request, self._outbox, self._inbox)
+        stack.push_async_callback(self.link.close)
+        stack.push_async_callback(self.streams.flushed)
+
+    def _complain(self, text: str) -> None:
+        self._context.observer.notice(text)
+        self._outbox.write(Type.STDERR, 0, message(text))
+
+    async def set_up_x11(self, spec: StepSpec) -> dict[str, str]:
+        """Returns variables for the tasks, or raises Refusal. It needs the home that a Prolog may mount."""
+        if not self._x11 or spec.refusal:
+            return {}
+        reaper, user = self._context.reaper, spec.job.user
+        try:
+            return await set_up(self._stack, reaper, user, self._x11, self._outbox, self._inbox)
         except (OSError, ValueError) as error:
-            refusal = failure(Code.PREPARATION, f"cannot set up X11: {error}")
-    return link, streams, env, refusal
+            raise Refusal(failure(Code.PREPARATION, f"cannot set up X11: {error}")) from error

@@ -15,7 +15,7 @@ from grpclib.const import Cardinality
 
 from ...engine.context import Context
 from ...procs.ending import EndRequest
-from ...procs.waiting import Backoff, first
+from ...procs.waiting import Backoff, first, resolve
 from ...rules.hooks import GRACE_SECONDS
 from ...rules.outcome import Ending, Status
 from ...rules.spec import StepSpec
@@ -31,7 +31,6 @@ PORT = 10012
 METHOD = "/crane.grpc.CraneForeD/StepIOStream"
 GAP_SECONDS = 0.025
 STATUS_GAP_SECONDS = 0.010
-PEERS_SECONDS = 1
 MOST_SHARERS = 32
 LINGER_SECONDS = 0.8
 REPLY_SECONDS = 10
@@ -67,9 +66,14 @@ class Link:
         self._registered = self._leaving = self.given_up = False
         self._registrations = 0
         loop = asyncio.get_running_loop()
+        self._joined: asyncio.Future[None] = loop.create_future()
         self._lingering, self._released = loop.create_future(), loop.create_future()
         self._running = asyncio.create_task(self._run())
         self._guard = asyncio.create_task(self._guard_against_stall())
+
+    async def wait_for_registration(self, cancel: asyncio.Future[Any]) -> None:
+        """Returns when cfored has taken this node as one of the step's, or has been given up."""
+        await first(self._joined, self._running, cancel)
 
     async def close(self) -> None:
         """Returns when everything has been sent, or cfored has been given up."""
@@ -141,6 +145,7 @@ class Link:
                 limit.reschedule(None)
                 self._registered = True
                 self._registrations += 1
+                resolve(self._joined)
                 receiver = asyncio.create_task(self._receive(stream, until=Reply.UNREGISTERED))
                 sender = asyncio.create_task(self._send(stream))
                 try:
@@ -172,11 +177,11 @@ class Link:
 
     async def _send(self, stream: Stream[Any, Any]) -> None:
         outbox, previous = self._outbox, Type.REGISTER
-        # A step's nodes share the queue, and cfored passes nothing on until all of them are registered at once.
-        sharers = min(self._io.nodes, MOST_SHARERS)
-        if sharers > 1:
-            await asyncio.sleep(PEERS_SECONDS + GAP_SECONDS * (self._spec.node_index % sharers))
+        sharers = min(self._io.nodes, MOST_SHARERS)  # a step's nodes share the queue, so they take turns
         self._last_heard = time.monotonic()
+        if sharers > 1:
+            await outbox.peek()
+            await asyncio.sleep(GAP_SECONDS * (self._spec.node_index % sharers))
         while True:
             item = await outbox.peek()
             gap = STATUS_GAP_SECONDS if item and item.type is previous is Type.EXIT else GAP_SECONDS

@@ -22,6 +22,7 @@ from ..parts import Node
 
 CALL_SECONDS = 300  # for craned to call the Epilog's companion
 MARGIN_SECONDS = 2  # before craned's own timeout, at which it would kill the companion and drain the node
+DRAIN_SECONDS = 0.5  # to end a script and have cranectld take the drain
 
 
 class Companions:
@@ -50,27 +51,42 @@ class Companions:
 
     def claim(self, stack: ExitStack) -> None:
         """Or each companion would run its scripts by itself."""
-        stack.callback(self._disclaim)
+        stack.callback(self._remove_claims)
         for hook in self.hooks.paths:
             os.close(files.create(path := sockets.claim_path(self._job_id, hook), 0o600))
             self._claims[hook] = files.Own(path)
 
-    def _disclaim(self) -> None:
+    def disclaim(self) -> None:
+        """Leave each companion to run its scripts by itself."""
+        self._remove_claims()
+        self._claims, self.hooks = {}, HookConfig()
+
+    def _remove_claims(self) -> None:
         for claim in self._claims.values():
             claim.remove()
 
     async def answer(self, job: Job, hook: Hook) -> None:
-        """Until the hook is over and its drain taken, or craned's patience is. Steps and later jobs still wait."""
+        """Keep craned waiting until the hook is over and its drain taken.
+
+        craned's timeout is for all the scripts together, and ours for each. So scripts that are within their
+        time may outlast this. Steps and later jobs still wait for them.
+        """
         seconds = self.hooks.timeout(hook)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(seconds - MARGIN_SECONDS, seconds / 2)):
-                if hook is Hook.PROLOG:
+        margin = min(MARGIN_SECONDS, seconds / 2)
+        if hook is Hook.PROLOG:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds - margin):
                     await job.admit()
-                else:
-                    resolve(self._called)
-                    job.tell(Event.RELEASE)
-                    await job.until(lambda: job.phase is Phase.ENDED)
-                await self._node.ctld.settled()
+                    await self._node.ctld.settled()
+            return
+        resolve(self._called)
+        job.tell(Event.RELEASE)
+        try:
+            await asyncio.wait_for(job.until(lambda: job.phase is Phase.ENDED), seconds - margin)
+        except TimeoutError:
+            # A script that hangs would time out just after craned had given its devices to the next job.
+            await job.bring_timeout_forward(due_in=margin + MARGIN_SECONDS, to=margin - DRAIN_SECONDS)
+        await self._node.ctld.settled()
 
     async def wait_for_epilog_call(self, job: Scope | None) -> None:
         """craned removes the job's cgroup after its Epilog list, so from then on no call can come."""

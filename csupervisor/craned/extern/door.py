@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,14 +16,14 @@ from ...procs.waiting import Backoff
 from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.hooks import Hook
-from ...rules.outcome import Refusal, Result
+from ...rules.outcome import Code, Refusal, Result, failure
+from ...store.drains import BY_EPILOGS, Drain, Drains
 from ...store.ledger import Head, HookList
 from ..containers import pod_of
 from ..parts import Node, Parts
+from ..peers import STEPS_SECONDS, supervised_steps
 from ..recover import remove_sockets
 from .companions import Companions
-
-STEPS_SECONDS = 300  # for steps that craned is ending to finish their task epilogs
 
 
 class ExternDoor(Door):
@@ -33,6 +34,7 @@ class ExternDoor(Door):
         self._node, self._parts, self._context, self._refusal = node, parts, parts.context, refusal
         self.system = parts.step and parts.step.child("system")  # RunInJob's hooks, beside the front
         self.logins = parts.step and parts.step.child("user")
+        self._epilog_drains = Drains(node.state, BY_EPILOGS, node.log)
         self.pod = pod_of(node, parts)
         self.steps_cpu_seconds: dict[int, float] = {}
         if self.system:
@@ -42,14 +44,29 @@ class ExternDoor(Door):
         self._context.ledger.try_put(hook, hooks, durable=True)
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
+        drained_before = self._epilog_drains.pending()
         await self._wait_for_epilogs(cancel)
         await self._recover(None)
         await self._wait_for_epilogs(cancel)  # those that another new job is recovering
         self._node.ctld.deliver()
         if self._refusal:
             raise Refusal(self._refusal)
+        await self._refuse_a_drained_node(drained_before)
         if self.pod:
             await self.pod.start(cancel)
+
+    async def _refuse_a_drained_node(self, drained_before: Mapping[str, Drain]) -> None:
+        """cranectld may have placed this job before it heard that an earlier job's Epilog drained the node."""
+        if not (drains := self._epilog_drains.pending()):
+            return
+        drained = await self._node.ctld.has_drained_us()
+        if drained or (drained is None and drains.keys() - drained_before.keys()):
+            node, cause = self._node.ctld.node, drains[min(drains)].reason
+            reason = f"node {node} was drained before the job could start: {cause}"
+            raise Refusal(failure(Code.REQUEUE, reason))
+        if drained is False:  # it has been resumed
+            for name in drains:
+                self._epilog_drains.strike(name)
 
     async def _wait_for_epilogs(self, cancel: asyncio.Future[Any]) -> None:
         try:
@@ -76,7 +93,7 @@ class ExternDoor(Door):
     async def wait_for_steps(self) -> None:
         await self._wait_for_ledgers()
         async for _ in Backoff(shortest=0.01, longest=5):  # upstream's steps have no ledger
-            if not self._supervisors():
+            if not supervised_steps(self._parts.job):
                 break
         await self._wait_for_ledgers()  # a dead worker's front has just set its recovery going
 
@@ -86,13 +103,6 @@ class ExternDoor(Door):
                 await wait_for_steps(
                     self._node.reaper, self._node.state, self._context.job_id, self._node.log
                 )
-
-    def _supervisors(self) -> bool:
-        with suppress(OSError, CgroupError):
-            if (job := self._parts.job) and not job.lost:
-                steps = {name for name in os.listdir(job.group.directory) if name.startswith("step_")}
-                return any(job.group.child(f"{name}/system").pids() for name in steps - {"step_0"})
-        return False
 
     async def end_steps(self) -> None:
         """cranectld ends the extern step when the primary one is over, without waiting for the rest."""

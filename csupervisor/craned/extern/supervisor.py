@@ -6,6 +6,7 @@ is let go in time whatever the job is doing, and the worker sees the Epilog thro
 
 import asyncio
 import os
+import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -18,7 +19,7 @@ from ...procs.waiting import first, resolve
 from ...rules.environment import node_hook_env
 from ...rules.hooks import Hook
 from ...rules.lifecycle import Event, Phase
-from ...rules.outcome import SUCCESS, Result, Status
+from ...rules.outcome import SUCCESS, Code, Result, Status
 from ...store.ledger import HookList, leftover
 from .. import admission, files, sockets
 from ..parts import PRIMARY, Node, Parts, assemble
@@ -42,8 +43,6 @@ class ExternSupervisor(Supervisor):
         self._failure: Result | None = None  # of the Prolog
         self._told = self.frame.spec.job.user  # before the look-up
         self._companions = Companions(node, self.frame.spec.job.id, self.frame.hooks)
-        if self._companions:
-            self.frame = self.frame._replace(hooks=self._companions.hooks)
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -65,17 +64,20 @@ class ExternSupervisor(Supervisor):
     async def _live(self) -> tuple[Parts, ExternDoor]:
         with ExitStack() as stack:
             listener = self._listen_to_steps(stack, path := sockets.job_path(self.frame.spec.job.id))
+            if self._companions:
+                self.frame = self.frame._replace(hooks=self._companions.hooks)
             parts = await assemble(self.node, self.frame, leftover(self.socket.path) + leftover(path), None)
             self.frame = parts.frame
             parts.recorder.save()
             self.watch(parts.step)
+            self.node.reaper.signals.handle(signal.SIGCONT, lambda _: self._look_for_craned())
             job = self._own(parts)
             async with job.life(), asyncio.TaskGroup() as tasks:
                 if listener:
                     server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
                     stack.callback(server.close)
                 job.tell(Event.ALLOCATE)
-                announcing = tasks.create_task(self._announce(job, stack))
+                announcing = tasks.create_task(self._announce(job))
                 await first(self._shutdown, self.lost)
                 announcing.cancel()
                 if self.lost.done():
@@ -115,8 +117,7 @@ class ExternSupervisor(Supervisor):
         return job
 
     def _listen_to_steps(self, stack: ExitStack, path: str) -> socket.socket | None:
-        """Without this they go by our status, as they would by upstream's."""
-        files.remove(admission.failed_prolog_path(self.frame.spec.job.id))  # of an earlier job with this id
+        """Without this, steps have their proof from `check_status`, and each companion runs its scripts itself."""
         try:
             files.own_directory(sockets.RUN_DIRECTORY, 0o700)
             files.clear(path)
@@ -124,6 +125,7 @@ class ExternSupervisor(Supervisor):
             self._companions.claim(stack)
         except OSError as error:
             self.log.notice(f"cannot listen to the job's steps: {error}")
+            self._companions.disclaim()
             return None
         stack.callback(files.Own(path).remove)
         return listener
@@ -141,35 +143,42 @@ class ExternSupervisor(Supervisor):
             if refusal := await job.admit():
                 if self._companions:  # the job ends with this step, and the drain must come first
                     await self.node.ctld.settled()
-                return admission.Answer(refusal)
+                return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
             told = self.frame.spec.job
-            return admission.Answer(None, job.provision, told.devices, told.comment)
+            return admission.Answer(None, job.provision, told.devices, told.comment, nodes=self.frame.nodes)
         if message.peak:
             job.step_peaks.append(message.peak)
         if message.step_id == PRIMARY:
             job.main_result = message.result
         door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
+        self._look_for_craned()
         return admission.Answer()
 
-    async def _announce(self, job: Job, stack: ExitStack) -> None:
+    def _look_for_craned(self) -> None:
+        """A restarted craned that had no answer from us unlinks our socket, and will never shut us down."""
+        reachable = self.socket.is_there() or sockets.has_connection(self.socket.path)
+        if not (reachable or self.deaf or self._shutdown.done()):
+            self.lose_craned("craned can no longer reach this step")
+
+    async def _announce(self, job: Job) -> None:
         """Tell the cluster whether the job may start here."""
         if Hook.PROLOG in self._companions.hooks.paths:  # that waits for the first step
             await job.until(lambda: job.phase is not Phase.ALLOCATING)
         else:
             await job.admit()
         if job.phase is Phase.FAILED and job.failure:
-            self._failure = job.failure
-            if self.deaf:  # so nobody can shut us down
-                self.shut_down(None)
-            if await self.node.ctld.fail_job(self.frame.spec.job.id, job.failure):
-                return
-            try:
-                os.close(files.create(path := admission.failed_prolog_path(self.frame.spec.job.id), 0o600))
-                stack.callback(files.Own(path).remove)
-            except OSError as error:
-                self.log.write("error", f"the job stays Configuring: its steps cannot be kept out: {error}")
-                return
-            self.log.write("error", "reporting Running as a last resort; each step of the job will fail here")
+            if job.failure.code == Code.REQUEUE and self.frame.nodes[:1] == (self.frame.node.craned_id,):
+                # The primary step takes the refusal. Its user is then told why, and a cancel is not lost.
+                await self.node.ctld.settled()
+            else:
+                self._failure = job.failure
+                if self.deaf:  # so nobody can shut us down
+                    self.shut_down(None)
+                if await self.node.ctld.fail_job(self.frame.spec.job.id, job.failure):
+                    return
+                self.log.write(
+                    "error", "reporting Running as a last resort; each step of the job will fail here"
+                )
         if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and self.status is Status.Configuring:
             self.status = Status.Running
             self.reporter.send(Status.Running)
@@ -194,6 +203,10 @@ class ExternSupervisor(Supervisor):
                     await asyncio.wait_for(door.system.empty(), until(SWEEP_SECONDS))
         else:  # the report frees the node for the next job, so a drain comes first if it can
             await self.node.ctld.settled(min(DRAIN_SECONDS, until(SWEEP_SECONDS)))
+
+    def check_status(self, request: Any) -> Reply:
+        admits = bool(self._owned and self._owned[0].phase is Phase.RUNNING)
+        return {**super().check_status(request), "admits": admits}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()

@@ -10,7 +10,7 @@ from ...procs import linux
 from ...procs.launch import write_all
 from ...procs.loop import run
 from ...rules.spec import Inherited
-from .. import admission, files, sockets
+from .. import admission, files, home, sockets
 from ..fronts import Front, SpareFront
 from ..supervisor import Start
 from ..wire.frame import Frame, decode
@@ -37,6 +37,7 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
         _order(front, protocol.REFUSE, f"bad init frame on --input-fd: {error}")
         return
     os.close(source)
+    home.leave_craneds_unit(linux.peer(front)[0])  # craned moves the front in its own hierarchies alone
     fallback = os.environ.get("CSUPERVISOR_FALLBACK") if frame.is_foreign else None
     # Upstream would not know of a failed Prolog.
     if fallback and (frame.spec.id == 0 or asyncio.run(_is_admitted(frame))):

@@ -39,7 +39,7 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
     for name in CODECS:
         codecs.lookup(name)
     inherited, notes = _inherit()
-    home.leave_craneds_unit()
+    home.leave_craneds_unit(os.getpid())
     listener = _listen(path)
     gc.freeze()
     first = socket.socket(fileno=front)

@@ -1,13 +1,14 @@
-"""Talking to cranectld as craned does, for what craned has no call for: draining, and failing a new job."""
+"""Talking to cranectld as craned does, for what craned has no call for: drains, failing a new job, questions."""
 
 import asyncio
 import fcntl
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from ...config.cluster import Tls, controller
+from ...config.cluster import Tls, controller, public_controller
+from ...procs.channel import Channel
 from ...procs.offload import try_lock
 from ...procs.reaper import Reaper
 from ...procs.waiting import Backoff, first
@@ -15,7 +16,7 @@ from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.outcome import Result, Status
 from ...rules.text import printable
-from ...store.drains import Drain, OwedDrains
+from ...store.drains import OWED, Drain, Drains
 from ...store.sent import note_sent
 from ...store.state import State
 from . import rpc
@@ -26,6 +27,8 @@ from .settings import retry_seconds
 
 SERVICE = "/crane.grpc.CraneCtldForInternal"
 CALL_SECONDS = 5
+DRAINED = 1  # a node's control state
+UNDER_WAY = (Status.Configuring, Status.Starting, Status.Running, Status.Suspended)
 PAUSES = {"shortest": 0.25, "longest": 5.0}
 
 
@@ -36,7 +39,7 @@ class Cranectld(Observer):
         self, reaper: Reaper, state: State | None, log: Observer, node: str, tls: Callable[[], Tls | None]
     ) -> None:
         self._reaper, self._state, self._log, self.node, self._tls = reaper, state, log, node, tls
-        self._owed = OwedDrains(state, log)
+        self._owed = Drains(state, OWED, log)
         self._delivery: asyncio.Task[None] | None = None
         self._logged = ""
 
@@ -106,14 +109,39 @@ class Cranectld(Observer):
                 return True
         return False
 
+    async def has_drained_us(self) -> bool | None:
+        """True also while a drain is owed. None if cranectld does not say."""
+        if self._owed.pending():
+            return True
+        request = make("NodeQuery", craned_id=self.node)
+        try:
+            with closing(await self._dial()) as channel:
+                reply = await rpc.ask(channel, f"{SERVICE}/QueryCranedInfo", request, "Nodes", CALL_SECONDS)
+        except rpc.ERRORS as error:
+            self._log.notice(f"cannot ask cranectld whether this node is drained: {rpc.explain(error)}")
+            return None
+        return bool(reply.nodes[0].control_state == DRAINED) if reply.nodes else None
+
+    async def running_steps(self, job_id: int) -> set[int]:
+        """The job's steps that some node has yet to report as over. Empty, with a notice, if that is not known."""
+        path, request = "/crane.grpc.CraneCtld/QueryJobsInfo", make("JobQuery", jobs=[{"job_id": job_id}])
+        try:
+            (name, address, port), tls = public_controller(os.environ)
+            with closing(await dial(self._reaper, name, port, tls, address)) as channel:
+                reply = await rpc.ask(channel, path, request, "Jobs", CALL_SECONDS)
+        except rpc.ERRORS as error:
+            self._log.notice(f"cannot ask cranectld for the job's steps on other nodes: {rpc.explain(error)}")
+            return set()
+        return {step.step_id for job in reply.jobs for step in job.steps if step.status in UNDER_WAY}
+
+    async def _dial(self) -> Channel:
+        name, address, port = controller(os.environ)
+        return await dial(self._reaper, name, port, self._tls(), address)
+
     async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
         try:
-            name, address, port = controller(os.environ)
-            channel = await dial(self._reaper, name, port, self._tls(), address)
-            try:
+            with closing(await self._dial()) as channel:
                 taken = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
-            finally:
-                channel.close()
             line = f"cranectld has taken {method}" if taken else f"cranectld refuses {method}; trying again"
         except Exception as error:  # a bad config too: it may be mended while we try
             taken, line = False, f"cannot reach cranectld for {method}; trying again: {rpc.explain(error)}"

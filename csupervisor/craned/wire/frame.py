@@ -82,6 +82,9 @@ class Frame(NamedTuple):
     containers: containers.Containers | None  # of a job with a pod
     mpi: str  # crun's --mpi
     layout: Layout | None  # if the step asks for MPI
+    nodes: tuple[
+        str, ...
+    ]  # on which the step has a supervisor; an extern step's begin with the job's main node
 
     @property
     def name(self) -> str:
@@ -147,7 +150,7 @@ def decode(data: bytes) -> Frame:
     script_path = files.script_path(fsdecode(init.crane_script_dir), job_id, step_id)
     hooks = _hooks(init)
     spec = _spec(init, what, hooks, script_path)
-    x11 = meta.x11_meta
+    x11, on_one_node = meta.x11_meta, what in (Kind.BATCH, Kind.CALLOC) or (what is Kind.CRUN and meta.pty)
     io = Io(
         input=fsdecode(step.io_meta.input),
         output=fsdecode(step.io_meta.output),
@@ -177,6 +180,7 @@ def decode(data: bytes) -> Frame:
         containers=containers.decode(init),
         mpi=fsdecode(meta.mpi),
         layout=_layout(step, what, spec),
+        nodes=tuple(map(printable, [init.craned_id] if on_one_node else step.nodelist)),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 

@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
-
 from ...mpi.layout import Layout
 from ...procs.channel import Channel
 from ...procs.reaper import Reaper
@@ -76,5 +74,5 @@ class CranedRelay:
         try:
             with closing(Channel(path=self._path, codec=rpc.CODEC)) as channel:
                 return "" if await rpc.call(channel, METHOD, request, CALL_SECONDS) else "it refused"
-        except (OSError, GRPCError, ProtocolError, StreamTerminatedError) as error:
+        except rpc.ERRORS as error:
             return rpc.explain(error)

@@ -2,23 +2,30 @@
 
 import asyncio
 import socket
+import struct
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from grpclib.config import Configuration
 from grpclib.const import Cardinality, Handler
 from grpclib.encoding.proto import ProtoCodec
-from grpclib.exceptions import GRPCError
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.server import Server, Stream
 
 from ...procs.channel import Channel
+from ...rules.errors import Problem
 from .messages import kind, make
 
 SUPERVISOR = "/crane.grpc.supervisor.Supervisor"
 STATUS_SECONDS = 5
 WARM_UP_CALLS = 10
 CODEC = ProtoCodec()
+GZIP = 16 + zlib.MAX_WBITS
+# All that finding a peer in the config, dialling it and calling it can raise.
+ERRORS = (Problem, OSError, GRPCError, ProtocolError, StreamTerminatedError, DecodeError, zlib.error)
 
 Method = tuple[
     str, str, Callable[[Any], Mapping[str, object]]
@@ -48,32 +55,29 @@ async def serve(listener: socket.socket, methods: Mapping[str, Method]) -> Serve
     return server
 
 
+async def ask(channel: Channel, path: str, request: Any, reply: str, timeout: float | None = None) -> Any:
+    """Call a method, and return its reply as a message of the type named `reply`."""
+    async with channel.request(
+        path, Cardinality.UNARY_UNARY, type(request), kind(reply), timeout=timeout
+    ) as stream:
+        await stream.send_message(request, end=True)
+        await stream.recv_initial_metadata()
+        with stream._wrapper:  # grpclib's own reader refuses the gzip that CompressedRpc turns on
+            compressed, size = struct.unpack(">?I", await stream._stream.recv_data(5) or bytes(5))
+            body = await stream._stream.recv_data(size)
+    return kind(reply).FromString(zlib.decompress(body, GZIP) if compressed else body)
+
+
 async def call(channel: Channel, path: str, request: Any, timeout: float | None = None) -> bool:
     """Call a method whose reply begins with `ok`, and return that."""
-    try:
-        async with channel.request(
-            path, Cardinality.UNARY_UNARY, type(request), kind("Ok"), timeout=timeout
-        ) as stream:
-            await stream.send_message(request, end=True)
-            reply = await stream.recv_message()
-    except NotImplementedError:
-        return True  # a gzip body, which grpclib cannot read; but it was answered, and must not be repeated
-    return bool(reply and reply.ok)
+    return bool((await ask(channel, path, request, "Ok", timeout)).ok)
 
 
-async def status_of(path: str) -> int | None:
-    """What the supervisor at that socket says to CheckStatus."""
-    with closing(Channel(path=path, codec=CODEC)) as channel, suppress(Exception):
-        async with channel.request(
-            f"{SUPERVISOR}/CheckStatus",
-            Cardinality.UNARY_UNARY,
-            kind("Empty"),
-            kind("StatusReply"),
-            timeout=STATUS_SECONDS,
-        ) as stream:
-            await stream.send_message(make("Empty"), end=True)
-            if (reply := await stream.recv_message()) and reply.ok:
-                return int(reply.status)
+async def check_status(path: str) -> Any:
+    """The reply of the supervisor at that socket to CheckStatus, or None if there is none."""
+    with closing(Channel(path=path, codec=CODEC)) as channel, suppress(*ERRORS):
+        reply = await ask(channel, f"{SUPERVISOR}/CheckStatus", make("Empty"), "StatusReply", STATUS_SECONDS)
+        return reply if reply.ok else None
     return None
 
 
@@ -87,7 +91,7 @@ def warm_up(path: str) -> None:
             listener, {f"{SUPERVISOR}/CheckStatus": ("Empty", "StatusReply", lambda _: {"ok": True})}
         )
         for _ in range(WARM_UP_CALLS):
-            await status_of(path)
+            await check_status(path)
         server.close()
         await server.wait_closed()
 

@@ -1,0 +1,48 @@
+"""Why a step is told to end, and what each cause means for its tasks."""
+
+from enum import IntEnum
+from signal import SIGKILL, SIGTERM
+
+from ..rules.hooks import GRACE_SECONDS
+from ..rules.outcome import Code, Ending, Status, failure
+from ..rules.spec import TIME_LIMIT_GRACE_SECONDS
+from .parts import PRIMARY
+from .wire.frame import Frame, Kind
+from .wire.settings import CFORED_LOST
+
+REFUSED_ELSEWHERE = failure(Code.PROLOG, "the job cannot run on another of its nodes")
+
+
+class Source(IntEnum):
+    """craned passes any number on, and upstream's supervisor takes one that it does not know for a cancel."""
+
+    USER_CANCEL = 0
+    NORMAL_COMPLETION = 1  # its crun or calloc has gone, or craned is clearing up
+    FRONTEND_DISCONNECT = 2
+    PREEMPT = 3
+    JOB_OVER = Code.TERMINATED
+    JOB_OUT_OF_TIME = Code.TIME_LIMIT
+    JOB_REFUSED = Code.PROLOG
+
+
+FROM_PEERS = (Source.JOB_OVER, Source.JOB_OUT_OF_TIME, Source.JOB_REFUSED)  # other supervisors of the job
+
+
+def for_source(source: int, frame: Frame) -> Ending:
+    own_signal, gone = frame.spec.stop_signal, "ended by its job or front end"
+    match source:
+        case Source.NORMAL_COMPLETION if frame.kind is Kind.CALLOC:
+            return Ending(Status.Completed, own_signal, GRACE_SECONDS, gone)
+        case Source.NORMAL_COMPLETION if frame.spec.id != PRIMARY and not frame.io.pty:
+            # The job's time limit kills the crun in its script, and this may be the first that we hear of it.
+            return Ending(None, SIGTERM, TIME_LIMIT_GRACE_SECONDS, gone)
+        case Source.NORMAL_COMPLETION:
+            return Ending(None, own_signal, GRACE_SECONDS, gone)
+        case Source.FRONTEND_DISCONNECT:
+            return Ending(Status.Failed, own_signal, GRACE_SECONDS, CFORED_LOST)
+        case Source.JOB_OUT_OF_TIME:
+            first_signal, reason = own_signal if frame.io.pty else SIGTERM, "the job's time limit was reached"
+            return Ending(Status.ExceedTimeLimit, first_signal, TIME_LIMIT_GRACE_SECONDS, reason)
+        case Source.JOB_REFUSED:
+            return Ending(Status.Failed, SIGKILL, 0, REFUSED_ELSEWHERE.reason, result=REFUSED_ELSEWHERE)
+    return Ending(Status.Cancelled, SIGKILL, 0, "preempted" if source == Source.PREEMPT else "cancelled")

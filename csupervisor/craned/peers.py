@@ -1,0 +1,104 @@
+"""What a step does about the rest of its job: its parts on other nodes, and the job's other steps.
+
+cranectld does not end a step because it failed on one node. And once the primary step has reported, it frees
+the job without waiting for the other steps, whose grace, epilogs and results are then lost.
+"""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+
+from cgroup import CgroupError
+
+from ..config.cluster import craned_port
+from ..procs.channel import Channel
+from ..procs.scopes import CgroupScope
+from ..procs.waiting import Backoff
+from . import sockets
+from .endings import Source
+from .parts import PRIMARY, Node
+from .wire import rpc
+from .wire.dial import dial
+from .wire.frame import Frame
+from .wire.messages import make
+
+EXTERN = 0
+CALL_SECONDS = 5
+STEPS_SECONDS = 300  # for steps that have been told to end to finish their task epilogs
+MOST_CALLS = 32  # to other nodes, at once
+
+
+def supervised_steps(job: CgroupScope | None) -> set[int]:
+    """The steps of a job, other than its extern step, that have a supervisor on this node: ours or upstream's."""
+    steps = set()
+    with suppress(FileNotFoundError):  # craned has removed the job's cgroup
+        for name in os.listdir(job.group.directory) if job and not job.lost else ():
+            with suppress(CgroupError):  # or the step's
+                if job and re.fullmatch("step_[0-9]+", name) and job.group.child(f"{name}/system").pids():
+                    steps.add(int(name.removeprefix("step_")))
+    return steps - {EXTERN}
+
+
+class Peers:
+    def __init__(self, node: Node, frame: Frame, job: CgroupScope | None) -> None:
+        self._node, self._frame, self._job = node, frame, job
+        self.job_nodes: Sequence[str] = ()  # from the job's main node, once the extern step has named them
+        self._job_id, self._step_id = frame.spec.job.id, frame.spec.id
+        self._calls = asyncio.Semaphore(MOST_CALLS)
+
+    async def refuse_step(self) -> None:
+        """Fail this step on its other nodes, since it may not start on this one."""
+        await self._tell_nodes(self._frame.nodes, self._step_id, Source.JOB_REFUSED)
+
+    async def refuse_job(self) -> None:
+        """Fail the job's primary step on its main node, since the job's Prolog has failed on this one."""
+        if self._step_id != PRIMARY:
+            await self._tell_nodes(self.job_nodes[:1], PRIMARY, Source.JOB_REFUSED)
+
+    async def end_other_steps(self, source: Source) -> None:
+        """Tell the job's other steps to end, and wait until they have reported. The primary step calls this."""
+        await asyncio.gather(*(self._tell_step(step_id, source) for step_id in self._steps_here()))
+        if elsewhere := await self._steps_elsewhere():
+            await self._tell_nodes(self.job_nodes, EXTERN, source)  # to craned that means every step
+        async for _ in Backoff(shortest=0.01, longest=0.5):
+            if not self._steps_here():
+                break
+        async for _ in Backoff(shortest=0.1, longest=2):
+            if not (elsewhere and await self._steps_elsewhere()):
+                break
+
+    def _steps_here(self) -> set[int]:
+        return supervised_steps(self._job) - {self._step_id}
+
+    async def _steps_elsewhere(self) -> set[int]:
+        """Empty where the primary step runs on every node of the job, and so sees each step itself."""
+        if set(self.job_nodes) <= set(self._frame.nodes):
+            return set()
+        return await self._node.ctld.running_steps(self._job_id) - {EXTERN, self._step_id}
+
+    async def _tell_step(self, step_id: int, source: Source) -> None:
+        path, request = sockets.path_of(self._job_id, step_id), make("Terminate", source=source)
+        async for _ in Backoff(CALL_SECONDS, shortest=0.05, longest=0.5):  # it may be starting, or leaving
+            with closing(Channel(path=path, codec=rpc.CODEC)) as channel, suppress(*rpc.ERRORS):
+                await rpc.call(channel, f"{rpc.SUPERVISOR}/TerminateStep", request, CALL_SECONDS)
+                return
+            if step_id not in self._steps_here():
+                return
+        self._node.log.notice(f"cannot tell step {step_id} to end: its supervisor does not answer")
+
+    async def _tell_nodes(self, names: Iterable[str], step_id: int, source: Source) -> None:
+        others = set(names) - {self._frame.node.craned_id}
+        await asyncio.gather(*(self._tell_node(name, step_id, source) for name in others))
+
+    async def _tell_node(self, name: str, step_id: int, source: Source) -> None:
+        steps = {"job_id": self._job_id, "ids": {"steps": [step_id]}}
+        request = make("TerminateSteps", jobs=[steps], source=source)
+        try:
+            async with self._calls:
+                channel = await dial(self._node.reaper, name, craned_port(os.environ), self._frame.node.tls)
+                with closing(channel):
+                    await rpc.call(channel, "/crane.grpc.Craned/TerminateSteps", request, CALL_SECONDS)
+        except rpc.ERRORS as error:
+            self._node.log.notice(f"cannot tell {name} to end step {step_id}: {rpc.explain(error)}")
