@@ -8,6 +8,7 @@ import pytest
 
 HERE = Path(__file__).parent
 PASSED = pytest.StashKey[bool]()
+collect_ignore = ["cluster"]  # It needs CraneSched, and runs only when it is named.
 
 
 def pytest_collection_modifyitems(items):

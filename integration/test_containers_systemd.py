@@ -12,6 +12,7 @@ import pytest
 
 from .containers import Containerd, installed, log_of
 from .standins import CSUPERVISOR, HOME, MIB, Job, cgroups, processes, resources, until
+from .standins.cfored import Cfored
 from .standins.craned import Craned
 
 pytestmark = pytest.mark.skipif(
@@ -39,7 +40,7 @@ def slices():
 
 def test_slices_hold_the_limits_and_go_with_the_job(craned):
     with Containerd(systemd=True) as runtime:
-        job = runtime.start_pod(Job(craned, 42, resources(1.0, memory=512 * MIB)))
+        job = runtime.start_pod(Job(craned, Cfored(), 42, resources(1.0, memory=512 * MIB)))
         hog = "dd if=/dev/zero of=/dev/null bs=150M count=1"
         step = job.launch(runtime.container(job, hog, {"res": resources(1.0, memory=64 * MIB)}))
         assert step.finish() == ("OutOfMemory", 256 + 9), log_of(step)

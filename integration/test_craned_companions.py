@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,19 @@ def test_a_failed_prolog_fails_calloc_too(node):
     assert job.run(job.calloc()) == ("Failed", 329)
 
 
+def test_a_cancel_waits_for_the_prolog_whose_failure_still_drains(node):
+    configure(node, prolog=f"{(gate := node.gate())}; exit 1")
+    job = node.job().start()
+    chain = Chain(job, PROLOG)
+    gate.reached()
+    step = job.start_step(job.batch(f"{PROBE} task\nexit"), wait=False)
+    gate.open()
+    job.cancel()
+    assert (chain.succeeded(), step.finish(), len(node.cranectld.drains)) == (True, ("Cancelled", 0), 1)
+    finish(node, job)
+    assert node.seen.names == ["Prolog", "Epilog"]
+
+
 def test_a_job_that_ends_during_its_prolog_frees_craned_and_drains_nothing(node):
     configure(node, prolog=str(gate := node.gate()))
     job = node.job().start()
@@ -106,6 +120,44 @@ def test_craned_is_kept_waiting_until_the_epilog_has_ended_and_its_drain_is_take
     assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: exited 1: no reset"]
 
 
+def test_a_hung_epilog_drains_the_node_before_craned_can_release_the_job(node):
+    configure(node, epilog=str(node.gate()), EpilogTimeout=3)
+    job = node.job().start()
+    assert Chain.epilog(job, EPILOG).succeeded()
+    assert node.place_next_job() is None
+    assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: timed out after 3 s"]
+
+
+def test_an_epilog_with_time_left_outlasts_craneds_timeout_and_drains_nothing(node):
+    configure(node, epilog=f"#CHOOK --timeout 900\n{(gate := node.gate())}", EpilogTimeout=1)
+    first = node.job().start()
+    assert Chain.epilog(first, EPILOG).succeeded()
+    first.end()
+    second = node.place_next_job()
+    until(lambda: second.extern.log.exists() and "waiting for the Epilog" in second.extern.log.read_text())
+    gate.open()
+    second.extern.wait_for("Running")
+    assert (second.run(second.batch("true")), node.cranectld.calls) == (("Completed", 0), [])
+
+
+def test_an_extern_step_that_craned_has_no_thread_to_shut_down_still_has_its_epilog(node):
+    node.craned.pool = threading.Semaphore(1)
+    configure(node, epilog=f"[ $CRANE_JOB_ID = 43 ] || {(gate := node.gate())}")
+    first, second = node.job().start(), node.job().start()
+    chain = Chain.epilog(first, EPILOG)
+    gate.reached()
+    second.extern.killed = True
+    second.extern.shut_down()
+    assert second.extern.finish() == ("Failed", 328)
+    second.extern.leftovers.clear()
+    gate.open()
+    assert chain.succeeded() and Chain.epilog(second, EPILOG).succeeded()
+    assert ([seen.env["CRANE_JOB_ID"] for seen in node.seen.all("Epilog")], node.cranectld.calls) == (
+        ["42", "43"],
+        [],
+    )
+
+
 @pytest.mark.parametrize("warning", ["the config's timeout", "TERM"])
 def test_a_prolog_that_outlasts_craneds_timeout_drains_nothing_and_still_holds_the_step(node, warning):
     gate = node.gate()
@@ -116,9 +168,11 @@ def test_a_prolog_that_outlasts_craneds_timeout_drains_nothing_and_still_holds_t
     if warning == "TERM":
         os.killpg(chain.process.pid, signal.SIGTERM)
     assert chain.succeeded()
-    step = job.launch(job.batch(f"{PROBE} task\nexit"))
-    assert node.seen.names == ["Prolog"]
+    step = job.start_step(job.batch(f"{PROBE} task\nexit"), wait=False)
+    assert (step.status(), node.seen.names) == ("Configuring", ["Prolog"])
     gate.open()
+    step.wait_for("Starting")
+    step.execute()
     assert (step.finish(), node.cranectld.calls) == (("Completed", 0), [])
     finish(node, job)
 
@@ -167,10 +221,37 @@ def test_an_epilog_whose_worker_is_killed_under_it_is_run_again_at_once(node):
     gate.reached()
     job.extern.kill_worker()
     gate.reached(2)
+    assert chain.running
     gate.open()
     assert chain.succeeded()
     job.end()
     assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Epilog", "Epilog"], [])
+
+
+def test_craned_waits_for_the_epilog_of_a_job_whose_front_and_worker_were_both_killed(node):
+    configure(node, epilog=f"{(gate := node.gate())}; exit 1")
+    job = node.job().start()
+    job.extern.kill_both()
+    chain = Chain.epilog(job, EPILOG)
+    gate.reached()
+    assert chain.running
+    gate.open()
+    assert chain.succeeded()
+    assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: exited 1"]
+    job.end()
+    assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
+
+
+def test_craned_is_told_when_a_dead_jobs_epilog_cannot_be_run(node):
+    configure(node)
+    job = node.job().start()
+    job.extern.kill_both()
+    (owed,) = Path("/var/lib/csupervisor/owed").glob("*.Epilog.json")
+    intact = owed.read_bytes()
+    owed.write_text("{")
+    assert not Chain.epilog(job, EPILOG).succeeded()
+    owed.write_bytes(intact)
+    assert (node.command("recover").returncode, node.seen.names) == (0, ["Epilog"])
 
 
 def test_a_job_that_began_before_the_config_named_them_has_its_scripts_run_all_the_same(node, job):

@@ -67,16 +67,6 @@ def test_a_hundred_thousand_lines_and_every_byte_value_arrive_before_the_status(
     assert crun.events[-1] == ("exit_status", 0)
 
 
-def test_nothing_is_sent_before_the_registration_is_answered(node, job):
-    node.cfored.registering.clear()
-    step = job.launch(frame := job.crun("echo early"))
-    until(lambda: node.crun(frame).registrations, "a registration")
-    with pytest.raises(TimeoutError):
-        step.wait_for("Completing", within=0.3)
-    node.cfored.registering.set()
-    assert finish(node, step)[1].stdout[0] == b"early\n"
-
-
 def test_input_goes_to_the_task_named_or_else_to_all(node, job):
     step = job.launch(frame := job.crun("cat", tasks=2))
     crun = node.crun(frame)

@@ -1,7 +1,6 @@
 """A crun step keeps moving, and does not crash cfored, when either side is slow, absent or one of several."""
 
 import random
-import time
 import zlib
 
 import pytest
@@ -49,19 +48,6 @@ def test_a_task_that_reads_nothing_does_not_starve_the_one_that_does(node, job):
     assert crun.stdout == dict.fromkeys((0, 1), b"%d\n" % (30 * MIB))
 
 
-def test_a_step_on_several_nodes_gives_the_others_a_second_to_register(node, job):
-    node.cfored.registering.clear()
-    frame = job.crun("echo hello", nodelist=["node1", "node2"], node_num=2, task_node_list=[0, 1])
-    step, crun = job.launch(frame), node.crun(frame)
-    until(lambda: crun.registrations, "a registration")
-    answered = time.monotonic()
-    node.cfored.registering.set()
-    until(lambda: crun.events, "a message")
-    assert time.monotonic() - answered >= 1
-    assert step.finish() == ("Completed", 0)
-    assert (crun.stdout[0], crun.exits) == (b"hello\n", {0: (0, False)})
-
-
 def test_a_second_stream_of_a_cancelled_step_is_left_only_after_the_last_report(node, job):
     frame = job.crun("cat")
     step, crun = job.launch(frame), node.crun(frame)
@@ -78,9 +64,10 @@ def test_a_second_stream_of_a_cancelled_step_is_left_only_after_the_last_report(
 
 def test_a_step_whose_output_never_reached_cfored_is_not_completed(node):
     node.craned.env["CSUPERVISOR_RETRY_SECONDS"] = "1"
+    job, gate = node.job().start(), node.gate()
+    step = job.launch(job.crun(f"{gate}; echo lost"))
     node.cfored.stop()
-    job = node.job().start()
-    step = job.launch(job.crun("echo lost"))
+    gate.open()
     assert step.finish() == ("Failed", 0)
     assert "cfored" in step.reports[-1].reason.lower()
 

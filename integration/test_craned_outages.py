@@ -202,8 +202,10 @@ def test_a_step_that_waits_for_the_prolog_fails_if_the_extern_step_goes(node, lo
     job = node.job(prologs=[node.script("held", gate)], task_prologs=[node.probed("TaskProlog")])
     job.start(wait=False)
     gate.reached()
-    step = job.launch(job.batch(f"{PROBE} task; true"))
+    step = job.start_step(job.batch(f"{PROBE} task; true"), wait=False)
     getattr(job.extern, loss)()
+    step.wait_for("Starting")
+    step.execute()
     assert (step.finish(), node.seen.names) == (("Failed", 329), [])
     if loss == "drop":
         job.drop()
@@ -300,8 +302,10 @@ def test_a_requeued_job_does_not_take_its_first_runs_prolog_for_its_own(node):
     gate = node.gate()
     job = node.job(first.id, prologs=[node.script("held", f"{gate}; exit 1")]).start(wait=False)
     gate.reached()
-    step = job.launch(job.batch(f"{PROBE} task; true"))
+    step = job.start_step(job.batch(f"{PROBE} task; true"), wait=False)
     gate.open()
+    step.wait_for("Starting")
+    step.execute()
     assert (step.finish(), node.seen.names) == (("Failed", 329), ["prologs", "epilogs"])
 
 

@@ -79,15 +79,23 @@ def test_the_worker_and_the_template_leave_craneds_systemd_unit(node):
 
 @pytest.mark.parametrize("next_id", [43, 42], ids=["another", "requeued"])
 def test_the_next_job_first_runs_an_epilog_whose_front_and_worker_were_lost(node, next_id):
-    lose_the_extern_step(node.job(42, **node_hooks(node, "-lost", "exit 3")).start())
+    lose_the_extern_step(node.job(42, **node_hooks(node, "-lost")).start())
     job = node.job(next_id, **node_hooks(node)).start()
     assert node.seen.names == ["Prolog-lost", "Epilog-lost", "Prolog"]
     told = node.seen["Epilog-lost"].env
     assert (told["CRANE_JOB_ID"], told["CRANE_PROLOG_RAN"]) == ("42", "1")
-    (reason,) = until(lambda: node.cranectld.drains, "a drain")
-    assert "Epilog-lost" in reason and "exited 3" in reason
     job.end()
     assert (node.leftovers(), node.seen.names[3:]) == ([], ["Epilog"])
+
+
+def test_a_lost_epilog_that_fails_drains_the_node_and_requeues_the_job_that_ran_it(node):
+    lose_the_extern_step(node.job(**node_hooks(node, "-lost", "exit 3")).start())
+    job = node.job(**node_hooks(node)).start()
+    (reason,) = node.cranectld.drains
+    assert "Epilog-lost" in reason and "exited 3" in reason
+    assert job.run(job.batch("true")) == ("Failed", 328)
+    job.end()
+    assert (node.leftovers(), node.seen.names) == ([], ["Prolog-lost", "Epilog-lost", "Epilog"])
 
 
 def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):

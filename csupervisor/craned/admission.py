@@ -66,7 +66,7 @@ async def ask(job_id: int) -> Answer:
             return answer
         # It is upstream's, whose Running follows its Prolog; or it has only just started, or has no such socket.
         reply = await rpc.check_status(sockets.path_of(job_id, 0))
-        if reply and (reply.admits if reply.HasField("admits") else reply.status == Status.Running):
+        if reply and reply.status == Status.Running and not reply.withholds:
             return Answer()
         if not reply or reply.status != Status.Configuring:
             break

@@ -89,7 +89,7 @@ class StepSupervisor(Supervisor):
             if self.frame.kind is Kind.CRUN:
                 self._crun = Crun(stack, context, self.frame, self._request)
             refusal = await self._pass_the_gate(context, step, peers)
-            self.status = Status.Starting
+            self.status = Status.Running if self._executed.done() else Status.Starting
             self.reporter.send(Status.Starting)
             if step.spec.argv and not step.spec.refusal:
                 step.leaf(min(step.spec.tasks))
@@ -214,9 +214,10 @@ class StepSupervisor(Supervisor):
 
     def execute(self, _: Any) -> Reply:
         """Always a success, since craned would requeue the job for anything else. Failures are results."""
-        if self.status is Status.Starting and not self._dismissed.done():
-            self.status = Status.Running
+        if not self._dismissed.done():
             resolve(self._executed)
+            if self.status is Status.Starting:
+                self.status = Status.Running
         return {"code": ErrCode.SUCCESS}
 
     def terminate(self, request: Any) -> Reply:

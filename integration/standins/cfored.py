@@ -1,7 +1,9 @@
 """cfored, and what the crun behind it gets to see.
 
 As in the real one, the queue towards crun holds two messages and drops the overflow without telling
-anyone. Whatever would crash the real one, or make it cancel the step, is noted in `violations`.
+anyone. Nothing is passed on until all of a step's nodes are registered, and a node that registers after
+all others have left crashes it. Whatever would crash the real one, or make it cancel the step, is noted
+in `violations`.
 """
 
 import queue
@@ -27,6 +29,8 @@ class Crun:
     def __init__(self):
         self.registrations = []
         self.unregistered_at = None
+        self.absent = set()  # The step's other nodes that have yet to register: see `other_node_registers`.
+        self.on_death = None
         self.events = []  # (type, task id or X11 id or None), for all that crun received
         self.stdout = defaultdict(bytearray)  # by task
         self.stderr = bytearray()
@@ -61,6 +65,13 @@ class Crun:
 
     def wait_for_exits(self, count):
         until(lambda: len(self.exits) >= count, f"{count} exit statuses")
+
+    def other_node_registers(self, name):
+        self.absent.remove(name)
+
+    def die(self):
+        """As at a signal. cfored then has cranectld end the step."""
+        self.on_death()
 
     def break_stream(self):
         context, self._context = self._context, None
@@ -152,10 +163,14 @@ class Cfored(Server):
                 if not replied.is_set():
                     self.violations.append(f"{kind} came before the registration was answered")
                 if kind == "unregister":
+                    if crun.absent:
+                        self.violations.append(f"node1 left before {min(crun.absent)} registered")
                     crun.unregistered_at = time.monotonic()
                     return
                 if kind == "register":
                     self.violations.append("a second registration on one stream")
+                elif kind and crun.absent:
+                    crun.dropped += 1
                 elif kind:
                     self._check(kind, getattr(request, kind), crun)
                     crun._enqueue(kind, getattr(request, kind))

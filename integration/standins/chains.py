@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 from contextlib import suppress
 
@@ -14,7 +15,9 @@ class Chain:
 
     def __init__(self, job, path):
         env = dict(job.extern.frame.env)
+        (pool := job.craned.pool).acquire()
         self.process = subprocess.Popen([path], env=env, cwd="/", stdin=subprocess.DEVNULL, process_group=0)
+        threading.Thread(target=lambda: (self.process.wait(), pool.release()), daemon=True).start()
 
     @classmethod
     def epilog(cls, job, path):

@@ -3,6 +3,7 @@
 import math
 import signal
 import subprocess
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,7 @@ class Craned(Server):
         self.leaked = []  # Its own cgroups that it could not remove, and would at its next start.
         self.finds_workers = True  # That costs each supervisor one more connection than craned's.
         self.methods = {"StepStatusChange": unary(self._status_change, pb.StatusChange)}
+        self.pool = threading.Semaphore(64)  # Its Prologs, Epilogs and ShutdownSupervisor each take a thread.
         self._by_id = {}
         self._unanswered = []
         self._registers_at = math.inf
@@ -65,7 +67,8 @@ class Craned(Server):
     def restart(self, *, register=True):
         """Starts afresh, and returns the CheckStatus reply of each step that answers, by `J.S`.
 
-        A step with no socket, or no answer in time, is lost and dropped. An extern step takes its job along.
+        A step with no socket, or no answer in time, is lost and dropped. An extern step takes its job along,
+        unless another step of the job has answered: then only its socket is removed, and it is forgotten.
         """
         self.stop()
         if template := processes.template():  # It follows craned's process, and the test's goes on.
@@ -79,7 +82,9 @@ class Craned(Server):
                     replies[step.name] = step.check()
         for step in steps:
             if step.name not in replies and not (step.exited_at or step.dropped):
-                if step.frame.step_id == 0:
+                if step.frame.step_id == 0 and any(r.job_id == step.frame.job_id for r in replies.values()):
+                    step.forget()
+                elif step.frame.step_id == 0:
                     self.drop(step.frame.job_id)
                 else:
                     step.drop()
@@ -115,7 +120,7 @@ class Craned(Server):
 
     def spawn(self, frame, *, data=None, close_input=False):
         """Makes the step's cgroup, shakes hands and moves the process. `data` replaces the frame's bytes."""
-        supervisor = self._by_id[frame.job_id, frame.step_id] = Supervisor(frame)
+        supervisor = self._by_id[frame.job_id, frame.step_id] = Supervisor(frame, self.pool)
         system = f"{supervisor.cgroup}/system"
         cgroups.create(system, frame.step_spec.res)
         with OUTPUT.open("ab") as output:

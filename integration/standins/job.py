@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from . import cgroups, processes
+from .cfored import Cfored
 from .craned import SOCKET, Craned
 from .messages import SUCCESS, pb
-from .supervisor import READY
+from .supervisor import EXIT_LIMIT, READY
 from .tls import Certificate
 
 ALICE, BOB, LAB = 1000, 1001, 2000
@@ -30,6 +31,7 @@ def resources(cpus=None, memory=256 * MIB):
 @dataclass
 class Job:
     craned: Craned
+    cfored: Cfored
     id: int
     res: pb.Resources = field(default_factory=resources)
     uid: int = ALICE
@@ -179,6 +181,8 @@ class Job:
         self.steps.append(step)
         if step.answer != READY:
             raise RuntimeError(f"supervisor {step.name} answered {step.answer!r}: {self.craned.output}")
+        if frame.step_spec.HasField("interactive_meta"):
+            self.cfored.crun(self.id, frame.step_id).on_death = lambda: step.terminate("NORMAL_COMPLETION")
         if wait:
             step.wait_for("Running" if frame.step_id == 0 else "Starting")
         return step
@@ -193,6 +197,20 @@ class Job:
     def run(self, frame):
         """Plays a step to its end, and returns its (status, code)."""
         return self.launch(frame).finish()
+
+    def cancel(self):
+        """As ccancel does. cranectld holds it back for as long as the job is Configuring, and so during a Prolog."""
+        self.extern.wait_for("Running")
+        if primary := self.steps[1:2]:
+            primary[0].wait_for("Starting")
+            primary[0].terminate()
+
+    def end_for_its_dead_extern_step(self):
+        """craned notices that death within 2 to 3 s, and frees the job under any steps that it has."""
+        self.extern.wait_for_exit()
+        time.sleep(EXIT_LIMIT)
+        self.extern.clear()
+        self.drop()
 
     def suspend(self):
         self.steps[1].change_time(limit=NO_DEADLINE)
@@ -226,14 +244,22 @@ class Job:
         self.craned.drop(self.id)
 
     def end(self):
-        """Shuts the extern step down and removes the job's cgroup. Returns that step's result."""
+        """Shuts the extern step down and removes the job's cgroup. Returns that step's result.
+
+        Only the primary step is waited for. Any other that has not reported by then loses its result.
+        """
         self.ended = True
         self._thawed.set()
-        if self.extern.dropped:
+        if self.extern.dropped and not cgroups.subtree(self.cgroup):
             return self.extern.finish()
-        for step in self.steps[1:]:
+        for step in self.steps[1:2]:
             step.clear()
-        result = self.extern.free()
+        result = self.extern.finish() if self.extern.dropped else self.extern.free()
+        for step in self.steps[2:]:
+            if step.exited_at or any(report.status == "Completing" for report in step.reports):
+                step.clear()
+            else:
+                step.drop()
         survivors = self.craned.remove_job_cgroup(self.cgroup)
         if not any(step.killed for step in self.steps):
             self.extern.leftovers += [f"process {pid} in {self.cgroup}" for pid in survivors]

@@ -97,8 +97,12 @@ class Node:
 
     def job(self, id=None, **settings):
         """Describes a job, with the fields of `Job`. Nothing runs until its `start`."""
-        self.jobs.append(job := Job(self.craned, id or next(self._job_ids), **settings))
+        self.jobs.append(job := Job(self.craned, self.cfored, id or next(self._job_ids), **settings))
         return job
+
+    def place_next_job(self, **settings):
+        """As cranectld does once a job's resources are free: starts an extern step, unless the node is drained."""
+        return None if self.cranectld.drained else self.job(**settings).start(wait=False)
 
     def crun(self, frame):
         return self.cfored.crun(frame.job_id, frame.step_id)

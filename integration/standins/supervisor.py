@@ -17,7 +17,7 @@ import grpc
 
 from . import cgroups, processes
 from .messages import pb
-from .waiting import PATIENCE, SLOWDOWN
+from .waiting import PATIENCE, SLOWDOWN, until
 
 READY = b"\x02\x08\x01"
 CALL_DEADLINE = 5 * SLOWDOWN
@@ -51,8 +51,8 @@ class Report:
 
 
 class Supervisor:
-    def __init__(self, frame):
-        self.frame = frame
+    def __init__(self, frame, pool):
+        self.frame, self._pool = frame, pool
         self.name = f"{frame.job_id}.{frame.step_id}"
         self.socket = Path(f"/tmp/crane/step_{self.name}.sock")
         self.script = Path(frame.crane_script_dir, f"Crane-{self.name}.sh")
@@ -147,8 +147,14 @@ class Supervisor:
         return self.call("MigrateSshProcToCgroup", pb.Pid(pid=pid), pb.Code).code
 
     def shut_down(self):
+        """The limit runs while the call waits for one of craned's threads."""
         self._start_limit()
-        self.call("ShutdownSupervisor")
+        until(lambda: self._pool.acquire(blocking=False) or self.overran, "a thread of craned's")
+        if not self.overran:
+            try:
+                self.call("ShutdownSupervisor")
+            finally:
+                self._pool.release()
 
     # Processes
 
@@ -228,13 +234,17 @@ class Supervisor:
             self.overran = True
             self._process.send_signal(signal.SIGKILL)
 
-    def drop(self):
-        """Forgets the step without a word to it: unlinks its socket and removes its cgroup."""
+    def forget(self):
+        """Without a word to it: unlinks its socket, and never calls it again."""
         self.dropped = self.killed = self.cleared = True
         if self._limit:
             self._limit.cancel()
         self.disconnect()
         self.socket.unlink(missing_ok=True)
+
+    def drop(self):
+        """Forgets the step, and removes its cgroup."""
+        self.forget()
         cgroups.remove(f"{self.cgroup}/system")
         cgroups.remove(self.cgroup)
 

@@ -11,13 +11,13 @@ SLOWDOWN = 6 if EMULATED else 1
 PATIENCE = 90 if EMULATED else 20
 
 
-def until(condition, what="a condition", within=PATIENCE):
+def until(condition, what="a condition", within=PATIENCE, every=0.1 if EMULATED else 0.01):
     """Polls `condition` and returns its first true value."""
     deadline = time.monotonic() + within
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {within} s for {what}")
-        time.sleep(0.1 if EMULATED else 0.01)
+        time.sleep(every)
     return value
 
 

@@ -206,7 +206,7 @@ class ExternSupervisor(Supervisor):
 
     def check_status(self, request: Any) -> Reply:
         admits = bool(self._owned and self._owned[0].phase is Phase.RUNNING)
-        return {**super().check_status(request), "admits": admits}
+        return {**super().check_status(request), "withholds": self.status is Status.Running and not admits}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()

@@ -1,0 +1,90 @@
+"""Jobs, as their users see them through Crane's commands."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from ..standins import HOME, until
+from .machines import DEADLINE
+
+UNDER_WAY = ("Pending", "Configuring", "Starting", "Running", "Suspended", "Completing")
+
+
+def poll(condition, what):
+    """`until`, for a condition that costs a command."""
+    return until(condition, what, DEADLINE, every=0.2)
+
+
+def accounted(login, *options):
+    """What cacct says of the jobs."""
+    return json.loads(login.run("cacct", "--json", "--max-lines", 1000, *options).stdout)["job_info_list"]
+
+
+class Job:
+    def __init__(self, login, id):
+        self._login, self.id = login, id
+
+    def info(self):
+        return poll(lambda: accounted(self._login, "--job", self.id), f"cacct to know job {self.id}")[0]
+
+    def wait_for(self, *states):
+        def reached():
+            return (info := self.info())["status"] in states and info
+
+        return poll(reached, f"job {self.id} to be {' or '.join(states)}")
+
+    def result(self):
+        """Waits for its end, and returns its state and code."""
+
+        def ended():
+            return (info := self.info())["status"] not in UNDER_WAY and (info["status"], info["exit_code"])
+
+        return poll(ended, f"job {self.id} to end")
+
+    def step_result(self, step_id):
+        """Once the job has ended."""
+
+        def ended():
+            steps = (step for step in self.info()["step_info_list"] if step["step_id"] == step_id)
+            return next(((s["status"], s["exit_code"]) for s in steps if s["status"] not in UNDER_WAY), None)
+
+        self.result()
+        return poll(ended, f"the result of step {self.id}.{step_id}")
+
+    @property
+    def nodes(self):
+        return self.info()["craned_list"]
+
+    @property
+    def output(self):
+        path = Path(HOME, f"Crane-{self.id}.out")
+        return path.read_text() if path.exists() else ""
+
+    def cancel(self):
+        self._login.run("ccancel", self.id, user="alice")
+
+    def control(self, action):
+        self._login.run("ccontrol", action, self.id)
+
+
+class Interactive:
+    """A crun or calloc of alice's on the login host."""
+
+    def __init__(self, login, name, argv, **options):
+        self._login, self._name = login, name
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        self.process = login.popen(argv[0], "--job-name", name, *argv[1:], user="alice", **pipes | options)
+
+    @property
+    def job(self):
+        found = poll(lambda: accounted(self._login, "--name", self._name), f"the job of {self._name}")
+        return Job(self._login, found[0]["job_id"])
+
+    def finish(self):
+        """Waits for the command, whose stdin stays open as a terminal's would. Returns itself."""
+        stdin, self.process.stdin = self.process.stdin, None
+        self.stdout, self.stderr = self.process.communicate(timeout=DEADLINE)
+        self.returncode = self.process.returncode
+        if stdin:
+            stdin.close()
+        return self

@@ -1,0 +1,109 @@
+"""The end of a job that has steps inside it. cranectld frees the job as soon as its primary step has reported."""
+
+import os
+import signal
+
+import pytest
+
+from .standins import PROBE, until
+from .standins.elsewhere import Elsewhere
+
+JOB_OVER, JOB_OUT_OF_TIME = 320, 325  # sources of TerminateStep
+
+
+def saving(running, saved):
+    """A program that saves its work at TERM."""
+    return f"trap '{saved}; exit 0' TERM; {running} & wait"
+
+
+@pytest.mark.parametrize("ending", ["the script ends", "ccancel"])
+def test_the_primary_step_reports_after_an_inner_step_has_had_its_task_epilog(node, ending):
+    script, epilog = node.gate(), node.gate()
+    job = node.job(task_epilogs=[node.script("slow", f'[ "$CRANE_STEP_ID" = 1 ] || {epilog}')]).start()
+    primary, inner = job.launch(job.batch(script)), job.launch(job.crun("exit 3"))
+    epilog.reached()
+    script.reached()
+    script.open() if ending == "the script ends" else job.cancel()
+    until(lambda: f"source {JOB_OVER}" in inner.log.read_text(), "the inner step to be told")
+    assert primary.sequence == ["Starting"]
+    epilog.open()
+    job.end()
+    assert inner.finish() == ("Failed", 3)
+    assert inner.reports[-1].at < primary.reports[-1].at
+
+
+def test_an_inner_step_that_is_still_running_is_cancelled_with_its_job(node, job):
+    script, task = node.gate(), node.gate()
+    primary, inner = job.launch(job.batch(script)), job.launch(job.crun(str(task)))
+    task.reached()
+    script.open()
+    assert (primary.finish(), inner.sequence[-1]) == (("Completed", 0), "Completing(Cancelled, 265)")
+
+
+@pytest.mark.parametrize("first", ["the job's time limit", "its crun's death"])
+def test_an_inner_step_has_term_and_the_time_limits_grace_whichever_it_hears_of_first(node, job, first):
+    script, running, saved = node.gate(), node.gate(), node.gate()
+    primary, inner = job.launch(job.batch(script)), job.launch(job.crun(saving(running, saved)))
+    script.reached()
+    running.reached()
+    if first == "its crun's death":
+        node.crun(inner.frame).die()
+        saved.reached()
+    primary.change_time(limit=1)
+    saved.reached()
+    node.crun(inner.frame).die()
+    until(lambda: f"source {JOB_OUT_OF_TIME}" in inner.log.read_text(), "the inner step to be told")
+    assert primary.sequence == ["Starting"]
+    saved.open()
+    assert primary.finish() == ("ExceedTimeLimit", 325)
+    assert inner.finish() == (("Completed", 0) if first == "its crun's death" else ("ExceedTimeLimit", 325))
+
+
+def test_a_cancel_cuts_that_grace_short(node, job):
+    script, running, saved = node.gate(), node.gate(), node.gate()
+    primary, inner = job.launch(job.batch(script)), job.launch(job.crun(saving(running, saved)))
+    running.reached()
+    primary.change_time(limit=1)
+    saved.reached()
+    job.cancel()
+    assert (primary.finish(), inner.finish()) == (("ExceedTimeLimit", 325),) * 2
+    assert f"source {JOB_OVER}" in inner.log.read_text()
+
+
+def test_the_primary_step_also_ends_and_waits_for_steps_that_are_only_on_other_nodes(node):
+    with Elsewhere() as elsewhere:
+        (job := node.job()).start(job.daemon(nodelist=["node1", "node2"]))
+        elsewhere.steps = {(job.id, 0): "Running", (job.id, 1): "Running", (job.id, 2): "Running"}
+        primary = job.launch(job.batch("true"))
+        until(lambda: elsewhere.queries > 2, "the step to ask again")
+        assert (elsewhere.terminated, primary.sequence) == ([(job.id, 0, JOB_OVER)], ["Starting"])
+        elsewhere.steps[job.id, 2] = "Completing"
+        assert primary.finish() == ("Completed", 0)
+
+
+def test_an_extern_step_that_a_restarted_craned_has_forgotten_runs_its_epilog_when_the_job_ends(node):
+    job, gate = node.job(epilogs=[node.probed("Epilog")]).start(), node.gate()
+    step = job.launch(job.batch(f"{gate}; {PROBE} task; true"))
+    gate.reached()
+    os.kill(job.extern.worker_pid, signal.SIGSTOP)
+    assert list(node.craned.restart()) == [step.name]
+    os.kill(job.extern.worker_pid, signal.SIGCONT)
+    gate.open()
+    assert step.finish() == ("Completed", 0)
+    node.seen["Epilog"]
+    assert node.seen.names == ["task", "Epilog"]
+
+
+@pytest.mark.parametrize("victim", ["kill", "kill_worker"])
+def test_steps_end_with_a_dead_extern_step_and_every_epilog_runs(node, victim):
+    job = node.job(epilogs=[node.probed("Epilog")], task_epilogs=[node.probed("TaskEpilog")]).start()
+    job.launch(job.batch(gate := node.gate()))
+    gate.reached()
+    getattr(job.extern, victim)()
+    job.end_for_its_dead_extern_step()
+    node.seen["Epilog"]
+    assert (node.leftovers(), node.seen.names[-2:], node.cranectld.drains) == (
+        [],
+        ["TaskEpilog", "Epilog"],
+        [],
+    )
