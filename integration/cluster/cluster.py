@@ -105,10 +105,27 @@ class Cluster:
         return Job(self.login, reply.get("job_id") or reply["job_id_list"][0])
 
     def crun(self, *arguments, **popen):
-        return Interactive(self.login, next(self._names), ["crun", "--quiet", *MEMORY, *arguments], **popen)
+        return self._interactive("crun", *arguments, **popen)
 
-    def calloc(self, *options, **popen):
-        return Interactive(self.login, next(self._names), ["calloc", "--quiet", *MEMORY, *options], **popen)
+    def calloc(self, *options):
+        return self._interactive("calloc", *options, terminal=True)
+
+    def _interactive(self, command, *arguments, **popen):
+        argv = [command, "--job-name", name := next(self._names), "--quiet", *MEMORY, *arguments]
+        return Interactive(self.login, name, argv, **popen)
+
+    def cattach(self, step):
+        return Interactive(self.login, None, ["cattach", step])
+
+    def ccon(self, *arguments):
+        done = self.login.run("ccon", "--json", *MEMORY, "run", "--detach", *arguments, user="alice")
+        return Job(self.login, json.loads(done.stdout)["data"]["job_id"])
+
+    def script(self, name, body):
+        """Writes a program for jobs, and returns its path."""
+        (path := Path(HOME, name)).write_text(f"#!/bin/bash\n{body}\n")
+        path.chmod(0o755)
+        return path
 
     def states(self):
         """What cinfo says of each node."""

@@ -1,6 +1,7 @@
 """Jobs, as their users see them through Crane's commands."""
 
 import json
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -27,11 +28,11 @@ class Job:
     def info(self):
         return poll(lambda: accounted(self._login, "--job", self.id), f"cacct to know job {self.id}")[0]
 
-    def wait_for(self, *states):
-        def reached():
-            return (info := self.info())["status"] in states and info
+    def wait_until(self, condition, what):
+        poll(lambda: condition(self.info()), f"job {self.id}: {what}")
 
-        return poll(reached, f"job {self.id} to be {' or '.join(states)}")
+    def wait_for(self, *states):
+        self.wait_until(lambda info: info["status"] in states, " or ".join(states))
 
     def result(self):
         """Waits for its end, and returns its state and code."""
@@ -66,25 +67,34 @@ class Job:
     def control(self, action):
         self._login.run("ccontrol", action, self.id)
 
+    def limit_time(self, seconds):
+        """Set once the job runs, so that a slow start cannot use the limit up. Crane's least is 11."""
+        self._login.run("ccontrol", "update", f"job={self.id}", f"timelimit=0:0:{seconds}")
+
 
 class Interactive:
-    """A crun or calloc of alice's on the login host."""
+    """A crun, calloc or cattach of alice's on the login host. With `terminal`, its stdin is one."""
 
-    def __init__(self, login, name, argv, **options):
+    def __init__(self, login, name, argv, terminal=False, **options):
         self._login, self._name = login, name
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        self.process = login.popen(argv[0], "--job-name", name, *argv[1:], user="alice", **pipes | options)
+        if terminal:
+            argv = ["script", "--quiet", "--return", "--command", shlex.join(map(str, argv)), "/dev/null"]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = login.popen(*argv, user="alice", **pipes | options)
 
     @property
     def job(self):
         found = poll(lambda: accounted(self._login, "--name", self._name), f"the job of {self._name}")
         return Job(self._login, found[0]["job_id"])
 
+    def type(self, text):
+        self.process.stdin.write(text.encode())
+        self.process.stdin.flush()
+
     def finish(self):
         """Waits for the command, whose stdin stays open as a terminal's would. Returns itself."""
         stdin, self.process.stdin = self.process.stdin, None
-        self.stdout, self.stderr = self.process.communicate(timeout=DEADLINE)
+        self.stdout, self.stderr = (data.decode() for data in self.process.communicate(timeout=DEADLINE))
         self.returncode = self.process.returncode
-        if stdin:
-            stdin.close()
+        stdin.close()
         return self

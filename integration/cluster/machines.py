@@ -107,6 +107,9 @@ class Node(Host):
             pid for pid in processes.pids() if processes.title(pid).startswith(title) and is_here(pid)
         )
 
+    def pids_running(self, program):
+        return [pid for pid in self.pids("") if program in processes.title(pid)]
+
     def worker(self, step):
         return until(lambda: self.pids(f"csupervisor: [{step}] worker"), f"the worker of {step}")[0]
 
@@ -129,3 +132,7 @@ class Node(Host):
 
     def logs(self):
         return sorted(self.root.glob("var/crane/supervisor/*.log"))
+
+    def logged(self):
+        """All that the node's supervisors have logged."""
+        return "".join(path.read_text(errors="replace") for path in self.logs())

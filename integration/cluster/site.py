@@ -1,6 +1,7 @@
 """A site's files: config.yaml for each machine, and its hook scripts."""
 
 import os
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from .services import DATABASE, TLS, VAULT
 
 ETC = Path("/etc/crane")
 COMPANIONS, RUN_IN_JOB = MODES = ("companions", "RunInJob")
-CORES = min(
-    2, len(os.sched_getaffinity(0))
-)  # craned cannot limit a job on a node declared with more than exist
+CORES = 2  # No more than any machine has, or craned could not limit a job.
+GPUS = Path("/run/cluster-gpus")
+GPU_NUMBERS = [(1, 7), (1, 8)]  # those of /dev/full and /dev/random, which the tests' jobs do not need
 
 
 @dataclass
@@ -91,3 +92,15 @@ def probed(path, name, body):
     )
     script.chmod(0o755)
     return str(script)
+
+
+def gpus(count):
+    """Makes device files, and returns the keys of a node that has them."""
+    GPUS.mkdir(exist_ok=True)
+    paths = [GPUS / f"nvidia{number}" for number in range(count)]
+    for path, device in zip(paths, GPU_NUMBERS, strict=False):
+        path.unlink(missing_ok=True)
+        os.mknod(path, stat.S_IFCHR, os.makedev(*device))
+        path.chmod(0o666)
+    gres = {"name": "gpu", "type": "a100", "EnvInjector": "nvidia", "DeviceFileList": list(map(str, paths))}
+    return {"gres": [gres]}

@@ -1,0 +1,65 @@
+"""Jobs with GPUs, MPI and containers."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.mpi import LIBRARIES, compiled, expected
+
+from ..containers import BOX, Containerd, installed
+from ..standins import HOME, V2
+from .site import GPUS, gpus
+
+OPENS = f"for n in 0 1; do (: <{GPUS}/nvidia$n) 2>/dev/null && echo $n; done; true"
+
+
+@pytest.mark.ours
+def test_hooks_and_tasks_are_told_of_the_jobs_gpu(start, mode):
+    cluster = start(mode=mode, prolog="#CHOOK --outside-job", epilog="", node=gpus(2))
+    job = cluster.cbatch("echo $CUDA_VISIBLE_DEVICES", "--gres", "gpu:1")
+    assert (job.result(), job.output) == (("Completed", 0), "0\n")
+    prolog, epilog = (cluster.seen[f"{hook}@node1"].env for hook in ("Prolog", "Epilog"))
+    assert prolog["CRANE_JOB_DEVICES"] == f"{GPUS}/nvidia{epilog['CRANE_JOB_GPUS']}"
+    assert "CUDA_VISIBLE_DEVICES" not in prolog
+
+
+@pytest.mark.skipif(V2, reason="on v2 that depends on whether craned was built with BPF")
+def test_two_jobs_can_each_open_only_their_own_gpu(start, gate):
+    running, cluster = gate(), start(node=gpus(2))
+    jobs = [cluster.cbatch(f"{running}; {OPENS}", "--gres", "gpu:1") for _ in range(2)]
+    running.reached(2)
+    running.open()
+    assert [job.result() for job in jobs] == [("Completed", 0)] * 2
+    assert sorted(job.output for job in jobs) == ["0\n", "1\n"]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_mpi_ranks_find_each_other(start, library, nodes):
+    cluster = start(nodes=nodes)
+    (program := Path(HOME, "ranks")).write_bytes(compiled(library))
+    program.chmod(0o755)
+    options = [f"-N{nodes}", "--ntasks-per-node", 2, "--mem", "800M", "--mpi", "pmix"]
+    crun = cluster.crun(*options, program, env={"OMPI_MCA_btl_tcp_if_include": "lo"}).finish()
+    lines = sorted(crun.stdout.splitlines(keepends=True))
+    assert (lines, crun.returncode) == (expected(sorted([*range(nodes)] * 2)), 0), crun.stderr
+
+
+@pytest.mark.skipif(not installed(), reason="needs the containerd that scripts/setup.sh fetches on Debian")
+def test_ccon_runs_a_container_with_the_hooks(start):
+    runtime = Containerd()
+    endpoints = dict.fromkeys(["RuntimeEndpoint", "ImageEndpoint"], str(runtime.socket))
+    settings = {"Enabled": True, "UserNsEnabledByDefault": False, "TempDir": "supervisor/containers/"}
+    cluster = start(
+        prolog="",
+        epilog="",
+        hooks={"TaskProlog": "echo export FROM=TaskProlog"},
+        config={"Container": settings | endpoints},
+        services=[runtime],
+    )
+    job = cluster.ccon(
+        "--network", "host", "--pull-policy", "Never", BOX, "/bin/sh", "-c", "echo $FROM; exit 3"
+    )
+    assert job.result() == ("Failed", 3)
+    assert cluster.login.run("ccon", "logs", f"{job.id}.1", user="alice").stdout == "TaskProlog\n"
+    assert (cluster.settle(), runtime.leftovers()) == ([], [])
+    assert cluster.seen.names == ["Prolog@node1", "TaskProlog@node1", "Epilog@node1"]

@@ -1,0 +1,106 @@
+"""The cluster hears last: drains, inner steps' results and Epilogs come before a job's resources are released."""
+
+import os
+import signal
+
+import pytest
+
+from ..standins import PROBE, processes, until
+from .site import gpus
+
+INNER = "crun -q --mem 50M"
+ON_THE_OTHER_NODE = "--nodelist $([ $HOSTNAME = node1 ] && echo node2 || echo node1)"
+WHERE = {"beside the script": "-N1 --nodelist $HOSTNAME", "on the other node": f"-N1 {ON_THE_OTHER_NODE}"}
+
+
+def test_a_hung_epilog_drains_its_node_before_its_gpus_go_to_the_next_job(start):
+    cluster = start(epilog="sleep 1000", settings={"EpilogTimeout": 8}, node=gpus(2))
+    first = cluster.cbatch("true", "--gres", "gpu:2")
+    second = cluster.cbatch(f"{PROBE} second; true", "--gres", "gpu:2")
+    assert first.result() == ("Completed", 0)
+    assert "timed out" in cluster.drains()["node1"]
+    second.wait_until(lambda info: info["pending_reason"], "cranectld to look at it")
+    second.cancel()
+    assert (second.result()[0], "second" in cluster.seen.names) == ("Cancelled", False)
+    assert [shown["job_id"] for shown in cluster["node1"].history()] == [first.id]
+
+
+def test_the_companions_hold_a_jobs_gpus_while_its_epilog_runs(start, gate):
+    held = gate()
+    cluster = start(epilog=str(held), settings={"EpilogTimeout": 600}, node=gpus(2))
+    cluster.cbatch("true", "--gres", "gpu:2")
+    held.reached()
+    second = cluster.cbatch("true", "--gres", "gpu:2")
+    second.wait_until(lambda info: info["pending_reason"], "cranectld to look at it")
+    assert second.info()["status"] == "Pending"
+    held.open()
+    assert second.result() == ("Completed", 0)
+
+
+@pytest.mark.parametrize("where", WHERE)
+def test_an_inner_crun_can_save_its_work_at_the_jobs_time_limit(start, gate, where):
+    running = gate()
+    cluster = start(nodes=2)
+    app = cluster.script("app", f"trap 'sleep 7; {PROBE} saved; exit 0' TERM\n{running} & wait")
+    job = cluster.cbatch(f"{INNER} {WHERE[where]} {app}", "-N2")
+    running.reached()
+    job.limit_time(11)
+    assert (job.result(), cluster.seen.names) == (("ExceedTimeLimit", 325), ["saved"])
+
+
+@pytest.mark.parametrize("where", WHERE)
+@pytest.mark.parametrize("ending", ["the script ends", "ccancel"])
+def test_an_inner_step_keeps_its_result_through_a_slow_task_epilog(start, gate, where, ending):
+    script, epilog = gate(), gate()
+    slow = f'[ "$CRANE_STEP_ID" = 1 ] || {{ {epilog}; sleep 3; {PROBE} whole; }}'
+    cluster = start(nodes=2, hooks={"TaskEpilog": slow})
+    job = cluster.cbatch(f"{INNER} {WHERE[where]} 'exit 3' & {script}", "-N2")
+    epilog.reached()
+    script.open() if ending == "the script ends" else job.cancel()
+    epilog.open()
+    assert job.result()[0] == ("Completed" if ending == "the script ends" else "Cancelled")
+    assert (job.step_result(2), "whole" in cluster.seen.names) == (("Failed", 3), True)
+
+
+@pytest.mark.ours
+def test_an_extern_step_that_was_stopped_over_craneds_restart_runs_the_epilog_when_the_job_ends(
+    start, gate, mode
+):
+    running = gate()
+    cluster = start(mode=mode, epilog="")
+    job, node = cluster.cbatch(f"{running}; {PROBE} task; true"), cluster["node1"]
+    running.reached()
+    os.kill(worker := node.worker(f"{job.id}.0"), signal.SIGSTOP)
+    cluster.restart_craned(node)
+    os.kill(worker, signal.SIGCONT)
+    running.open()
+    cluster.disputed.add(job.id)
+    job.result()
+    cluster.seen["Epilog@node1"]
+    assert (cluster.seen.names.count("Epilog@node1"), cluster.drains()) == (1, {})
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("when", ["front and worker, as the job runs", "the worker, during the Epilog"])
+def test_the_companion_waits_for_the_epilog_of_an_extern_step_that_was_killed(start, gate, when):
+    running, held = gate(), gate()
+    cluster = start(epilog=str(held), settings={"EpilogTimeout": 600}, node=gpus(1))
+    job, node = cluster.cbatch(str(running), "--gres", "gpu:1", "--no-requeue"), cluster["node1"]
+    running.reached()
+    cluster.disputed.add(job.id)
+    front, worker = node.front(f"{job.id}.0"), node.worker(f"{job.id}.0")
+    if when == "the worker, during the Epilog":
+        running.open()
+        held.reached()
+        processes.end(worker)
+        held.reached(2)
+    else:
+        os.kill(worker, signal.SIGSTOP)
+        processes.end(front)
+        processes.end(worker)
+        held.reached()
+    second = cluster.cbatch(f"{PROBE} second; true", "--gres", "gpu:1")
+    until(lambda: node.pids_running("csupervisor-epilog"), "the companion")
+    assert "second" not in cluster.seen.names
+    held.open()
+    assert (second.result(), cluster.drains()) == (("Completed", 0), {})
