@@ -58,7 +58,7 @@ echo $? >/run/guest/status
 /run/busybox stty -echo </dev/console # returns when the output has drained
 /run/busybox reboot -f
 END
-[ "$mode" = systemd ] || exec switch_root /new /run/busybox sh /run/main
+case $mode in v1 | v2) exec switch_root /new /run/busybox sh /run/main ;; esac
 
 # Empty directories hide the host's enabled services, mounts and generators.
 for directory in etc/systemd lib/systemd/system-generators; do

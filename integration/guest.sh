@@ -1,9 +1,9 @@
 #!/bin/bash
-# Usage: guest.sh v1|v2|systemd COMMAND [ARG...]
+# Usage: guest.sh v1|v2|systemd-v1|systemd-v2 COMMAND [ARG...]
 #
 # Runs COMMAND as root, in this directory, on the distribution's kernel under QEMU. The guest has only
-# cgroup v1 (cpu and cpuacct together), only v2, or v2 managed by systemd. It sees the host's files, and
-# its writes vanish with it. It has no network. The exit status is COMMAND's, or 125 if there is none.
+# cgroup v1 (cpu and cpuacct together) or only v2, with or without systemd as process 1. It sees the host's
+# files, and its writes vanish with it. It has no network. The exit status is COMMAND's, or 125 if there is none.
 #
 #   TIMEOUT   seconds, or 30m, 4h; 0 for none (600)
 #   SMP, MEM  CPUs (1) and MiB (2048)
@@ -20,7 +20,7 @@ die() {
   exit 125
 }
 
-[ $# -ge 2 ] || die "usage: guest.sh v1|v2|systemd COMMAND [ARG...]"
+[ $# -ge 2 ] || die "usage: guest.sh v1|v2|systemd-v1|systemd-v2 COMMAND [ARG...]"
 mode=$1
 shift
 # Without address randomisation QEMU reuses its translation of libc from one process to the next.
@@ -28,8 +28,9 @@ kernel_args="console=ttyS0 quiet loglevel=0 panic=-1 norandmaps mitigations=off 
 kernel_args+=" cryptomgr.notests no_timer_check apparmor=0 selinux=0 audit=0 ${KERNEL_ARGS:-}"
 case $mode in
   v1) ;;
-  v2 | systemd) kernel_args+=" cgroup_no_v1=all" ;;
-  *) die "the mode is v1, v2 or systemd, not $mode" ;;
+  systemd-v1) kernel_args+=" systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1" ;;
+  v2 | systemd-v2) kernel_args+=" cgroup_no_v1=all" ;;
+  *) die "the mode is v1, v2, systemd-v1 or systemd-v2, not $mode" ;;
 esac
 [ "$(uname -m)" = x86_64 ] || die "the guest runs the host's programs, so the host must be x86_64"
 for program in qemu-system-x86_64 busybox cpio; do

@@ -53,6 +53,8 @@ class Cluster:
         self.login.start("cfored")
         for node in self.nodes:
             node.boot()
+            if self.site.runtime:
+                self.site.runtime.open(node)
             node.start("craned")
         self.wait_for_nodes()
         until((VAR / "cfored/cfored.sock").exists, "cfored")

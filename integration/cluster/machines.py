@@ -46,9 +46,13 @@ class Host:
 
     def start(self, *argv, **options):
         """Starts a daemon, which must then live until `stop`."""
-        name = Path(argv[0]).name
-        with (LOGS / f"{self.name}.{name}").open("ab") as log:
-            self.daemons[name] = self.popen(*argv, stdout=log, stderr=log, start_new_session=True, **options)
+        with (LOGS / f"{self.name}.{Path(argv[0]).name}").open("ab") as log:
+            self.bystander(*argv, stdout=log, stderr=log, **options)
+
+    def bystander(self, *argv, **options):
+        """As `start`, for a caller that keeps the log."""
+        self.daemons[Path(argv[0]).name] = process = self.popen(*argv, start_new_session=True, **options)
+        return process
 
     def stop(self, name, number=signal.SIGTERM):
         daemon = self.daemons.pop(name)

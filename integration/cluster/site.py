@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from ..containers import Containerd
 from ..standins import CSUPERVISOR, PROBE
 from .machines import Host
 from .services import DATABASE, TLS, VAULT
@@ -31,6 +32,7 @@ class Site:
     node: dict = field(default_factory=dict)  # More keys of each node's entry.
     config: dict = field(default_factory=dict)  # More top-level keys.
     tls: bool = False
+    runtime: Containerd | None = None  # for a cluster of one node
 
     @property
     def is_ours(self):

@@ -54,7 +54,7 @@ def test_ccon_runs_a_container_with_the_hooks(start):
         epilog="",
         hooks={"TaskProlog": "echo export FROM=TaskProlog"},
         config={"Container": settings | endpoints},
-        services=[runtime],
+        runtime=runtime,
     )
     job = cluster.ccon(
         "--network", "host", "--pull-policy", "Never", BOX, "/bin/sh", "-c", "echo $FROM; exit 3"

@@ -84,6 +84,9 @@ class Containerd:
         self._env = {"PATH": f"{self.home}/bin:{self._path}"}
 
     def __enter__(self):
+        return self.open()
+
+    def open(self, node=None):
         self.home.chmod(0o711)  # root of a user namespace has to reach its own files
         for directory in ("bin", "cni", "cdi"):
             (self.home / directory).mkdir(parents=True)
@@ -102,7 +105,7 @@ class Containerd:
         ports = {"type": "portmap", "capabilities": {"portMappings": True}}
         network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge, ports]}
         (self.home / "cni/pods.conflist").write_text(json.dumps(network))
-        self.start()
+        self.start(node)
         self.load(image.archive())
         return self
 

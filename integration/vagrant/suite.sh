@@ -25,6 +25,6 @@ status=0
 integration/private-node.sh .venv/bin/python -m pytest -q -o "testpaths=${tests[*]}" -m "$marks" "$@" || status=$?
 # These need the machine's own systemd, which a private node hides.
 if [ "$machine" = v2 ] && [ $# = 0 ]; then
-  .venv/bin/python -m pytest -q --noconftest integration/test_systemd_scope.py || status=$?
+  .venv/bin/python -m pytest -q --noconftest integration/systemd/test_scope.py || status=$?
 fi
 exit $status

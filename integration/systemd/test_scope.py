@@ -1,8 +1,4 @@
-"""On v2 a login's cgroup hands down no controllers, so `run` asks systemd for a scope.
-
-These need the machine's own systemd, which a private node hides. `make test ARGS=systemd` runs them in a
-guest, with `--noconftest`.
-"""
+"""On v2 a login's cgroup hands down no controllers, so `run` asks systemd for a scope."""
 
 import os
 import pwd
