@@ -1,7 +1,10 @@
 # Every target installs what it needs first. See docs/testing.md.
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test package bench soak proto vagrant-v1 vagrant-v2
+QUICK := lint types unit host v2
+SLOW := conda package v1 systemd-v1 systemd-v2
+
+.PHONY: demo test test-slow test-all test-cluster package bench soak proto vagrant-v1 vagrant-v2
 
 demo:
 	@scripts/setup.sh run
@@ -9,7 +12,20 @@ demo:
 
 test:
 	@scripts/setup.sh test
-	@scripts/test.sh $(ARGS)
+	@scripts/test.sh $(or $(ARGS),$(QUICK))
+
+test-slow:
+	@scripts/setup.sh test
+	@scripts/test.sh $(SLOW)
+
+test-all:
+	@scripts/setup.sh test
+	@scripts/test.sh $(QUICK) $(SLOW)
+
+test-cluster:
+	@scripts/need-crane.sh "$(CRANE)"
+	@scripts/setup.sh cluster
+	@CI=true CRANE="$(abspath $(CRANE))" scripts/test.sh cluster $(ARGS)
 
 package:
 	@scripts/setup.sh package

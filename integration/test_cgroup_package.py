@@ -17,7 +17,7 @@ from .local import CONTROLLERS, MIB, V2, Tree, cgroups_of, hog
 
 OURS = ("memory", "freezer", "cpu", "cpuacct", "cpuset")
 
-pytestmark = pytest.mark.v1_guest
+pytestmark = [pytest.mark.kernel, pytest.mark.v1_guest]
 
 
 @pytest.fixture

@@ -120,6 +120,7 @@ def test_a_job_that_craned_drops(runtime, node):
 
 
 @native
+@pytest.mark.kernel
 def test_no_cgroup_is_left_that_the_runtime_makes_after_craned_has_dropped_the_job(runtime, node):
     gate = node.gate()
     job = runtime.start_pod(node.job())
@@ -157,6 +158,7 @@ def test_a_job_that_is_suspended_during_the_pull(runtime, node, then):
 
 
 @native
+@pytest.mark.kernel
 def test_a_job_that_is_suspended_as_its_container_starts(runtime, node):
     gate = node.gate()
     job = runtime.start_pod(node.job())

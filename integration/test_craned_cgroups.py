@@ -6,6 +6,8 @@ import pytest
 
 from .standins import MIB, PROBE, SUCCESS, V2, alive, cgroups, resources, until
 
+pytestmark = pytest.mark.kernel
+
 CPUS = sorted(os.sched_getaffinity(0))
 HOG = "tail /dev/zero"
 

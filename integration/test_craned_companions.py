@@ -32,6 +32,7 @@ def finish(node, job):
     assert node.leftovers() == []
 
 
+@pytest.mark.kernel
 def test_the_scripts_run_when_craned_calls_with_every_variable_rule_and_record(node):
     configure(node, prolog="#CHOOK --directives\necho export TMPDIR=/scratch; echo print hello")
     job = node.job().start()

@@ -12,7 +12,10 @@ from cgroup import bpf
 
 from .standins import HOME, V2, cgroups
 
-pytestmark = pytest.mark.skipif(not V2, reason="on v1 the kernel hands device rules down")
+pytestmark = [
+    pytest.mark.kernel,
+    pytest.mark.skipif(not V2, reason="on v1 the kernel hands device rules down"),
+]
 MAP_CREATE, MAP_UPDATE, OBJ_PIN, HASH = 0, 2, 6, 1
 ZERO, FULL = (1, 5), (1, 7)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import HOME, NO_DEADLINE, PROBE, alive, until
+from .standins import HOME, NO_DEADLINE, PROBE, SLOWDOWN, alive, until
 
 UNKNOWN_SOURCE = 99
 SLEEP = f"{PROBE} task; exec sleep 300"
@@ -82,8 +82,11 @@ def test_calloc_has_a_time_limit(job):
 
 
 def test_the_time_limit_decides_the_result_however_the_task_exits(node, job):
-    frame = job.crun("trap 'echo HUP; exit 0' HUP; sleep 300 & wait", time_limit={"seconds": 1})
-    assert job.run(frame) == ("ExceedTimeLimit", 325)
+    gate = node.gate()
+    step = job.launch(frame := job.crun(f"trap 'echo HUP; exit 0' HUP; {gate} & wait"))
+    gate.reached()
+    step.change_time(limit=1)
+    assert step.finish() == ("ExceedTimeLimit", 325)
     assert node.crun(frame).stdout[0] == b"HUP\n"
 
 
@@ -139,16 +142,19 @@ def test_a_change_before_execution_is_answered_and_kept(job):
 
 def test_a_job_suspended_past_its_old_limit_goes_on_when_resumed(node, job):
     gate = node.gate()
-    step = job.launch(job.batch(gate, time_limit={"seconds": 2}))
+    step = job.launch(job.batch(gate))
     gate.reached()
+    old_end = int(time.time()) + 4 * SLOWDOWN
+    step.change_time(limit=old_end - step.frame.step_spec.start_time.seconds)
     job.suspend()
-    until(lambda: time.monotonic() > step.executed_at + 2.2)
+    until(lambda: time.time() > old_end + 0.5)
     job.resume(limit=3600)
     gate.open()
     assert step.finish() == ("Completed", 0)
 
 
 @pytest.mark.v1_guest
+@pytest.mark.kernel
 def test_a_suspended_job_can_be_cancelled(node, job):
     step = running(node, job, job.batch(SLEEP))
     job.suspend()

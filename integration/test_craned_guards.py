@@ -16,6 +16,7 @@ def may_bob_rename(path):
     return not subprocess.run(argv, user=BOB, group=BOB, extra_groups=[], capture_output=True).returncode
 
 
+@pytest.mark.kernel
 def test_a_memory_limit_too_small_for_a_worker_still_runs_the_job(node):
     job = node.job(res=resources(memory=10 * MIB)).start()
     assert (job.run(job.batch("true")), job.end()) == (("Completed", 0), ("Completed", 0))

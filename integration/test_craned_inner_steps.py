@@ -32,6 +32,7 @@ def test_the_primary_step_reports_after_an_inner_step_has_had_its_task_epilog(no
     assert inner.reports[-1].at < primary.reports[-1].at
 
 
+@pytest.mark.kernel
 def test_an_inner_step_that_is_still_running_is_cancelled_with_its_job(node, job):
     script, task = node.gate(), node.gate()
     primary, inner = job.launch(job.batch(script)), job.launch(job.crun(str(task)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import PROBE, SLOWDOWN, alive, cgroups, until
+from .standins import PROBE, SLOWDOWN, alive, cgroups, processes, until
 from .standins.node import RUN
 
 DRAINS = Path("/var/lib/csupervisor/drains")
@@ -119,6 +119,7 @@ def test_recover_fails_while_a_drain_stays_owed(node):
     assert "disk is full" in the_drain(node)
 
 
+@pytest.mark.kernel
 def test_a_suspended_job_is_still_suspended_after_craned_restarts(node):
     gate = node.gate()
     job = probed_job(node)
@@ -136,6 +137,7 @@ def test_a_suspended_job_is_still_suspended_after_craned_restarts(node):
 
 
 @pytest.mark.parametrize("hook", ["task_prologs", "task_epilogs"])
+@pytest.mark.kernel
 def test_the_time_for_which_a_job_is_suspended_is_not_its_hooks(node, hook):
     gate, timeout = node.gate(), 2 * SLOWDOWN
     script = node.script("held", f"#CHOOK --timeout {timeout} --on-failure drain\n{gate}; {PROBE} done; exit")
@@ -146,12 +148,13 @@ def test_the_time_for_which_a_job_is_suspended_is_not_its_hooks(node, hook):
     time.sleep(timeout + 0.5)
     assert job.frozen
     job.resume(limit=3600)
-    time.sleep(0.2)
+    processes.wait_until_idle()
     gate.open()
     assert (step.finish(), node.seen.names, node.cranectld.drains) == (("Completed", 0), ["done"], [])
 
 
 @pytest.mark.parametrize("suspended", [False, True], ids=["running", "suspended"])
+@pytest.mark.kernel
 def test_a_job_that_is_dropped_without_a_word_gets_its_epilogs_and_we_exit(node, suspended):
     gate = node.gate()
     job = probed_job(node)
@@ -171,6 +174,7 @@ def test_a_dropped_job_with_no_hooks_leaves_no_supervisor(node, job):
     assert node.leftovers() == []
 
 
+@pytest.mark.kernel
 def test_a_step_that_is_dropped_gets_its_epilog_and_the_job_goes_on(node):
     gate = node.gate()
     job = probed_job(node)
@@ -281,6 +285,7 @@ def test_an_extern_step_that_is_killed_in_its_prolog_ends_it_and_runs_the_epilog
     assert (node.seen.names, job.extern.sequence) == (["Epilog"], [])
 
 
+@pytest.mark.kernel
 def test_a_job_whose_workers_are_all_killed_at_once_gets_its_epilogs_in_order(node):
     gate = node.gate()
     job = probed_job(node)
@@ -386,7 +391,7 @@ def test_jobs_that_arrive_together_all_wait_for_a_lost_epilog(node):
     until(lambda: all(log.exists() and waiting in log.read_text() for log in logs), "each to wait")
     lost.extern.kill_worker()
     gate.reached(2)
-    time.sleep(0.5)  # in which a job that left the recovery to another would start
+    processes.wait_until_idle()  # a job that left the recovery to another would have started
     gate.open()
     until(lambda: len(node.seen.names) == 4, "the Prologs")
     assert node.seen.names == ["Epilog", "Prolog", "Prolog", "Prolog"]

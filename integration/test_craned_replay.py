@@ -104,6 +104,7 @@ def describe(path):
         "v2/task_hooks",
     ],
 )
+@pytest.mark.kernel
 def test_a_job_left_to_itself_goes_as_recorded(node, name):
     replay = Replay(node, name)
     replay.launch()
@@ -116,6 +117,7 @@ def test_bad_cwd(node):
     replay.verify()
 
 
+@pytest.mark.kernel
 def test_oom(node):
     replay = Replay(node, "v2/oom")
     replay.launch()

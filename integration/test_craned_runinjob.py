@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .standins import HOME, MIB, PROBE, alive, cgroups, pb, until
+from .standins import HOME, MIB, PROBE, alive, cgroups, pb, processes, until
 from .standins.node import CONFIG
 from .standins.tls import Certificate
 
@@ -25,6 +25,7 @@ def failed_in_its_prolog(node, job):
 
 
 @pytest.mark.v1_guest
+@pytest.mark.kernel
 def test_both_hooks_run_as_root_inside_the_job_and_are_told_about_it(node):
     node.craned.popen["umask"] = 0
     job = node.job(prologs=[node.probed("Prolog")], epilogs=[node.probed("Epilog")]).start()
@@ -106,6 +107,7 @@ def test_a_shutdown_stops_the_prolog_without_a_drain_and_the_epilog_runs(node):
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], ["Epilog"], [])
 
 
+@pytest.mark.kernel
 def test_a_prologs_daemon_lives_and_writes_until_the_job_ends(node):
     speak, spoke = node.gate(), node.gate()
     daemon = node.script("daemon", f"{speak}; head -c 1000000 /dev/zero && {spoke}")
@@ -202,6 +204,7 @@ def test_without_cranectld_a_failed_prolog_still_lets_no_task_start(node, troubl
 
 
 @pytest.mark.v1_guest
+@pytest.mark.kernel
 def test_a_long_epilog_is_carried_out_of_the_job_and_may_still_drain(node):
     gate = node.gate()
     script = node.probed("Epilog", f"{gate} && {PROBE} carried; {FAIL}")
@@ -233,9 +236,8 @@ def test_the_next_job_waits_for_a_long_epilog(node, next_id):
     gate = node.gate()
     node.job(42, epilogs=[node.script("held", f"{gate}; {PROBE} Epilog; exit")]).start().end()
     following = node.job(next_id, prologs=[node.probed("Prolog")]).start(wait=False)
+    processes.wait_until_idle()
     assert following.extern.status() == "Configuring"
-    with pytest.raises(TimeoutError):
-        following.extern.wait_for("Running", within=0.5)
     gate.open()
     following.extern.wait_for("Running")
     assert node.seen.names == ["Epilog", "Prolog"]
@@ -277,8 +279,8 @@ def test_the_epilog_of_a_killed_supervisor_waits_for_the_jobs_other_steps(node):
     step = job.launch(job.batch(f"{gate}; {PROBE} task; exit"))
     gate.reached()
     job.extern.kill()
-    with pytest.raises(TimeoutError):
-        until(lambda: node.seen.names, within=0.5)
+    processes.wait_until_idle()
+    assert node.seen.names == []
     gate.open()
     assert step.finish() == ("Completed", 0)
     job.end()

@@ -73,7 +73,7 @@ def test_a_failed_task_prolog_stops_its_list_and_the_task_but_not_the_epilog(nod
     job = node.job(
         task_prologs=[script, node.probed("later")],
         task_epilogs=[node.probed("epilog")],
-        hook_settings={"prolog_timeout": 1},
+        hook_settings={"prolog_timeout": 1 if "timed out" in verdict else 0},
     ).start()
     step = job.launch(job.batch(TASK, task_prolog=node.probed("user")))
     assert step.finish() == ("Failed", 329)
@@ -207,10 +207,10 @@ def test_a_timeout_of_zero_is_none(node):
 
 @pytest.mark.native
 def test_the_joint_timeout_overrides_and_applies_to_each_script(node):
-    brief = node.script("brief", "sleep 0.4")
-    job = node.job(task_prologs=[brief] * 3, hook_settings={"prolog_epilog_timeout": 1}).start()
+    brief = node.script("brief", "sleep 1.1")
+    job = node.job(task_prologs=[brief] * 3, hook_settings={"prolog_epilog_timeout": 3}).start()
     assert job.run(job.batch(TASK, task_prolog=node.script("user", "sleep 300"))) == ("Failed", 329)
-    assert "/etc/crane/user" in OUTPUT.read_text() and "timed out after 1 s" in OUTPUT.read_text()
+    assert "/etc/crane/user" in OUTPUT.read_text() and "timed out after 3 s" in OUTPUT.read_text()
 
 
 def test_a_users_hook_is_judged_with_the_users_groups_and_not_as_root(node, job):

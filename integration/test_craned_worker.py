@@ -7,6 +7,8 @@ import pytest
 from .local import hog
 from .standins import MIB, V2, cgroups, processes, resources, until
 
+pytestmark = pytest.mark.kernel
+
 
 def all_hooks(node):
     hook = node.script("hook", "")

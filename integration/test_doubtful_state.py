@@ -39,6 +39,7 @@ def test_a_job_whose_state_directory_is_removed_keeps_its_result_and_its_epilogs
 
 
 @pytest.mark.parametrize("level", ["", "step_1", "step_1/user/task_0"], ids=["job", "step", "task"])
+@pytest.mark.kernel
 def test_a_job_that_was_frozen_by_hand_is_cancelled_as_any_other(door, level):
     start_held(door)
     directory = door.cgroup("freezer") / level

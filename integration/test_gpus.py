@@ -11,6 +11,8 @@ from .standins import BOB, HOME, MIB, V2, cgroups, resources, until
 from .standins.node import CONFIG
 from .test_craned_devices import deny  # noqa: F401
 
+pytestmark = pytest.mark.kernel
+
 NUMBERS = {2: (1, 5), 10: (1, 8), 3: (1, 7)}  # those of /dev/zero, random and full
 LOOK = 'for n in 2 3 10; do (: </run/gpus/nvidia$n) 2>/dev/null && printf "$n "; done; echo "[$CUDA_VISIBLE_DEVICES]"'
 

@@ -10,6 +10,8 @@ from .doors import TIMEOUT, through, where
 from .local import MIB, Tree, hog
 from .standins import HOME, PROBE, V2, cgroups, until
 
+pytestmark = pytest.mark.kernel
+
 DRAINS = "#CHOOK --on-failure drain"
 TIMED = f"#CHOOK --timeout {TIMEOUT} --on-failure drain"
 SIDE = f"case {where()} in */job_42/*) side=inside ;; *) side=outside ;; esac"

@@ -12,6 +12,8 @@ from tests.harness import NO_CGROUPS, until
 
 from .local import MIB, V2, Tree, becoming, cgroups_of, hog, local_site
 
+pytestmark = pytest.mark.kernel
+
 HOOKS = "CrunProlog CranectldProlog Prolog TaskProlog TaskEpilog CrunEpilog Epilog CranectldEpilog".split()  # noqa: SIM905
 OPTIONAL_FILES = ("memory.memsw.", "memory.swap.max", "memory.peak", "memory.max_usage", "cgroup.kill")
 

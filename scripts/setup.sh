@@ -1,10 +1,11 @@
 #!/bin/bash
-# Usage: setup.sh run|package|integration|test
+# Usage: setup.sh run|package|integration|cluster|test
 # Installs what is missing, and nothing when run again: Debian packages (as root) and .venv.
 #   run           the product
 #   package       also what builds the deb and the rpm, except micromamba
 #   integration   also the development tools, and the programs that integration/ calls
-#   test          all of those, shellcheck, mmdebstrap, and what the QEMU guests need
+#   cluster       what integration does, and ssh. Not sshd, whose package would start a server
+#   test          what package and integration do, shellcheck, mmdebstrap, and what the QEMU guests need
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -18,8 +19,9 @@ case ${1:-} in
   run) extras=() ;;
   package) extras=(); packages+=("${for_packages[@]}") ;;
   integration) extras=(dev); packages+=("${for_integration[@]}") ;;
+  cluster) extras=(dev); packages+=("${for_integration[@]}" openssh-client) ;;
   test) extras=(dev); packages+=("${for_integration[@]}" "${for_packages[@]}" "${for_guests[@]}" shellcheck mmdebstrap) ;;
-  *) echo "usage: $0 run|package|integration|test" >&2; exit 2 ;;
+  *) echo "usage: $0 run|package|integration|cluster|test" >&2; exit 2 ;;
 esac
 
 say() { echo "setup: $*" >&2; }
@@ -113,7 +115,7 @@ if [[ $installed != "$stamp" && $installed != "dev ${stamp# }" ]]; then
 fi
 .venv/bin/python -m compileall -q csupervisor cgroup
 
-if [[ $1 == integration || $1 == test ]] && ! integration/containers/fetch.sh .venv/containerd; then
+if [[ $1 != run && $1 != package ]] && ! integration/containers/fetch.sh .venv/containerd; then
   say "no containerd could be fetched, so its tests will skip"
   [ "${CI:-}" != true ]
 fi

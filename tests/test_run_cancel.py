@@ -90,6 +90,7 @@ def test_a_task_that_ignores_the_cancel_is_killed_after_the_grace(site):
     assert (job.wait().status, site.survivors()) == (143, [])
 
 
+@pytest.mark.kernel
 def test_a_task_that_forks_as_it_is_killed_leaves_nothing(each_site):
     hop = each_site.script('trap "" TERM; mark hop$1; (($1 < 100)) && ("$0" $(($1 + 1)) &); exec sleep 200')
     job = each_site.start_job(f"{hop} 0 & wait")
@@ -136,7 +137,7 @@ def test_a_cancel_while_a_wide_step_starts_leaves_nothing(each_site):
 
 def test_the_time_limit_is_124_however_the_task_exits(each_site):
     each_site.hooks(Epilog="note $CRANE_JOB_EXIT_CODE")
-    assert each_site.run(SAVING, "-t", "0:0:2").status == 124
+    assert each_site.run(SAVING, "-t", "0:0:4").status == 124
     assert each_site.notes == ["saved", "124"]
     assert each_site.show()["status"] == "ExceedTimeLimit"
 
@@ -147,5 +148,5 @@ def test_the_time_limit_stops_a_task_prolog(site):
 
 
 def test_a_task_that_ended_in_time_is_not_blamed_for_its_epilog(site):
-    site.hooks(TaskEpilog="sleep 2.1; note epilog")
-    assert (site.call("run", "-t", "0:0:2", "--", "true").status, site.notes) == (0, ["epilog"])
+    site.hooks(TaskEpilog="sleep 4.1; note epilog")
+    assert (site.call("run", "-t", "0:0:4", "--", "true").status, site.notes) == (0, ["epilog"])

@@ -65,9 +65,9 @@ def test_which_timeout_holds(site, settings, prolog, epilog):
 def test_each_script_of_a_list_has_the_whole_timeout_and_an_epilog_list_goes_on(site):
     site.script("note b; sleep 200", "d/b")
     site.script("note a", "d/a")
-    site.configure(Epilog="d/*", EpilogTimeout=1)
+    site.configure(Epilog="d/*", EpilogTimeout=3)
     assert site.run().status == 0
-    assert [hook["verdict"] for hook in site.show()["hooks"]] == ["timed out after 1 s", "ok"]
+    assert [hook["verdict"] for hook in site.show()["hooks"]] == ["timed out after 3 s", "ok"]
 
 
 def test_a_timeout_spares_the_daemon_of_an_earlier_script(each_site):

@@ -153,7 +153,7 @@ def test_no_prolog_overlaps_the_hook_of_a_killed_holder_of_serial(each_site, hoo
     holder = start_holder(each_site, hook)
     waiter = start_waiter(each_site)
     holder.kill()
-    time.sleep(1)  # in which a waiter that took the lock for a turn would start
+    until(lambda: each_site.notes, "the waiter's Prolog")
     each_site.open_gate("gate")
     assert (waiter.wait().status, each_site.notes[:2]) == (0, ["Prolog", "task"])
     assert each_site.call("recover").status == 0

@@ -34,7 +34,7 @@ class Ssh:
         self._login, self._node = login, node
         sshd, module = shutil.which("sshd", path=node.path), next(prefix.glob("lib*/**/pam_crane.so"), None)
         if not (sshd and module):
-            pytest.skip(f"needs sshd, and pam_crane.so under {prefix}/lib or lib64")
+            pytest.skip(f"needs sshd (openssh-server), and pam_crane.so under {prefix}/lib or lib64")
         Path("/etc/pam.d/sshd").write_text(PAM.format(module=module))
         (ETC / "sshd_config").write_text(CONFIG.format(address=node.address))
         Path("/run/sshd").mkdir(exist_ok=True)

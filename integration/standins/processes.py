@@ -46,6 +46,24 @@ def end(pid, number=signal.SIGKILL):
     until(lambda: not alive(pid), f"process {pid} to end")
 
 
+def wait_until_idle():
+    """Until every other process sleeps and has stayed asleep: whatever they would do at once, they have done."""
+    looks = [None]
+
+    def look(pid):
+        with suppress(OSError):
+            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+            return [line for line in lines if line.startswith(("State:", "voluntary_ctxt_switches:"))]
+
+    def idle():
+        looks.append({pid: look(pid) for pid in pids() - {os.getpid()}})
+        return looks[-1] == looks[-2] and all(
+            seen and seen[0].endswith("(sleeping)") for seen in looks[-1].values()
+        )
+
+    until(idle, "the node to be idle")
+
+
 def pending_signals(pid):
     try:
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())

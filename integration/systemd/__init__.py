@@ -1,1 +1,1 @@
-"""Tests that need the machine's own systemd, which a private node hides. See `suite_systemd` in scripts/test.sh."""
+"""Tests that need the machine's own systemd, which a private node hides. scripts/test.sh runs them in guests."""
