@@ -5,8 +5,10 @@ import signal
 
 import pytest
 
-from .standins import PROBE, until
+from .standins import PROBE, alive, until
+from .standins.chains import Chain
 from .standins.elsewhere import Elsewhere
+from .test_craned_companions import EPILOG, configure
 
 JOB_OVER, JOB_OUT_OF_TIME = 320, 325  # sources of TerminateStep
 
@@ -82,17 +84,36 @@ def test_the_primary_step_also_ends_and_waits_for_steps_that_are_only_on_other_n
         assert primary.finish() == ("Completed", 0)
 
 
-def test_an_extern_step_that_a_restarted_craned_has_forgotten_runs_its_epilog_when_the_job_ends(node):
-    job, gate = node.job(epilogs=[node.probed("Epilog")]).start(), node.gate()
+@pytest.mark.parametrize("mode", ["RunInJob", "companions"])
+def test_an_extern_step_that_a_restarted_craned_has_forgotten_ends_the_job_and_runs_its_epilog(node, mode):
+    if mode == "companions":
+        configure(node)
+    job, gate = node.job(epilogs=[node.probed("Epilog")] if mode == "RunInJob" else []).start(), node.gate()
     step = job.launch(job.batch(f"{gate}; {PROBE} task; true"))
     gate.reached()
     os.kill(job.extern.worker_pid, signal.SIGSTOP)
     assert list(node.craned.restart()) == [step.name]
     os.kill(job.extern.worker_pid, signal.SIGCONT)
-    gate.open()
-    assert step.finish() == ("Completed", 0)
+    assert step.finish() == ("Failed", 328)
     node.seen["Epilog"]
-    assert node.seen.names == ["task", "Epilog"]
+    assert "task" not in node.seen.names
+
+
+@pytest.mark.parametrize("victims", [["kill"], ["kill_worker"], ["kill", "kill_worker"]], ids="+".join)
+def test_the_epilog_of_a_killed_extern_step_does_not_wait_for_craned_to_end_the_steps(node, victims):
+    """craned does that only when the companion has returned."""
+    configure(node)
+    job, gate = node.job().start(), node.gate()
+    step = job.launch(job.batch(gate))
+    task = gate.reached()
+    os.kill(job.extern.worker_pid, signal.SIGSTOP)
+    for victim in victims:
+        getattr(job.extern, victim)()
+    if victims == ["kill"]:
+        os.kill(job.extern.worker_pid, signal.SIGCONT)
+    job.extern.wait_for_exit()
+    assert Chain.epilog(job, EPILOG).succeeded()
+    assert (node.seen.names, alive(task), step.finish()) == (["Prolog", "Epilog"], False, ("Failed", 328))
 
 
 @pytest.mark.parametrize("victim", ["kill", "kill_worker"])

@@ -11,14 +11,13 @@ from ..rules.outcome import Status
 from ..rules.text import message
 from ..store import records
 from ..store.index import SEGMENT_LINES, Index
-from ..store.records import FIRST_PARTS, Name, Record
+from ..store.records import FIRST_PARTS, NOT_SEEN, Name, Record
 from ..store.state import State
 from .owed import survey
 
 RUNNING, UNKNOWN = Status.Running.name, "Unknown"
 KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
 NOT_STORED = "its result was not stored, as happens when the state directory is full"
-NOT_SEEN = "its main step did not run on this node, or not only here; cacct has the job's result"
 
 
 class History:
@@ -95,7 +94,7 @@ class History:
         main = parts.get(records.PRIMARY, first)  # the primary step's result is the job's
         status, exit_code, crane_exit_code = main.status, main.exit_code, main.crane_exit_code
         reason = main.reason
-        if status == Status.Completed.name and (main is parts.get(records.EXTERN) or main.nodes > 1):
+        if status == Status.Completed.name and (main is parts.get(records.EXTERN) or reason == NOT_SEEN):
             status, exit_code, crane_exit_code, reason = UNKNOWN, None, None, NOT_SEEN
         ended, drained, omitted, entries = main.ended and first.started, False, 0, []
         for part in parts.values():
@@ -122,7 +121,6 @@ class History:
             main.max_memory if first.max_memory is None else first.max_memory,
             drained,
             first.booted,
-            main.nodes,
             tuple(sorted(entries, key=lambda entry: entry.started)) if entries else (),
             omitted,
         )

@@ -7,9 +7,9 @@ from typing import Any
 from ..rules.errors import Problem
 from ..rules.outcome import Status
 from ..rules.text import printable, size
-from ..store.records import Entry, Record
+from ..store.records import NOT_SEEN, Entry, Record
 from ..store.state import State
-from .history import NOT_SEEN, RUNNING, History
+from .history import RUNNING, History
 from .output import Cell, emit, emit_json, emit_json_rows, local_time, paint, table, timestamp
 
 LISTED_JOBS = 50

@@ -11,6 +11,7 @@ from .wire.frame import Frame, Kind
 from .wire.settings import CFORED_LOST
 
 REFUSED_ELSEWHERE = failure(Code.PROLOG, "the job cannot run on another of its nodes")
+EXTERN_LOST = failure(Code.REQUEUE, "the job has lost its extern step on this node")
 
 
 class Source(IntEnum):
@@ -22,10 +23,12 @@ class Source(IntEnum):
     PREEMPT = 3
     JOB_OVER = Code.TERMINATED
     JOB_OUT_OF_TIME = Code.TIME_LIMIT
+    JOB_LOST = Code.REQUEUE
     JOB_REFUSED = Code.PROLOG
 
 
-FROM_PEERS = (Source.JOB_OVER, Source.JOB_OUT_OF_TIME, Source.JOB_REFUSED)  # other supervisors of the job
+# After these, cranectld still executes a step that has not yet started.
+FROM_PEERS = (Source.JOB_OVER, Source.JOB_OUT_OF_TIME, Source.JOB_REFUSED)
 
 
 def for_source(source: int, frame: Frame) -> Ending:
@@ -43,6 +46,8 @@ def for_source(source: int, frame: Frame) -> Ending:
         case Source.JOB_OUT_OF_TIME:
             first_signal, reason = own_signal if frame.io.pty else SIGTERM, "the job's time limit was reached"
             return Ending(Status.ExceedTimeLimit, first_signal, TIME_LIMIT_GRACE_SECONDS, reason)
+        case Source.JOB_LOST:
+            return Ending(Status.Failed, SIGKILL, 0, EXTERN_LOST.reason, result=EXTERN_LOST)
         case Source.JOB_REFUSED:
             return Ending(Status.Failed, SIGKILL, 0, REFUSED_ELSEWHERE.reason, result=REFUSED_ELSEWHERE)
     return Ending(Status.Cancelled, SIGKILL, 0, "preempted" if source == Source.PREEMPT else "cancelled")

@@ -85,7 +85,7 @@ async def assemble(
         ledger = Ledger.begin(state, spec.job.id, node.log) if state else ledger
     except Problem as problem:
         node.log.notice(f"{problem}; if this process is killed, epilogs may not be run")
-    recorder = Recorder.begin(state, spec.job, str(spec.id), node.log, max(1, len(frame.nodes)))
+    recorder = Recorder.begin(state, spec.job, str(spec.id), node.log)
     outside = Outside(node.reaper, home.child("hooks"), home.top(), denied)
     if state:
         head = Head(

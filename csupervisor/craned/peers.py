@@ -41,6 +41,25 @@ def supervised_steps(job: CgroupScope | None) -> set[int]:
     return steps - {EXTERN}
 
 
+async def end_orphaned_steps(job_id: int) -> None:
+    """For a job that has lost its extern step. craned would end its steps only after the Epilog, or never."""
+    if await rpc.check_status(sockets.path_of(job_id, EXTERN)):
+        return  # the job has been requeued, and these are the steps of its next run
+    steps = sockets.steps_of(job_id) - {EXTERN}
+    await asyncio.gather(*(_terminate(job_id, step_id, Source.JOB_LOST) for step_id in steps))
+
+
+async def _terminate(job_id: int, step_id: int, source: Source) -> bool:
+    """Whether that step's supervisor on this node has heard."""
+    with closing(Channel(path=sockets.path_of(job_id, step_id), codec=rpc.CODEC)) as channel:
+        with suppress(*rpc.ERRORS):
+            await rpc.call(
+                channel, f"{rpc.SUPERVISOR}/TerminateStep", make("Terminate", source=source), CALL_SECONDS
+            )
+            return True
+        return False
+
+
 class Peers:
     def __init__(self, node: Node, frame: Frame, job: CgroupScope | None) -> None:
         self._node, self._frame, self._job = node, frame, job
@@ -79,12 +98,8 @@ class Peers:
         return await self._node.ctld.running_steps(self._job_id) - {EXTERN, self._step_id}
 
     async def _tell_step(self, step_id: int, source: Source) -> None:
-        path, request = sockets.path_of(self._job_id, step_id), make("Terminate", source=source)
         async for _ in Backoff(CALL_SECONDS, shortest=0.05, longest=0.5):  # it may be starting, or leaving
-            with closing(Channel(path=path, codec=rpc.CODEC)) as channel, suppress(*rpc.ERRORS):
-                await rpc.call(channel, f"{rpc.SUPERVISOR}/TerminateStep", request, CALL_SECONDS)
-                return
-            if step_id not in self._steps_here():
+            if await _terminate(self._job_id, step_id, source) or step_id not in self._steps_here():
                 return
         self._node.log.notice(f"cannot tell step {step_id} to end: its supervisor does not answer")
 

@@ -22,6 +22,7 @@ from ..store.ledger import Head, census, others
 from ..store.state import State
 from . import files, home, sockets
 from .log import Log, LogSettings
+from .peers import end_orphaned_steps
 from .wire.ctld import Cranectld
 
 
@@ -122,7 +123,8 @@ async def _recover(recovery: Recovery, node: ClusterNode, job_id: int, step_id: 
             lambda head: node.of(head) if head.under_craned and wanted(head.step) else None, job_id
         )
 
-    if step_id == 0:  # craned may not have noticed, so the job goes on for as long as its steps do
+    if step_id == 0:
+        await end_orphaned_steps(job_id)
         await wait_for_steps(reaper, state, job_id, log)
         await recover(lambda step: step != 0)
         await wait_for_steps(reaper, state, job_id, log)  # a step's own recovery may have got there first

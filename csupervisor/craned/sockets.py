@@ -5,12 +5,10 @@ import re
 import socket
 import time
 from contextlib import suppress
-from pathlib import Path
 
 DIRECTORY = "/tmp/crane"  # where craned looks
 RUN_DIRECTORY = "/run/csupervisor"
 BIND_TO_LISTEN_SECONDS = 1
-CONNECTED = b"03"  # a state in /proc/net/unix
 _SOCKET = re.compile(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$")
 
 
@@ -28,10 +26,10 @@ def claim_path(job_id: int, hook: str) -> str:
     return f"{RUN_DIRECTORY}/job_{job_id}.{hook}"
 
 
-def has_connection(path: str) -> bool:
-    """Whether a client is connected to the socket that was bound there, even if its file is gone."""
-    rows = map(bytes.split, Path("/proc/net/unix").read_bytes().splitlines())
-    return any(row[5:6] == [CONNECTED] and row[7:] == [os.fsencode(path)] for row in rows)
+def steps_of(job_id: int) -> set[int]:
+    """Those that have a socket."""
+    matches = filter(None, map(_SOCKET.search, _ours_in(DIRECTORY)))
+    return {int(match[2] or 0) for match in matches if int(match[1]) == job_id}
 
 
 def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> list[tuple[int, int]]:

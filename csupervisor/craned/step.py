@@ -23,6 +23,7 @@ from ..rules.outcome import Code, Ending, Refusal, Result, Status, failure
 from ..rules.patterns import expand
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec
 from ..store.ledger import HEAD, Ledger, leftover, step_key
+from ..store.records import NOT_SEEN
 from . import admission, containers, endings, files
 from .crun import Crun
 from .endings import FROM_PEERS, Source
@@ -140,7 +141,10 @@ class StepSupervisor(Supervisor):
         if usage.cpu_seconds is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = usage._replace(cpu_seconds=reaped.ru_utime + reaped.ru_stime)
-        parts.recorder.finish(result, usage)
+        only_a_part = (
+            step.spec.id == PRIMARY and len(self.frame.nodes) > 1 and result.status is Status.Completed
+        )
+        parts.recorder.finish(result._replace(reason=NOT_SEEN) if only_a_part else result, usage)
         message = admission.Message(step.spec.id, result, usage.cpu_seconds, step.peak)
         with suppress(TimeoutError):
             await asyncio.wait_for(admission.send(parts.context.job_id, message), TELL_SECONDS)

@@ -72,6 +72,9 @@ class Supervisor(ABC):
         self._spare.start(self.node)
         self._lose(Event.FRONT_LOST, why)
 
+    def left_alone(self, connected_for: float) -> None:  # noqa: B027
+        """The last connection to our socket has closed, after so many seconds."""
+
     def _lose(self, event: Event, why: str) -> None:
         if not self.lost.done():
             self.log.write("error", f"{why}; ending what is left, and running what is owed")

@@ -46,7 +46,7 @@ async def supervise(start: Start) -> None:
     )
     try:
         if start.listener:
-            await rpc.serve(start.listener, supervisor.methods())
+            await rpc.serve(start.listener, supervisor.methods(), supervisor.left_alone)
         await supervisor.work()
     except Exception:  # we exit as if killed, and the front sets recovery going
         for line in traceback.format_exc().splitlines():

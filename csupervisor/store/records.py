@@ -35,6 +35,9 @@ FILE = re.compile(r"([0-9]{20})-([0-9]{1,10})-([0-9]{1,10}|job|epilog)\.json")
 FIRST_JOB_ID = 4000000001
 LAST_ORDER, LAST_JOB_ID = "last-order.json", "last-job-id.json"
 
+# Stored as the reason of a primary step that completed on this node, but had tasks on others too.
+NOT_SEEN = "its main step did not run on this node, or not only here; cacct has the job's result"
+
 
 class Entry(NamedTuple):
     hook: str | None  # None for a task
@@ -72,7 +75,6 @@ class Record(NamedTuple):
     max_memory: int | None = None
     drained: bool | None = None  # None in the file of release 0.1
     booted: float | None = None  # its times are this plus the uptime, so setting the clock moves none
-    nodes: int = 1  # on which this part ran; its result is that of this node's tasks
     entries: tuple[Entry, ...] = ()
     omitted: int = 0
 
@@ -192,11 +194,11 @@ class Recorder(Observer):
         self._saved = self._complained = False
 
     @classmethod
-    def begin(cls, state: State | None, job: Job, part: str, log: Observer, nodes: int = 1) -> "Recorder":
+    def begin(cls, state: State | None, job: Job, part: str, log: Observer) -> "Recorder":
         if state and part == WHOLE_JOB and job.id >= FIRST_JOB_ID:
             _set_last(state, LAST_JOB_ID, job.id)
         file = f"{next_order(state) if state else 0:020}-{job.id}-{part}.json"
-        return cls(state, Name(file, job.id, part), _new_record(job)._replace(nodes=nodes), log)
+        return cls(state, Name(file, job.id, part), _new_record(job), log)
 
     @classmethod
     def resume(cls, state: State, file: str, job: Job, log: Observer) -> "Recorder":

@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 
 from ..standins import HOME, processes, until
@@ -117,11 +118,11 @@ class Cluster:
         return Interactive(self.login, name, argv, **popen)
 
     def cattach(self, step):
-        return Interactive(self.login, None, ["cattach", step])
+        return Interactive(self.login, None, ["cattach", "--quiet", step])
 
     def ccon(self, *arguments):
         done = self.login.run("ccon", "--json", *MEMORY, "run", "--detach", *arguments, user="alice")
-        return Job(self.login, json.loads(done.stdout)["data"]["job_id"])
+        return Job(self.login, json.loads(done.stdout)["data"]["Payload"]["JobId"])
 
     def script(self, name, body):
         """Writes a program for jobs, and returns its path."""
@@ -167,7 +168,9 @@ class Cluster:
         found, drains, jobs = [], self.drains(), accounted(self.login)
         for node in self.nodes:
             history = node.history()
-            latest = {shown["job_id"]: shown["status"] for shown in reversed(history)}
+            latest = {
+                shown["job_id"]: shown["status"] for shown in sorted(history, key=itemgetter("started"))
+            }
             for job in jobs:
                 here, shown = node.name in _expand(job["craned_list"]), latest.get(job["job_id"])
                 if here and job["job_id"] not in self.disputed and shown not in (job["status"], "Unknown"):
@@ -180,7 +183,7 @@ class Cluster:
         return found
 
     def print_logs(self):
-        logs = [path for path in LOGS.iterdir() if path.suffix != ".mongod"]
+        logs = [path for path in LOGS.iterdir() if path.suffix != ".mongod" and path.stat().st_size]
         for path in sorted(logs) + [
             path for node in self.nodes if "init" in node.daemons for path in node.logs()
         ]:

@@ -78,7 +78,8 @@ class Interactive:
     def __init__(self, login, name, argv, terminal=False, **options):
         self._login, self._name = login, name
         if terminal:
-            argv = ["script", "--quiet", "--return", "--command", shlex.join(map(str, argv)), "/dev/null"]
+            command = f"set -m; {shlex.join(map(str, argv))}; exit"  # calloc needs a shell with job control
+            argv = ["script", "--quiet", "--return", "--command", command, "/dev/null"]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process = login.popen(*argv, user="alice", **pipes | options)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from ..standins import CSUPERVISOR, PATIENCE, cgroups, processes, until
 
 LOGS = Path("/var/log/cluster")
+ROOTS_HOME = "/var/crane"  # Crane's commands keep certificates there, and /root is the machine's own.
 NETWORK = "192.0.2"  # On the private loopback device. craned waits for an address outside 127/8.
 DEADLINE = 6 * PATIENCE  # for whatever takes the cluster's own time, such as a job
 # A program on a node starts in the node's own cgroups.
@@ -32,10 +33,10 @@ class Host:
         return []
 
     def popen(self, *argv, user="root", env=(), **options):
-        account = pwd.getpwnam(user)
+        home = ROOTS_HOME if user == "root" else pwd.getpwnam(user).pw_dir
         become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
-        env = {"PATH": self.path, "HOME": account.pw_dir, "USER": user, "LANG": "C.UTF-8"} | dict(env)
-        argv = [*self._enter(), *become, "env", "-C", account.pw_dir, *map(str, argv)]
+        env = {"PATH": self.path, "HOME": home, "USER": user, "LANG": "C.UTF-8"} | dict(env)
+        argv = [*self._enter(), *become, "env", "-C", home, *map(str, argv)]
         return subprocess.Popen(argv, **{"stdin": subprocess.DEVNULL, "env": env} | options)
 
     def run(self, *argv, check=True, **options):
@@ -121,7 +122,7 @@ class Node(Host):
         return until(lambda: self.pids(f"csupervisor: [{step}] /"), f"the front of {step}")[0]
 
     def history(self):
-        """What `csupervisor show` says of each job, newest first."""
+        """What `csupervisor show` says of each job."""
         return json.loads(self.run(CSUPERVISOR, "show", "--list", "--json", "--limit", 1000).stdout)
 
     def shown(self, job):

@@ -77,7 +77,7 @@ def start_vault(host):
         "pki/config/ca",
         pem_bundle="".join((CERTIFICATES / f"ca.{end}").read_text() for end in ("key", "pem")),
     )
-    _put("pki/roles/CraneSched", allow_any_name=True, ttl="12h")
+    _put("pki/roles/CraneSched", allow_any_name=True, ttl="12h", not_before_duration="1s")
     _put("sys/policies/acl/crane", policy='path "*" { capabilities = ["create", "read", "update", "list"] }')
     _put("sys/auth/userpass", type="userpass")
     _put(f"auth/userpass/users/{VAULT['Username']}", password=VAULT["Password"], policies="crane")

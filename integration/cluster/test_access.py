@@ -19,7 +19,7 @@ def test_with_tls_crun_works_and_a_prolog_drains(start, tls, mode):
     prolog = '[ "$CRANE_JOB_NAME:$HOSTNAME" != sick:node2 ]'
     cluster = start(tls=tls, mode=mode, nodes=2, prolog=prolog)
     assert sorted(cluster.crun("-N2", "hostname").finish().stdout.split()) == ["node1", "node2"]
-    job = cluster.cbatch("crun -q -N2 --mem 50M sleep 1000; sleep 1000", "-N2", "--job-name", "sick")
+    job = cluster.cbatch("crun --quiet -N2 --mem 50M sleep 1000; sleep 1000", "-N2", "--job-name", "sick")
     assert (job.result(), list(cluster.drains())) == (("Failed", 329), ["node2"])
 
 
@@ -28,7 +28,7 @@ def test_with_tls_a_step_on_another_node_keeps_its_result(start, tls, gate):
     slow = f'[ "$CRANE_STEP_ID" = 1 ] || {{ {epilog}; sleep 3; }}'
     cluster = start(tls=tls, nodes=2, hooks={"TaskEpilog": slow})
     other = "$([ $HOSTNAME = node1 ] && echo node2 || echo node1)"
-    job = cluster.cbatch(f"crun -q -N1 --nodelist {other} --mem 50M 'exit 3'", "-N2")
+    job = cluster.cbatch(f"crun --quiet -N1 --nodelist {other} --mem 50M 'exit 3'", "-N2")
     epilog.reached()
     job.cancel()
     epilog.open()

@@ -6,7 +6,7 @@ from ..standins import PROBE, until
 from .site import COMPANIONS
 
 TASK = f"{PROBE} task; true"
-TWO_CRUNS = "crun -q -N2 -c1 --mem 50M hostname & crun -q -N2 -c1 --mem 50M hostname & wait"
+TWO_CRUNS = "crun --quiet -N2 -c1 --mem 50M hostname & crun --quiet -N2 -c1 --mem 50M hostname & wait"
 FIRST_JOBS_EPILOG = '[ "$CRANE_JOB_NAME" = first ] || exit 0\n'
 
 

@@ -33,7 +33,7 @@ def test_the_time_limit_sends_term(start, gate):
 
 def test_a_cancelled_job_has_its_epilogs(start, gate, mode, nodes):
     running, cluster = gate(), start(mode=mode, nodes=nodes, **WITH_HOOKS)
-    job = cluster.cbatch(f"crun -q -N{nodes} --mem 50M '{running}'", f"-N{nodes}")
+    job = cluster.cbatch(f"crun --quiet -N{nodes} --mem 50M '{running}'", f"-N{nodes}")
     running.reached(nodes)
     job.cancel()
     assert (job.result()[0], job.step_result(2)[0], cluster.settle()) == ("Cancelled", "Cancelled", [])
@@ -90,7 +90,7 @@ def test_each_job_of_an_array_has_its_index_and_its_hooks(start):
 def test_calloc_holds_one_job_for_several_steps(start, mode, nodes):
     cluster = start(mode=mode, nodes=nodes, prolog="", epilog="")
     calloc = cluster.calloc(f"-N{nodes}")
-    calloc.type(f"crun -q -N{nodes} --mem 50M hostname >{HOME}/hosts\n" * 2 + "exit\n")
+    calloc.type(f"crun --quiet -N{nodes} --mem 50M hostname >{HOME}/hosts\n" * 2 + "exit\n")
     assert (calloc.finish().job.result()[0], cluster.settle()) == ("Completed", [])
     names = [node.name for node in cluster.nodes]
     assert sorted(cluster.login.run("cat", f"{HOME}/hosts").stdout.split()) == names

@@ -12,6 +12,11 @@ from .site import GPUS, gpus
 
 OPENS = f"for n in 0 1; do (: <{GPUS}/nvidia$n) 2>/dev/null && echo $n; done; true"
 
+MPI = {
+    "CRANE_MPI_TYPE": "pmix",
+    "OMPI_MCA_btl_tcp_if_include": "lo",
+}  # --mpi needs a cranectld built with PMIx
+
 
 @pytest.mark.ours
 def test_hooks_and_tasks_are_told_of_the_jobs_gpu(start, mode):
@@ -33,13 +38,14 @@ def test_two_jobs_can_each_open_only_their_own_gpu(start, gate):
     assert sorted(job.output for job in jobs) == ["0\n", "1\n"]
 
 
+@pytest.mark.ours
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_mpi_ranks_find_each_other(start, library, nodes):
     cluster = start(nodes=nodes)
     (program := Path(HOME, "ranks")).write_bytes(compiled(library))
     program.chmod(0o755)
-    options = [f"-N{nodes}", "--ntasks-per-node", 2, "--mem", "800M", "--mpi", "pmix"]
-    crun = cluster.crun(*options, program, env={"OMPI_MCA_btl_tcp_if_include": "lo"}).finish()
+    options = [f"-N{nodes}", "--ntasks-per-node", 2, "--mem", "800M"]
+    crun = cluster.crun(*options, program, env=MPI).finish()
     lines = sorted(crun.stdout.splitlines(keepends=True))
     assert (lines, crun.returncode) == (expected(sorted([*range(nodes)] * 2)), 0), crun.stderr
 
@@ -60,6 +66,9 @@ def test_ccon_runs_a_container_with_the_hooks(start):
         "--network", "host", "--pull-policy", "Never", BOX, "/bin/sh", "-c", "echo $FROM; exit 3"
     )
     assert job.result() == ("Failed", 3)
-    assert cluster.login.run("ccon", "logs", f"{job.id}.1", user="alice").stdout == "TaskProlog\n"
+    assert (
+        cluster.login.run("ccon", "logs", "--target-node", "node1", f"{job.id}.1", user="alice").stdout
+        == "TaskProlog\n"
+    )
     assert (cluster.settle(), runtime.leftovers()) == ([], [])
     assert cluster.seen.names == ["Prolog@node1", "TaskProlog@node1", "Epilog@node1"]

@@ -8,7 +8,7 @@ import pytest
 from ..standins import PROBE, processes, until
 from .site import gpus
 
-INNER = "crun -q --mem 50M"
+INNER = "crun --quiet --mem 50M"
 ON_THE_OTHER_NODE = "--nodelist $([ $HOSTNAME = node1 ] && echo node2 || echo node1)"
 WHERE = {"beside the script": "-N1 --nodelist $HOSTNAME", "on the other node": f"-N1 {ON_THE_OTHER_NODE}"}
 
@@ -63,21 +63,27 @@ def test_an_inner_step_keeps_its_result_through_a_slow_task_epilog(start, gate, 
 
 
 @pytest.mark.ours
-def test_an_extern_step_that_was_stopped_over_craneds_restart_runs_the_epilog_when_the_job_ends(
-    start, gate, mode
+@pytest.mark.parametrize("requeue", ["--requeue", "--no-requeue"])
+def test_a_job_whose_extern_step_was_stopped_over_craneds_restart_is_ended_and_has_its_epilog(
+    start, gate, mode, requeue
 ):
     running = gate()
     cluster = start(mode=mode, epilog="")
-    job, node = cluster.cbatch(f"{running}; {PROBE} task; true"), cluster["node1"]
-    running.reached()
+    job, node = cluster.cbatch(str(running), requeue), cluster["node1"]
+    task = running.reached()
     os.kill(worker := node.worker(f"{job.id}.0"), signal.SIGSTOP)
     cluster.restart_craned(node)
+    if requeue == "--requeue":
+        until(lambda: len(node.pids(f"csupervisor: [{job.id}.0] worker")) == 2, "the job's next run")
+    else:
+        job.result()
     os.kill(worker, signal.SIGCONT)
-    running.open()
     cluster.disputed.add(job.id)
-    job.result()
     cluster.seen["Epilog@node1"]
-    assert (cluster.seen.names.count("Epilog@node1"), cluster.drains()) == (1, {})
+    assert not processes.alive(task)
+    running.open()
+    assert (job.result()[0], cluster.drains()) == ("Completed" if requeue == "--requeue" else "Failed", {})
+    cluster.restart_craned(node)  # Only now does it remove the job's cgroup.
 
 
 @pytest.mark.ours

@@ -6,7 +6,6 @@ is let go in time whatever the job is doing, and the worker sees the Epilog thro
 
 import asyncio
 import os
-import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
@@ -23,6 +22,7 @@ from ...rules.outcome import SUCCESS, Code, Result, Status
 from ...store.ledger import HookList, leftover
 from .. import admission, files, sockets
 from ..parts import PRIMARY, Node, Parts, assemble
+from ..peers import end_orphaned_steps
 from ..recover import remove_leftovers
 from ..supervisor import ErrCode, Reply, Start, Supervisor
 from ..wire.reporter import Reporter
@@ -32,6 +32,7 @@ from .door import ExternDoor
 # Each counts from ShutdownSupervisor, so that on a busy node the delays do not add up.
 PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 1.0, 1.4
 DRAIN_SECONDS = 0.4
+IDLE_SECONDS = 600  # gRPC closes a connection that is merely idle only after longer than this
 
 
 class ExternSupervisor(Supervisor):
@@ -54,6 +55,8 @@ class ExternSupervisor(Supervisor):
                 self._owned[0].start_outside()
             await self.report(self._failure or SUCCESS)
             self.leave(unfinished=not life.done() or bool(self._owned and self._owned[1].pod))
+            if self.lost.done():
+                await end_orphaned_steps(self.frame.spec.job.id)
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
         parts, door = life.result()
         parts.recorder.prune()
@@ -70,7 +73,6 @@ class ExternSupervisor(Supervisor):
             self.frame = parts.frame
             parts.recorder.save()
             self.watch(parts.step)
-            self.node.reaper.signals.handle(signal.SIGCONT, lambda _: self._look_for_craned())
             job = self._own(parts)
             async with job.life(), asyncio.TaskGroup() as tasks:
                 if listener:
@@ -151,14 +153,16 @@ class ExternSupervisor(Supervisor):
         if message.step_id == PRIMARY:
             job.main_result = message.result
         door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
-        self._look_for_craned()
         return admission.Answer()
 
-    def _look_for_craned(self) -> None:
-        """A restarted craned that had no answer from us unlinks our socket, and will never shut us down."""
-        reachable = self.socket.is_there() or sockets.has_connection(self.socket.path)
-        if not (reachable or self.deaf or self._shutdown.done()):
-            self.lose_craned("craned can no longer reach this step")
+    def left_alone(self, connected_for: float) -> None:
+        """A restarted craned that has no answer in time unlinks our socket and hangs up.
+
+        cranectld then gives the job up. But craned neither ends its steps nor runs its Epilog.
+        """
+        if connected_for < IDLE_SECONDS and not (self.socket.is_there() or self._shutdown.done()):
+            self._companions.expect_no_call()
+            self.lose_craned("craned has given this step up")
 
     async def _announce(self, job: Job) -> None:
         """Tell the cluster whether the job may start here."""

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+import time
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -13,6 +14,7 @@ from grpclib.config import Configuration
 from grpclib.const import Cardinality, Handler
 from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from grpclib.protocol import H2Protocol
 from grpclib.server import Server, Stream
 
 from ...procs.channel import Channel
@@ -48,10 +50,34 @@ class _Service:
         return Handler(handle, Cardinality.UNARY_UNARY, kind(request), kind(reply))
 
 
-async def serve(listener: socket.socket, methods: Mapping[str, Method]) -> Server:
-    """Methods are plain functions, so no answer can wait for anything."""
-    server = Server([_Service(methods)], codec=CODEC, config=Configuration(_keepalive_time=None))
-    await server.start(sock=listener)
+class _Server(Server):
+    def __init__(self, methods: Mapping[str, Method], alone: Callable[[float], None]) -> None:
+        super().__init__([_Service(methods)], codec=CODEC, config=Configuration(_keepalive_time=None))
+        self._alone, self._connections = alone, 0
+
+    def _protocol_factory(self) -> H2Protocol:
+        protocol, accepted = super()._protocol_factory(), time.monotonic()
+        lose = protocol.connection_lost
+
+        def connection_lost(exc: BaseException | None) -> None:
+            lose(exc)
+            self._connections -= 1
+            if not self._connections:
+                self._alone(time.monotonic() - accepted)
+
+        self._connections += 1
+        protocol.connection_lost = connection_lost  # type: ignore[method-assign]
+        return protocol
+
+
+async def serve(
+    listener: socket.socket, methods: Mapping[str, Method], alone: Callable[[float], None] = lambda _: None
+) -> Server:
+    """Methods are plain functions, so no answer can wait for anything.
+
+    `alone` is called whenever the last connection has closed, with the seconds for which that one was open.
+    """
+    await (server := _Server(methods, alone)).start(sock=listener)
     return server
 
 
