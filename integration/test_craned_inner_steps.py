@@ -99,6 +99,25 @@ def test_an_extern_step_that_a_restarted_craned_has_forgotten_ends_the_job_and_r
     assert "task" not in node.seen.names
 
 
+def test_a_job_that_is_requeued_onto_its_forgotten_run_ends_that_and_waits_for_its_epilog(node):
+    hooks = {"prologs": [node.probed("Prolog")], "epilogs": [node.probed("Epilog")]}
+    job, gate = node.job(**hooks).start(), node.gate()
+    step = job.launch(job.batch(gate))
+    gate.reached()
+    os.kill(job.extern.worker_pid, signal.SIGSTOP)
+    node.craned.restart()
+    again = node.job(job.id, **hooks)
+    again.start_step(again.daemon(), wait=False)  # in the cgroup that craned has kept
+    assert (step.finish(), node.seen.names) == (("Failed", 328), ["Prolog"])
+    os.kill(job.extern.worker_pid, signal.SIGCONT)
+    again.extern.wait_for("Running")
+    assert (again.run(again.batch("true")), node.seen.names) == (
+        ("Completed", 0),
+        ["Prolog", "Epilog", "Prolog"],
+    )
+    job.ended = True
+
+
 @pytest.mark.parametrize("victims", [["kill"], ["kill_worker"], ["kill", "kill_worker"]], ids="+".join)
 def test_the_epilog_of_a_killed_extern_step_does_not_wait_for_craned_to_end_the_steps(node, victims):
     """craned does that only when the companion has returned."""

@@ -4,8 +4,10 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import pytest
 
 from .standins import PROBE, SLOWDOWN, alive, cgroups, processes, until
@@ -209,8 +211,10 @@ def test_a_step_that_waits_for_the_prolog_fails_if_the_extern_step_goes(node, lo
     step = job.start_step(job.batch(f"{PROBE} task; true"), wait=False)
     getattr(job.extern, loss)()
     step.wait_for("Starting")
-    step.execute()
-    assert (step.finish(), node.seen.names) == (("Failed", 329), [])
+    with suppress(grpc.RpcError):  # a killed extern step may have ended it already
+        step.execute()
+    codes = (328, 329) if loss.startswith("kill") else (329,)
+    assert (step.finish() in [("Failed", code) for code in codes], node.seen.names) == (True, [])
     if loss == "drop":
         job.drop()
     else:
@@ -256,16 +260,15 @@ def test_a_killed_step_gets_its_task_epilog_while_its_job_goes_on(node, stage, v
 
 
 @pytest.mark.parametrize("victim", ["front", "worker"])
-def test_a_killed_extern_step_gets_its_epilog_after_the_steps_that_are_running(node, victim):
+def test_a_killed_extern_step_ends_its_steps_refuses_new_ones_and_gets_its_epilog(node, victim):
     gate = node.gate()
     job = probed_job(node)
     step = job.launch(job.batch(gate))
     gate.reached()
     end_process(job.extern, victim)
-    assert job.run(job.batch(f"{PROBE} late; true")) == ("Failed", 329)
-    gate.open()
-    assert step.finish() == ("Completed", 0)
+    assert step.finish() == ("Failed", 328)
     epilog = node.seen["epilogs"]
+    assert job.run(job.batch(f"{PROBE} late; true")) == ("Failed", 329)
     assert ("/crane/" in epilog.membership, epilog.env["CRANE_PROLOG_RAN"]) == (False, "1")
     job.end()
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], HOOKS, [])

@@ -273,18 +273,20 @@ def test_a_running_epilog_outlives_a_killed_supervisor(node):
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], ["finished"], [])
 
 
-def test_the_epilog_of_a_killed_supervisor_waits_for_the_jobs_other_steps(node):
-    gate = node.gate()
-    job = node.job(epilogs=[node.probed("Epilog")]).start()
-    step = job.launch(job.batch(f"{gate}; {PROBE} task; exit"))
-    gate.reached()
+def test_the_epilog_of_a_killed_supervisor_waits_for_the_task_epilogs_of_the_steps_that_it_ends(node):
+    running, gate = node.gate(), node.gate()
+    held = node.script("held", f"{gate}; {PROBE} TaskEpilog; exit")
+    job = node.job(epilogs=[node.probed("Epilog")], task_epilogs=[held]).start()
+    step = job.launch(job.batch(running))
+    running.reached()
     job.extern.kill()
+    gate.reached()
     processes.wait_until_idle()
     assert node.seen.names == []
     gate.open()
-    assert step.finish() == ("Completed", 0)
+    assert step.finish() == ("Failed", 328)
     job.end()
-    assert (node.leftovers(), node.seen.names) == ([], ["task", "Epilog"])
+    assert (node.leftovers(), node.seen.names) == ([], ["TaskEpilog", "Epilog"])
 
 
 def test_recovery_leaves_a_live_job_alone(node):

@@ -41,10 +41,19 @@ def supervised_steps(job: CgroupScope | None) -> set[int]:
     return steps - {EXTERN}
 
 
+async def extern_front(job_id: int) -> int | None:
+    """The pid of the front of the extern step that now answers for this job id."""
+    reply = await rpc.check_status(sockets.path_of(job_id, EXTERN))
+    return int(reply.supervisor_pid) if reply else None
+
+
 async def end_orphaned_steps(job_id: int) -> None:
     """For a job that has lost its extern step. craned would end its steps only after the Epilog, or never."""
-    if await rpc.check_status(sockets.path_of(job_id, EXTERN)):
-        return  # the job has been requeued, and these are the steps of its next run
+    if not await extern_front(job_id):  # or the job has been requeued, and its next run sees to that
+        await end_lost_steps(job_id)
+
+
+async def end_lost_steps(job_id: int) -> None:
     steps = sockets.steps_of(job_id) - {EXTERN}
     await asyncio.gather(*(_terminate(job_id, step_id, Source.JOB_LOST) for step_id in steps))
 

@@ -97,7 +97,7 @@ class StepSupervisor(Supervisor):
             await first(self._executed, self._dismissed)
             if not self._executed.done():
                 await step.destroy()
-                return NEVER_STARTED
+                return ending.result().result or NEVER_STARTED
             if self.frame.kind is Kind.CONTAINER:
                 streams, kind = await containers.attach(stack, self.node, parts, step)
             else:

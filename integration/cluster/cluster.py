@@ -183,10 +183,9 @@ class Cluster:
         return found
 
     def print_logs(self):
-        logs = [path for path in LOGS.iterdir() if path.suffix != ".mongod" and path.stat().st_size]
-        for path in sorted(logs) + [
-            path for node in self.nodes if "init" in node.daemons for path in node.logs()
-        ]:
+        logs = sorted(path for path in LOGS.iterdir() if path.suffix != ".mongod" and path.stat().st_size)
+        logs += [path for node in self.nodes if "init" in node.daemons for path in node.logs()]
+        for path in logs + sorted(Path(HOME).glob("Crane-*.out")):
             print(f"--- {path}\n{path.read_text(errors='replace')[-8000:]}")
 
 

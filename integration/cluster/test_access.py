@@ -28,7 +28,7 @@ def test_with_tls_a_step_on_another_node_keeps_its_result(start, tls, gate):
     slow = f'[ "$CRANE_STEP_ID" = 1 ] || {{ {epilog}; sleep 3; }}'
     cluster = start(tls=tls, nodes=2, hooks={"TaskEpilog": slow})
     other = "$([ $HOSTNAME = node1 ] && echo node2 || echo node1)"
-    job = cluster.cbatch(f"crun --quiet -N1 --nodelist {other} --mem 50M 'exit 3'", "-N2")
+    job = cluster.cbatch(f"crun --quiet -N1 -n1 --nodelist {other} --mem 50M 'exit 3'", "-N2")
     epilog.reached()
     job.cancel()
     epilog.open()

@@ -90,7 +90,7 @@ def test_each_job_of_an_array_has_its_index_and_its_hooks(start):
 def test_calloc_holds_one_job_for_several_steps(start, mode, nodes):
     cluster = start(mode=mode, nodes=nodes, prolog="", epilog="")
     calloc = cluster.calloc(f"-N{nodes}")
-    calloc.type(f"crun --quiet -N{nodes} --mem 50M hostname >{HOME}/hosts\n" * 2 + "exit\n")
+    calloc.type(f"crun --quiet -N{nodes} --mem 50M hostname >{HOME}/hosts; " * 2 + "exit\n")
     assert (calloc.finish().job.result()[0], cluster.settle()) == ("Completed", [])
     names = [node.name for node in cluster.nodes]
     assert sorted(cluster.login.run("cat", f"{HOME}/hosts").stdout.split()) == names

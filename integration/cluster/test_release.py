@@ -8,9 +8,9 @@ import pytest
 from ..standins import PROBE, processes, until
 from .site import gpus
 
-INNER = "crun --quiet --mem 50M"
+INNER = "crun --quiet -N1 -n1 --mem 50M"
 ON_THE_OTHER_NODE = "--nodelist $([ $HOSTNAME = node1 ] && echo node2 || echo node1)"
-WHERE = {"beside the script": "-N1 --nodelist $HOSTNAME", "on the other node": f"-N1 {ON_THE_OTHER_NODE}"}
+WHERE = {"beside the script": "--nodelist $HOSTNAME", "on the other node": ON_THE_OTHER_NODE}
 
 
 def test_a_hung_epilog_drains_its_node_before_its_gpus_go_to_the_next_job(start):
@@ -63,27 +63,36 @@ def test_an_inner_step_keeps_its_result_through_a_slow_task_epilog(start, gate, 
 
 
 @pytest.mark.ours
-@pytest.mark.parametrize("requeue", ["--requeue", "--no-requeue"])
 def test_a_job_whose_extern_step_was_stopped_over_craneds_restart_is_ended_and_has_its_epilog(
-    start, gate, mode, requeue
+    start, gate, mode
 ):
     running = gate()
     cluster = start(mode=mode, epilog="")
-    job, node = cluster.cbatch(str(running), requeue), cluster["node1"]
+    job, node = cluster.cbatch(str(running), "--no-requeue"), cluster["node1"]
     task = running.reached()
     os.kill(worker := node.worker(f"{job.id}.0"), signal.SIGSTOP)
     cluster.restart_craned(node)
-    if requeue == "--requeue":
-        until(lambda: len(node.pids(f"csupervisor: [{job.id}.0] worker")) == 2, "the job's next run")
-    else:
-        job.result()
+    assert job.result()[0] == "Failed"
     os.kill(worker, signal.SIGCONT)
-    cluster.disputed.add(job.id)
     cluster.seen["Epilog@node1"]
-    assert not processes.alive(task)
-    running.open()
-    assert (job.result()[0], cluster.drains()) == ("Completed" if requeue == "--requeue" else "Failed", {})
+    assert (processes.alive(task), cluster.drains()) == (False, {})
     cluster.restart_craned(node)  # Only now does it remove the job's cgroup.
+
+
+@pytest.mark.ours
+def test_if_that_job_is_requeued_to_the_same_node_meanwhile_one_run_follows_the_other(start, gate, mode):
+    running = gate()
+    cluster = start(mode=mode, prolog="", epilog="")
+    job, node = cluster.cbatch(str(running)), cluster["node1"]
+    task = running.reached()
+    os.kill(worker := node.worker(f"{job.id}.0"), signal.SIGSTOP)
+    cluster.restart_craned(node)
+    until(lambda: not processes.alive(task), "the job's next run to end the task")
+    os.kill(worker, signal.SIGCONT)
+    running.open()
+    cluster.disputed.add(job.id)
+    assert (job.result(), cluster.settle(), cluster.drains()) == (("Completed", 0), [], {})
+    assert cluster.seen.names == ["Prolog@node1", "Epilog@node1"] * 2
 
 
 @pytest.mark.ours

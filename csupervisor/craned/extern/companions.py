@@ -88,9 +88,6 @@ class Companions:
             await job.bring_timeout_forward(due_in=margin + MARGIN_SECONDS, to=margin - DRAIN_SECONDS)
         await self._node.ctld.settled()
 
-    def expect_no_call(self) -> None:
-        resolve(self._called)
-
     async def wait_for_epilog_call(self, job: Scope | None) -> None:
         """craned removes the job's cgroup after its Epilog list, so from then on no call can come."""
         if Hook.EPILOG not in self._claims:

@@ -10,18 +10,18 @@ from cgroup import CgroupError, Usage
 
 from ...containers.claims import Claims
 from ...engine.job import Door
-from ...engine.locks import wait_for_epilogs, wait_for_steps
+from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
 from ...engine.recovery import Recovery
-from ...procs.waiting import Backoff
+from ...procs.waiting import Backoff, first
 from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.hooks import Hook
 from ...rules.outcome import Code, Refusal, Result, failure
 from ...store.drains import BY_EPILOGS, Drain, Drains
-from ...store.ledger import Head, HookList
+from ...store.ledger import Head, HookList, others
 from ..containers import pod_of
 from ..parts import Node, Parts
-from ..peers import STEPS_SECONDS, supervised_steps
+from ..peers import EXTERN, STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
 from ..recover import remove_sockets
 from .companions import Companions
 
@@ -36,6 +36,7 @@ class ExternDoor(Door):
         self.logins = parts.step and parts.step.child("user")
         self._epilog_drains = Drains(node.state, BY_EPILOGS, node.log)
         self.pod = pod_of(node, parts)
+        self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
         if self.system:
             self.system.spared = {front}
@@ -46,6 +47,7 @@ class ExternDoor(Door):
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         drained_before = self._epilog_drains.pending()
         await self._wait_for_epilogs(cancel)
+        await self._see_earlier_run_out(cancel)
         await self._recover(None)
         await self._wait_for_epilogs(cancel)  # those that another new job is recovering
         self._node.ctld.deliver()
@@ -54,6 +56,20 @@ class ExternDoor(Door):
         await self._refuse_a_drained_node(drained_before)
         if self.pod:
             await self.pod.start(cancel)
+
+    async def _see_earlier_run_out(self, cancel: asyncio.Future[Any]) -> None:
+        """When craned gives up an extern step that is slow to answer, the job can be requeued onto its own remains."""
+        node, job_id = self._node, self._context.job_id
+        if not node.state:
+            return
+        for ledger in others(node.state, node.log, job_id):
+            if (head := ledger.head()) and head.under_craned and head.step == EXTERN and ledger.is_live():
+                node.log.notice("waiting for the end of this job's earlier run")
+                await end_lost_steps(job_id)
+                await first(
+                    waiting := asyncio.create_task(wait_for_owner(node.reaper, node.state, ledger)), cancel
+                )
+                waiting.cancel()
 
     async def _refuse_a_drained_node(self, drained_before: Mapping[str, Drain]) -> None:
         """cranectld may have placed this job before it heard that an earlier job's Epilog drained the node."""
@@ -120,10 +136,14 @@ class ExternDoor(Door):
             await self.pod.remove()
 
     async def wait_for_epilog_call(self) -> None:
-        await self._companions.wait_for_epilog_call(self._parts.job)
+        if not self.given_up:
+            await self._companions.wait_for_epilog_call(self._parts.job)
 
     async def clean_up(self) -> None:
         if self.system:
+            # craned gives the same cgroup to the next run of a job that it has given up.
+            if self.given_up and (front := await extern_front(self._context.job_id)):
+                self.system.spared.add(front)
             self._context.left_behind(await self.system.empty())
         remove_sockets(None, self._context.job_id, os.path.dirname(self._parts.frame.script_path))
 

@@ -55,7 +55,7 @@ class ExternSupervisor(Supervisor):
                 self._owned[0].start_outside()
             await self.report(self._failure or SUCCESS)
             self.leave(unfinished=not life.done() or bool(self._owned and self._owned[1].pod))
-            if self.lost.done():
+            if self.lost.done() and self.lost.result() is Event.FRONT_LOST:
                 await end_orphaned_steps(self.frame.spec.job.id)
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
         parts, door = life.result()
@@ -161,7 +161,8 @@ class ExternSupervisor(Supervisor):
         cranectld then gives the job up. But craned neither ends its steps nor runs its Epilog.
         """
         if connected_for < IDLE_SECONDS and not (self.socket.is_there() or self._shutdown.done()):
-            self._companions.expect_no_call()
+            if self._owned:
+                self._owned[1].given_up = True
             self.lose_craned("craned has given this step up")
 
     async def _announce(self, job: Job) -> None:
