@@ -220,6 +220,7 @@ def test_the_runtime_writes_to_no_log_that_the_user_could_not(runtime, node):
 
 @pytest.mark.v1_guest
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_container_is_held_to_its_steps_limits(runtime, node):
     job = runtime.start_pod(node.job(res=resources(memory=512 * MIB)))
     small = {"res": resources([0], memory=64 * MIB)}
@@ -232,6 +233,7 @@ def test_a_container_is_held_to_its_steps_limits(runtime, node):
 
 @native
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_container_is_held_to_its_jobs_limit_and_is_in_its_freezer(runtime, node):
     job = runtime.start_pod(node.job(res=resources(0.5, memory=100 * MIB)))
     large = {"res": resources(0.5, memory=512 * MIB)}

@@ -82,13 +82,12 @@ def test_a_killed_steps_container_goes_at_once(runtime, node, victim):
 
 @native
 @pytest.mark.parametrize("victim", ["kill", "kill_worker"])
-def test_a_container_outlives_a_killed_extern_step_and_then_the_pod_goes(runtime, node, victim):
+def test_a_container_ends_with_a_killed_extern_step_and_then_the_pod_goes(runtime, node, victim):
     job, step = running(runtime, node)
     getattr(job.extern, victim)()
-    assert job.run(runtime.container(job, "true"))[0] == "Failed"
-    go()
-    assert step.finish() == ("Failed", 7)
+    assert step.finish() == ("Failed", 328)
     both_epilogs_ran(node)
+    assert job.run(runtime.container(job, "true")) == ("Failed", 329)
     until(lambda: not runtime.pods(), "the pod's removal")
 
 
@@ -121,6 +120,7 @@ def test_a_job_that_craned_drops(runtime, node):
 
 @native
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_no_cgroup_is_left_that_the_runtime_makes_after_craned_has_dropped_the_job(runtime, node):
     gate = node.gate()
     job = runtime.start_pod(node.job())
@@ -159,6 +159,7 @@ def test_a_job_that_is_suspended_during_the_pull(runtime, node, then):
 
 @native
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_job_that_is_suspended_as_its_container_starts(runtime, node):
     gate = node.gate()
     job = runtime.start_pod(node.job())

@@ -140,6 +140,7 @@ def test_a_suspended_job_is_still_suspended_after_craned_restarts(node):
 
 @pytest.mark.parametrize("hook", ["task_prologs", "task_epilogs"])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_the_time_for_which_a_job_is_suspended_is_not_its_hooks(node, hook):
     gate, timeout = node.gate(), 2 * SLOWDOWN
     script = node.script("held", f"#CHOOK --timeout {timeout} --on-failure drain\n{gate}; {PROBE} done; exit")
@@ -167,7 +168,8 @@ def test_a_job_that_is_dropped_without_a_word_gets_its_epilogs_and_we_exit(node,
     job.drop()
     node.seen["epilogs"]
     assert (node.leftovers(), node.seen.names, node.cranectld.drains) == ([], HOOKS, [])
-    assert (job.extern.sequence, step.sequence) == (["Running"], ["Starting"])
+    assert job.extern.sequence == ["Running"]
+    assert step.sequence in (["Starting"], ["Starting", "Completing(Failed, 328)"])  # if it heard that first
 
 
 def test_a_dropped_job_with_no_hooks_leaves_no_supervisor(node, job):
@@ -213,7 +215,7 @@ def test_a_step_that_waits_for_the_prolog_fails_if_the_extern_step_goes(node, lo
     step.wait_for("Starting")
     with suppress(grpc.RpcError):  # a killed extern step may have ended it already
         step.execute()
-    codes = (328, 329) if loss.startswith("kill") else (329,)
+    codes = (329,) if loss == "shut_down" else (328, 329)
     assert (step.finish() in [("Failed", code) for code in codes], node.seen.names) == (True, [])
     if loss == "drop":
         job.drop()

@@ -22,6 +22,7 @@ def the_line(stderr):
 
 @through(*ALL)
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_an_oom_kill_is_told_with_the_limit_and_the_peak(door):
     ended = door.play(f"exec {hog(200)}", memory=64)
     line = the_line(ended.stderr)
@@ -31,6 +32,7 @@ def test_an_oom_kill_is_told_with_the_limit_and_the_peak(door):
 
 @through("run", "crun")
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_limit_that_tasks_share_is_told_as_such(door):
     """Or a peak below the limit would explain nothing."""
     ended = door.play(f"((CRANE_PROCID)) || exec {hog(200)}", memory=64, tasks=2)
@@ -75,8 +77,9 @@ def stderr_of(node, job, kind, before=lambda step: None, after=lambda: None, **s
     """Plays a step that would sleep, and returns its result and its one line."""
     file = node.scratch / "stderr"
     streams = {"stdout": str(node.scratch / "stdout"), "stderr": str(file)} if kind == "batch" else {}
-    step = job.start_step(getattr(job, kind)("exec sleep 300", **streams, **spec))
+    step = job.start_step(getattr(job, kind)("exec sleep 300", **streams, **spec), wait=False)
     before(step)
+    step.wait_for("Starting")
     step.execute()
     step.wait_for("Completing")
     after()
@@ -95,12 +98,14 @@ def test_a_deadline_is_told(node, job, kind):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_limit_that_cannot_be_set_is_told(node, job, kind):
     result, line = stderr_of(node, job, kind, task_res_map={0: resources(5e8)})
     assert (result, "cpu" in line) == (("Failed", 322), True)
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_cgroup_that_cannot_be_made_is_told(node, job, kind):
     directory = cgroups.directory(job.cgroup)
     job.run(job.batch("true"))  # only later steps look their user up

@@ -10,7 +10,7 @@ from .doors import TIMEOUT, through, where
 from .local import MIB, Tree, hog
 from .standins import HOME, PROBE, V2, cgroups, until
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.lengthy]
 
 DRAINS = "#CHOOK --on-failure drain"
 TIMED = f"#CHOOK --timeout {TIMEOUT} --on-failure drain"

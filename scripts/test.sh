@@ -22,6 +22,7 @@ suite_conda() { scripts/conda.sh && share 4 conda_node; }
 suite_cluster() { share "${CLUSTERS:-2}" cluster_node; }
 suite_package() { package/test.sh; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
+suite_v2-lengthy() { share 2 lengthy_v2_guest; }
 suite_systemd-v1() { under_systemd v1; }
 suite_systemd-v2() { under_systemd v2 integration/systemd/test_{scope,containers}.py; }
 
@@ -48,7 +49,8 @@ conda_node() {
     "${on_node[@]}" "${door[@]}"
 }
 
-v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 kernel; }
+v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 "kernel and not lengthy"; }
+lengthy_v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 "kernel and lengthy"; }
 
 # Usage: share COUNT FUNCTION. Runs so many at once, each given the directory in which they claim tests.
 share() {
@@ -109,15 +111,22 @@ done
 results=$(mktemp -d)
 trap 'rm -rf "$results"' EXIT
 
-# The suites of one guest run side by side, after the others.
-guests=()
-for suite in "${suites[@]}"; do
-  case $suite in v1 | systemd-*) guests+=("$suite") ;; *) run "$suite" ;; esac
-done
-for suite in "${guests[@]}"; do
-  run "$suite" 2>&1 | sed -u "s/^/$suite: /" &
-done
-wait
+# Usage: side_by_side SUITE... Runs those of them that were asked for.
+side_by_side() {
+  local suite
+  for suite; do
+    [[ " ${suites[*]} " != *" $suite "* ]] || run "$suite" 2>&1 | sed -u "s/^/$suite: /" &
+  done
+  wait
+}
+
+# Each line keeps about two cores busy.
+side_by_side lint types
+side_by_side unit host cluster
+side_by_side v2
+side_by_side v2-lengthy
+side_by_side conda package
+side_by_side v1 systemd-v1 systemd-v2
 
 echo
 status=0

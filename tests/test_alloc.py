@@ -96,6 +96,7 @@ def test_a_step_cannot_change_what_belongs_to_the_job(site, flag):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_steps_limit_that_cannot_be_enforced_is_an_error(tree_site):
     done = tree_site.alloc(step(tree_site, "note task", "--mem 100M"))
     assert (done.status, tree_site.notes) == (125, [])
@@ -113,6 +114,7 @@ def test_a_drain_lets_a_held_job_go_on(site):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_steps_that_outlast_the_command_are_ended_before_the_epilog(each_site):
     each_site.hooks(TaskEpilog="note TaskEpilog", CrunEpilog="note CrunEpilog", Epilog="note Epilog")
     done = each_site.alloc(f"{step(each_site, 'linger task')} & seen task")

@@ -94,6 +94,7 @@ def test_recovered_epilogs_get_their_own_jobs_environment_and_directory(site):
 
 @pytest.mark.parametrize(("flags", "survivors"), [("", ["daemon"]), ("Contain", [])])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_finished_prologs_daemon_is_ended_only_if_it_is_the_jobs(each_site, flags, survivors):
     each_site.hooks(Prolog="linger daemon & seen daemon")
     each_site.configure(PrologFlags=flags)
@@ -103,6 +104,7 @@ def test_a_finished_prologs_daemon_is_ended_only_if_it_is_the_jobs(each_site, fl
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_killed_allocation_is_recovered_with_its_steps(each_site):
     each_site.hooks(**{hook: f"note {hook}" for hook in EPILOGS})
     command = f"(linger helper &); csupervisor run -- {each_site.script(STUCK)} & linger command"

@@ -18,9 +18,12 @@ from .messages import Server, pb, streaming
 from .waiting import PATIENCE, until
 
 QUEUE_LENGTH = 2
-# How long crun takes over one message. Time is counted, not slept, so a busy machine adds no losses.
+# How long crun takes over one message. Time is counted, not slept.
 SECONDS_PER_MESSAGE = 0.001
 SECONDS_PER_BYTE = 0.002 / (1 << 20)
+# On a busy machine this process is kept waiting, and then finds paced messages in a bunch. So a silence excuses
+# one message for each 10 ms of it, up to a number that a supervisor which does not pace would far exceed.
+SECONDS_PER_EXCUSE, MOST_EXCUSES = 0.01, 20
 
 
 class Crun:
@@ -44,6 +47,7 @@ class Crun:
         self.reading = threading.Event()  # Cleared, cfored reads no more and flow control sets in.
         self.reading.set()
         self._queued = deque()
+        self._heard_at, self._excuses = time.monotonic(), 0
         self._replies = queue.Queue(QUEUE_LENGTH)
         self._context = None
 
@@ -81,9 +85,13 @@ class Crun:
         now = time.monotonic()
         while self._queued and self._queued[0] <= now:
             self._queued.popleft()
+        silence, self._heard_at = now - self._heard_at, now
+        self._excuses = min(MOST_EXCUSES, self._excuses + int(silence / SECONDS_PER_EXCUSE))
         if len(self._queued) > QUEUE_LENGTH and not self.keeps_up:  # The first is being forwarded.
-            self.dropped += 1
-            return
+            if not self._excuses:
+                self.dropped += 1
+                return
+            self._excuses -= 1
         data = getattr(payload, "msg", b"")
         start = self._queued[-1] if self._queued else now
         self._queued.append(start + SECONDS_PER_MESSAGE + len(data) * SECONDS_PER_BYTE)
