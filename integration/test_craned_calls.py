@@ -82,6 +82,7 @@ def test_the_extern_step_declines_what_is_meant_for_other_steps(job):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_only_the_extern_step_adopts_a_login(node, job):
     login = node.bystander("sleep", "300")
     step = job.start_step(job.batch("true"))
@@ -93,6 +94,7 @@ def test_only_the_extern_step_adopts_a_login(node, job):
 
 @pytest.mark.parametrize("pid", [0, -1, 4_000_000])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_adopting_what_is_no_process_is_an_error_that_moves_nothing(job, pid):
     assert job.extern.adopt(pid) in (ERR_CGROUP, ERR_INVALID_PARAM)
     assert cgroups.processes("job_42/step_0/user") == set()

@@ -25,6 +25,7 @@ def printed(crun):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_the_pmix_server_runs_in_the_job_as_the_user(node, job):
     gate = node.gate()
     step = job.launch(job.crun(f'{gate}; test "$PMIX_RANK" = 0', **PMIX))

@@ -122,6 +122,7 @@ def test_recover_fails_while_a_drain_stays_owed(node):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_suspended_job_is_still_suspended_after_craned_restarts(node):
     gate = node.gate()
     job = probed_job(node)
@@ -158,6 +159,7 @@ def test_the_time_for_which_a_job_is_suspended_is_not_its_hooks(node, hook):
 
 @pytest.mark.parametrize("suspended", [False, True], ids=["running", "suspended"])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_job_that_is_dropped_without_a_word_gets_its_epilogs_and_we_exit(node, suspended):
     gate = node.gate()
     job = probed_job(node)
@@ -179,6 +181,7 @@ def test_a_dropped_job_with_no_hooks_leaves_no_supervisor(node, job):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_step_that_is_dropped_gets_its_epilog_and_the_job_goes_on(node):
     gate = node.gate()
     job = probed_job(node)
@@ -291,6 +294,7 @@ def test_an_extern_step_that_is_killed_in_its_prolog_ends_it_and_runs_the_epilog
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_job_whose_workers_are_all_killed_at_once_gets_its_epilogs_in_order(node):
     gate = node.gate()
     job = probed_job(node)

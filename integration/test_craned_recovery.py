@@ -109,6 +109,7 @@ def test_recover_runs_a_lost_epilog_once_and_run_leaves_it_alone(node):
 
 @each_victim
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_the_epilog_of_a_killed_extern_supervisor_runs_once_with_no_wait_for_another_job(node, kill):
     job = node.job(**node_hooks(node)).start()
     getattr(job.extern, kill)()
@@ -235,6 +236,7 @@ def test_the_epilog_waits_for_a_step_that_is_still_in_its_task_epilog(node):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
     gate = node.gate()
     job = node.job(task_epilogs=[node.script("held", gate), node.probed("later")]).start()
@@ -258,6 +260,7 @@ def test_a_task_epilog_runs_although_craned_has_removed_its_cgroup(node):
 
 @each_victim
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_killed_steps_task_epilogs_outlast_the_jobs_cgroup(node, kill):
     running, gate = node.gate(), node.gate()
     slow = node.script("slow", f"{gate}; {PROBE} finished; true")

@@ -105,6 +105,7 @@ def describe(path):
     ],
 )
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_job_left_to_itself_goes_as_recorded(node, name):
     replay = Replay(node, name)
     replay.launch()
@@ -118,6 +119,7 @@ def test_bad_cwd(node):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_oom(node):
     replay = Replay(node, "v2/oom")
     replay.launch()

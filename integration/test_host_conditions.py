@@ -64,6 +64,7 @@ def test_a_frames_paths_and_variables_are_utf_8_in_any_locale(node, locale):
 
 @pytest.mark.parametrize("declared", [[*CPUS, 4000], [4000, 4001]], ids=["some-exist", "none-exists"])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_job_with_cores_that_do_not_exist_runs_unpinned_and_the_log_says_so(node, declared):
     too_many = resources(declared)
     too_many.cpu_count = 1  # v1 refuses a quota above the test node's own
@@ -136,6 +137,7 @@ def test_pruning_does_not_keep_craned_waiting_for_the_exit(node, job):
 
 @pytest.mark.parametrize("swap", [0, 32 * MIB])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_step_may_swap_what_craned_allows_beyond_its_memory(node, job, swap):
     gate = node.gate()
     allowed = pb.Resources(cpu_count=1, memory_bytes=64 * MIB, memory_sw_bytes=64 * MIB + swap)

@@ -66,6 +66,7 @@ def test_no_signal_is_ignored_or_blocked_because_craned_had_it_so(door):
 @through("batch")
 @pytest.mark.parametrize("cpus", [1.5, CPUS], ids=["fractional", "whole"])
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_pinned_craned_does_not_pin_its_jobs(door, cpus):
     door.wrapper = ["taskset", "-c", str(CPUS[0])]
     assert seen_by_all(door, "$(nproc)", cpus=cpus) == {str(len(CPUS))}

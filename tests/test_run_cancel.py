@@ -91,6 +91,7 @@ def test_a_task_that_ignores_the_cancel_is_killed_after_the_grace(site):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_a_task_that_forks_as_it_is_killed_leaves_nothing(each_site):
     hop = each_site.script('trap "" TERM; mark hop$1; (($1 < 100)) && ("$0" $(($1 + 1)) &); exec sleep 200')
     job = each_site.start_job(f"{hop} 0 & wait")

@@ -133,6 +133,7 @@ def test_a_job_runs_with_its_standard_streams_closed(site):
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_what_a_task_leaves_running_is_gone_before_the_epilog(each_site):
     each_site.hooks(
         Epilog='for name in plain hidden; do kill -0 $(cut -d" " -f1 "$site/$name.stat") || note gone; done'
@@ -148,6 +149,7 @@ def test_an_orphan_that_has_reset_its_resource_limits_still_ends_with_the_job(ea
 
 
 @pytest.mark.kernel
+@pytest.mark.lengthy
 def test_the_end_of_one_task_spares_the_orphans_of_another(each_site):
     each_site.hooks(TaskEpilog="note epilog")
     job = each_site.start_job(

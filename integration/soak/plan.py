@@ -250,7 +250,7 @@ def _add_fault(random, plan, kind):
             if script.name == name and script.kind in HOOK_KINDS:
                 _recast(plan, script, "punctual")
     # A task that never ends by itself shows that the fault was not merely outlived.
-    ends_it = kind in ("cancel", "kill-client", *CRASHES) and kind not in KILLS_OF_THE_EXTERN
+    ends_it = kind in ("cancel", "kill-client", *CRASHES)
     if ends_it and name == "task" and step.kind not in SOLO_KINDS and random.random() < 0.6:
         waiting = replace(step.tasks[0], kind="wait")
         plan.steps[step.number - 1] = replace(step, tasks=(waiting, *step.tasks[1:]))

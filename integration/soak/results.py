@@ -13,6 +13,7 @@ class End(NamedTuple):
 
 
 PROLOG_FAILED = End("Failed", 329, 125)
+EXTERN_LOST = End("Failed", 328, 125)
 OUT_OF_TIME = End("ExceedTimeLimit", 325, 124)
 BY_KIND = {
     "signal": End("Failed", 256 + signal.SIGUSR1, 128 + signal.SIGUSR1),
@@ -89,7 +90,13 @@ def _reports(trial, step):
     ran = any(line.event == "begin" and line.step == step.number for line in trial.witness.lines)
     if trial.struck in ("drop", *KILLS_OF_THE_EXTERN) and not ran:
         allowed.add(PROLOG_FAILED[:2])  # nobody was left to prove the Prolog
-    if trial.struck == "cancel":
+    if trial.struck in ("drop", *KILLS_OF_THE_EXTERN):
+        code = max([EXTERN_LOST.code, *(end.code for end in own)])
+        allowed |= {EXTERN_LOST[:2], *((status, code) for status in {"Failed", *statuses})}
+    inside_the_first = trial.plan.side_by_side and step.number > 1  # which ends the job, and so this step
+    if inside_the_first and trial.plan.steps[0].kind == "overstay":
+        allowed.add(OUT_OF_TIME[:2])
+    if trial.struck == "cancel" or inside_the_first:
         codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}
         codes |= set() if trial.witness.find("begin", "task", step.number) else {0}
         allowed |= {

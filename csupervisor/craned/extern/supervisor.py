@@ -55,7 +55,7 @@ class ExternSupervisor(Supervisor):
                 self._owned[0].start_outside()
             await self.report(self._failure or SUCCESS)
             self.leave(unfinished=not life.done() or bool(self._owned and self._owned[1].pod))
-            if self.lost.done() and self.lost.result() is Event.FRONT_LOST:
+            if self.lost.done():
                 await end_orphaned_steps(self.frame.spec.job.id)
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
         parts, door = life.result()
