@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -121,12 +122,33 @@ def test_craned_is_kept_waiting_until_the_epilog_has_ended_and_its_drain_is_take
     assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: exited 1: no reset"]
 
 
-def test_a_hung_epilog_drains_the_node_before_craned_can_release_the_job(node):
-    configure(node, epilog=str(node.gate()), EpilogTimeout=3)
+@pytest.mark.parametrize("trap", ["", "trap '' TERM; "], ids=["ends at TERM", "ignores TERM"])
+def test_a_hung_epilog_drains_the_node_before_craned_can_release_the_job(node, trap):
+    configure(node, epilog=f"{trap}{(gate := node.gate())}", EpilogTimeout=3)
     job = node.job().start()
     assert Chain.epilog(job, EPILOG).succeeded()
     assert node.place_next_job() is None
     assert node.cranectld.drains == ["Epilog /etc/crane/epilog.d/50 failed for job 42: timed out after 3 s"]
+    gate.open()
+    job.end()
+    assert (node.leftovers(), len(node.cranectld.drains)) == ([], 1)
+
+
+@pytest.mark.skipif(not os.path.exists("/usr/bin/systemctl"), reason="needs a systemctl to stand in for")
+def test_an_epilog_that_fails_while_systemd_is_stopping_drains_nothing_and_stays_owed(node):
+    configure(node, epilog="[ ! -d /run/systemd/system ]")  # as if it had lost a file system
+    job = node.job().start()
+    with ExitStack() as stack:
+        stack.callback(os.rmdir, "/run/systemd/system")
+        os.makedirs("/run/systemd/system")
+        stopping = node.script("systemctl", "echo stopping; exit 1")
+        subprocess.run(["mount", "--bind", stopping, "/usr/bin/systemctl"], check=True)
+        stack.callback(subprocess.run, ["umount", "--lazy", "/usr/bin/systemctl"], check=True)
+        assert Chain.epilog(job, EPILOG).succeeded()
+        job.end()
+        node.leftovers()
+    assert (node.seen.names, node.command("recover").returncode) == (["Epilog"], 0)
+    assert (node.seen.names, node.cranectld.calls) == (["Epilog"] * 2, [])
 
 
 def test_an_epilog_with_time_left_outlasts_craneds_timeout_and_drains_nothing(node):

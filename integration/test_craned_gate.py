@@ -9,7 +9,6 @@ from .standins import HOME, PROBE, until
 from .standins.elsewhere import Elsewhere
 
 TWO_NODES = {"nodelist": ["node1", "node2"], "node_num": 2}
-REFUSED = 329  # as a source of TerminateStep, and as a code
 TASK = f"{PROBE} task; true"
 
 
@@ -55,35 +54,45 @@ def failed_here(node, nodelist):
     return (job := node.job()).start(job.daemon(nodelist=nodelist))
 
 
-def test_a_step_that_is_refused_here_is_failed_on_its_other_nodes_before_it_says_starting(node):
+def refused_here(node, job_nodes, **spec):
+    """Plays a crun step that this node refuses, and returns what node2 was sent."""
     with Elsewhere() as elsewhere:
-        job = failed_here(node, ["node1", "node2"])
-        step = job.start_step(job.crun(TASK, task_node_list=[0, 1], **TWO_NODES))
-        assert elsewhere.terminated == [(job.id, 1, REFUSED)]
+        job = failed_here(node, job_nodes)
+        if job_nodes[0] == "node2":
+            job.batch("")  # step 1, which is there
+        step = job.start_step(job.crun(TASK, **spec))
+        told_before_starting = len(elsewhere.deliveries)
         step.execute()
-        assert (step.finish(), node.seen.names) == (("Failed", 329), [])
+        assert (step.finish(), told_before_starting) == (("Failed", 329), int(bool(spec)))
+        assert [delivery.job_id for delivery in elsewhere.deliveries] == [job.id]
+    job.end()
+    node.script("prolog.d/50", "exit 0")
+    node.cranectld.drained = False
+    return elsewhere
+
+
+@pytest.mark.parametrize("when", ["before it has come", "before ExecuteStep"])
+def test_a_step_that_is_refused_on_one_node_fails_on_the_other_and_runs_nothing(node, when):
+    elsewhere = refused_here(node, ["node1", "node2"], task_node_list=[0, 1], **TWO_NODES)
+    job = node.job().start()
+    if when == "before it has come":  # craned is still running its Prolog
+        elsewhere.deliver(job)
+    step = job.start_step(job.batch(TASK))
+    if when == "before ExecuteStep":
+        elsewhere.deliver(job)
+        until(lambda: "asked to terminate" in step.log.read_text(), "the order to be passed on")
+    step.execute()
+    assert (step.finish(), node.seen.names) == (("Failed", 329), [])
+    assert "cannot run on another of its nodes" in Path(HOME, f"Crane-{job.id}.out").read_text()
 
 
 def test_a_prolog_that_fails_for_an_inner_step_fails_the_job_on_its_main_node(node):
-    with Elsewhere() as elsewhere:
-        job = failed_here(node, ["node2", "node1"])
-        job.batch("")  # step 1, on node2
-        assert job.run(job.crun(TASK)) == ("Failed", 329)
-        assert elsewhere.terminated == [(job.id, 1, REFUSED)]
-
-
-@pytest.mark.parametrize("when", ["before ExecuteStep", "as it runs"])
-def test_a_step_that_another_node_has_refused_fails_with_the_prologs_code(node, job, when):
-    gate = node.gate()
-    step = job.start_step(job.batch(gate))
-    if when == "as it runs":
-        step.execute()
-        gate.reached()
-    step.terminate(REFUSED)
-    if when == "before ExecuteStep":
-        step.execute()
-    assert (step.finish(), len(gate.arrivals)) == (("Failed", 329), int(when == "as it runs"))
-    assert "cannot run on another of its nodes" in Path(HOME, "Crane-42.out").read_text()
+    elsewhere = refused_here(node, ["node2", "node1"])
+    job, gate = node.job().start(), node.gate()
+    step = job.launch(job.batch(gate))
+    gate.reached()
+    elsewhere.deliver(job)
+    assert step.finish() == ("Failed", 329)
 
 
 def test_a_status_is_no_proof_from_an_extern_step_whose_prolog_has_not_run(node):

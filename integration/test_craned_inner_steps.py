@@ -79,9 +79,35 @@ def test_the_primary_step_also_ends_and_waits_for_steps_that_are_only_on_other_n
         elsewhere.steps = {(job.id, 0): "Running", (job.id, 1): "Running", (job.id, 2): "Running"}
         primary = job.launch(job.batch("true"))
         until(lambda: elsewhere.queries > 2, "the step to ask again")
-        assert (elsewhere.terminated, primary.sequence) == ([(job.id, 0, JOB_OVER)], ["Starting"])
+        assert (len(elsewhere.deliveries), primary.sequence) == (1, ["Starting"])
         elsewhere.steps[job.id, 2] = "Completing"
         assert primary.finish() == ("Completed", 0)
+    there, gate = node.job().start(), node.gate()
+    there.batch("")  # step 1 is on the other node
+    running = there.launch(there.crun(str(gate)))
+    gate.reached()
+    elsewhere.deliver(there)
+    assert running.finish() == ("Cancelled", 265)
+    assert (there.run(there.crun(f"{PROBE} late; true")), node.seen.names) == (("Cancelled", 320), [])
+
+
+def test_it_does_not_wait_for_a_node_whose_supervisor_takes_no_orders(node):
+    with Elsewhere() as elsewhere:
+        (job := node.job()).start(job.daemon(nodelist=["node1", "node2"]))
+        elsewhere.steps, elsewhere.takes_them = {(job.id, 2): "Running"}, False
+        assert job.run(job.batch("true")) == ("Completed", 0)
+        assert "cannot tell node2" in job.steps[1].log.read_text()
+
+
+def test_a_primary_step_that_ends_on_one_of_its_nodes_leaves_the_inner_steps_there_alone(node, job):
+    task, gate = node.gate(), node.gate()
+    primary = job.launch(job.crun(str(task), task_node_list=[0, 1], nodelist=["node1", "node2"], node_num=2))
+    inner = job.launch(job.crun(str(gate)))
+    gate.reached()
+    task.open()
+    assert primary.finish() == ("Completed", 0)
+    gate.open()
+    assert inner.finish() == ("Completed", 0)
 
 
 @pytest.mark.parametrize("mode", ["RunInJob", "companions"])

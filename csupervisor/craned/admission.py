@@ -16,6 +16,7 @@ from ..rules.spec import Provision, User
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
+from .orders import Order
 from .wire import rpc
 
 MAX_LINE_BYTES = 64 << 20
@@ -43,6 +44,7 @@ class Answer(NamedTuple):
     comment: str = ""
     user: User | None = None
     nodes: tuple[str, ...] = ()  # the job's, from its main node; none once the job is over
+    orders: tuple[Order, ...] = ()  # that other nodes have sent so far
 
 
 def _line(value: Message | Answer) -> bytes:

@@ -14,6 +14,7 @@ import sys
 from .start.protocol import RUN_DIRECTORY
 
 SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
+SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.shutdown`
 
 
 def main(hook: str) -> int:
@@ -47,7 +48,8 @@ def _recover(job: int) -> int:
     argv = [sys.executable, "-I", "-Xutf8", "-m", "csupervisor.craned.recover", "--epilog", str(job)]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
     env = environment_of(os.getppid())  # craned's names the state directory, and it passes none of that to us
-    return int(os.waitpid(os.posix_spawn(sys.executable, argv, env, file_actions=quiet), 0)[1] != 0)
+    _, status = os.waitpid(os.posix_spawn(sys.executable, argv, env, file_actions=quiet), 0)
+    return 0 if os.waitstatus_to_exitcode(status) in (0, SHUTTING_DOWN) else 1
 
 
 def _call(path: str, hook: str) -> bool:

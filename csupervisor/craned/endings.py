@@ -6,7 +6,7 @@ from signal import SIGKILL, SIGTERM
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Status, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS
-from .parts import PRIMARY
+from .step_ids import PRIMARY
 from .wire.frame import Frame, Kind
 from .wire.settings import CFORED_LOST
 

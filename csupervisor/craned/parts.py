@@ -29,12 +29,12 @@ from ..store.records import Recorder
 from ..store.state import State
 from . import admission, devices, home
 from .log import Log
+from .step_ids import PRIMARY
 from .wire.ctld import Cranectld
 from .wire.frame import Frame
 
 LOOK_UP_SECONDS = 120
 EXTERN_SECONDS = 5
-PRIMARY = 1  # the step that a job starts with
 # On v1 a job's processes share one cpuset, which has no step or task level.
 STEP_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "devices", "blkio", "pids")
 

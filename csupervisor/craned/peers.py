@@ -16,15 +16,16 @@ from ..config.cluster import craned_port
 from ..procs.channel import Channel
 from ..procs.scopes import CgroupScope
 from ..procs.waiting import Backoff
-from . import sockets
+from . import orders, sockets
 from .endings import Source
-from .parts import PRIMARY, Node
+from .orders import INNER_STEPS, Order
+from .parts import Node
+from .step_ids import EXTERN, PRIMARY
 from .wire import rpc
 from .wire.dial import dial
 from .wire.frame import Frame
 from .wire.messages import make
 
-EXTERN = 0
 CALL_SECONDS = 5
 STEPS_SECONDS = 300  # for steps that have been told to end to finish their task epilogs
 MOST_CALLS = 32  # to other nodes, at once
@@ -58,7 +59,13 @@ async def end_lost_steps(job_id: int) -> None:
     await asyncio.gather(*(_terminate(job_id, step_id, Source.JOB_LOST) for step_id in steps))
 
 
-async def _terminate(job_id: int, step_id: int, source: Source) -> bool:
+async def pass_on(job_id: int, order: Order) -> None:
+    """To the steps that the job has on this node now."""
+    steps = filter(order.covers, sockets.steps_of(job_id))
+    await asyncio.gather(*(_terminate(job_id, step_id, order.source) for step_id in steps))
+
+
+async def _terminate(job_id: int, step_id: int, source: int) -> bool:
     """Whether that step's supervisor on this node has heard."""
     with closing(Channel(path=sockets.path_of(job_id, step_id), codec=rpc.CODEC)) as channel:
         with suppress(*rpc.ERRORS):
@@ -78,51 +85,51 @@ class Peers:
 
     async def refuse_step(self) -> None:
         """Fail this step on its other nodes, since it may not start on this one."""
-        await self._tell_nodes(self._frame.nodes, self._step_id, Source.JOB_REFUSED)
+        await self._order(self._frame.nodes, Order(self._step_id, Source.JOB_REFUSED))
 
     async def refuse_job(self) -> None:
         """Fail the job's primary step on its main node, since the job's Prolog has failed on this one."""
         if self._step_id != PRIMARY:
-            await self._tell_nodes(self.job_nodes[:1], PRIMARY, Source.JOB_REFUSED)
+            await self._order(self.job_nodes[:1], Order(PRIMARY, Source.JOB_REFUSED))
 
     async def end_other_steps(self, source: Source) -> None:
         """Tell the job's other steps to end, and wait until they have reported. The primary step calls this."""
-        await asyncio.gather(*(self._tell_step(step_id, source) for step_id in self._steps_here()))
-        if elsewhere := await self._steps_elsewhere():
-            await self._tell_nodes(self.job_nodes, EXTERN, source)  # to craned that means every step
+        await asyncio.gather(self._end_steps_here(source), self._end_steps_elsewhere(source))
+
+    async def _end_steps_here(self, source: Source) -> None:
+        told: set[int] = set()
         async for _ in Backoff(shortest=0.01, longest=0.5):
-            if not self._steps_here():
-                break
-        async for _ in Backoff(shortest=0.1, longest=2):
-            if not (elsewhere and await self._steps_elsewhere()):
-                break
-
-    def _steps_here(self) -> set[int]:
-        return supervised_steps(self._job) - {self._step_id}
-
-    async def _steps_elsewhere(self) -> set[int]:
-        """Empty where the primary step runs on every node of the job, and so sees each step itself."""
-        if set(self.job_nodes) <= set(self._frame.nodes):
-            return set()
-        return await self._node.ctld.running_steps(self._job_id) - {EXTERN, self._step_id}
-
-    async def _tell_step(self, step_id: int, source: Source) -> None:
-        async for _ in Backoff(CALL_SECONDS, shortest=0.05, longest=0.5):  # it may be starting, or leaving
-            if await _terminate(self._job_id, step_id, source) or step_id not in self._steps_here():
+            if not (steps := supervised_steps(self._job) - {self._step_id}):
                 return
-        self._node.log.notice(f"cannot tell step {step_id} to end: its supervisor does not answer")
+            for step_id in steps - told:  # one may have come since, or not have been ready to answer
+                if await _terminate(self._job_id, step_id, source):
+                    told.add(step_id)
 
-    async def _tell_nodes(self, names: Iterable[str], step_id: int, source: Source) -> None:
+    async def _end_steps_elsewhere(self, source: Source) -> None:
+        if set(self.job_nodes) <= set(self._frame.nodes):
+            return  # the primary step is on every node of the job, and sees to each itself
+        if await self._any_step_runs() and await self._order(self.job_nodes, Order(INNER_STEPS, source)):
+            async for _ in Backoff(shortest=0.1, longest=2):
+                if not await self._any_step_runs():
+                    return
+
+    async def _any_step_runs(self) -> bool:
+        return bool(await self._node.ctld.running_steps(self._job_id) - {EXTERN, self._step_id})
+
+    async def _order(self, names: Iterable[str], order: Order) -> bool:
+        """Whether all of those nodes, other than this one, have taken it."""
         others = set(names) - {self._frame.node.craned_id}
-        await asyncio.gather(*(self._tell_node(name, step_id, source) for name in others))
+        return all(await asyncio.gather(*(self._send(name, order) for name in others)))
 
-    async def _tell_node(self, name: str, step_id: int, source: Source) -> None:
-        steps = {"job_id": self._job_id, "ids": {"steps": [step_id]}}
-        request = make("TerminateSteps", jobs=[steps], source=source)
+    async def _send(self, name: str, order: Order) -> bool:
         try:
             async with self._calls:
                 channel = await dial(self._node.reaper, name, craned_port(os.environ), self._frame.node.tls)
                 with closing(channel):
-                    await rpc.call(channel, "/crane.grpc.Craned/TerminateSteps", request, CALL_SECONDS)
+                    if await rpc.call(channel, orders.METHOD, order.request(self._job_id), CALL_SECONDS):
+                        return True
+            why = "the job has ended there, or has another supervisor"
         except rpc.ERRORS as error:
-            self._node.log.notice(f"cannot tell {name} to end step {step_id}: {rpc.explain(error)}")
+            why = rpc.explain(error)
+        self._node.log.notice(f"cannot tell {name} to end the job's steps: {why}")
+        return False

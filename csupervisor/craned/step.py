@@ -27,8 +27,9 @@ from ..store.records import NOT_SEEN
 from . import admission, containers, endings, files
 from .crun import Crun
 from .endings import FROM_PEERS, Source
-from .parts import PRIMARY, Node, Parts, assemble
+from .parts import Node, Parts, assemble
 from .peers import STEPS_SECONDS, Peers
+from .step_ids import PRIMARY
 from .supervisor import ErrCode, Reply, Start, Supervisor
 from .wire.frame import BATCH_OUTPUT, Io, Kind
 from .wire.relay import CranedRelay
@@ -73,7 +74,8 @@ class StepSupervisor(Supervisor):
         script.remove()
         await self._record(parts, step, result)
         await self.node.ctld.settled()  # a drain comes before the release
-        if step.spec.id == PRIMARY:
+        # A step that ends by itself on one of several nodes may run on elsewhere, and its job with it.
+        if step.spec.id == PRIMARY and (len(self.frame.nodes) <= 1 or self._request.ending.done()):
             await self._see_other_steps_out(peers, grace)
         grace.cancel()
         # After NORMAL_COMPLETION of a step that never started, craned is clearing up and expects nothing.
@@ -131,6 +133,9 @@ class StepSupervisor(Supervisor):
             _refuse(step, ending.result().judge(None))
             return None
         step.spec, peers.job_nodes = _admitted(context.ledger, step.spec, answer), answer.nodes
+        for order in answer.orders:
+            if order.covers(step.spec.id):
+                self._end(order.source)
         if answer.refusal:
             await peers.refuse_step()
         return answer.refusal

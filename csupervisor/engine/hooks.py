@@ -27,7 +27,7 @@ from ..rules.environment import outside_job
 from ..rules.events import Activity
 from ..rules.header import MAX_HEADER_BYTES, parse_header
 from ..rules.hooks import ROOT_HOOKS, TRAITS, Header, Hook, Policy, Script, misplaced, policy
-from ..rules.outcome import OK, Code, NotStarted, Result, Signalled, Stage, failure
+from ..rules.outcome import OK, Code, NotStarted, Result, Signalled, Stage, TimedOut, failure
 from ..rules.quotation import quotation
 from ..rules.spec import User
 from ..rules.verdict import Excuse, Place, Verdict, consequences, judge, rerun
@@ -100,8 +100,21 @@ class Runner:
         self._context = context
         self._headers: dict[Script, Header] = {}
         self._reading_header, self._annexes = asyncio.Lock(), asyncio.Semaphore(MOST_ANNEXES)
-        self.running: dict[Run, Policy] = {}
-        self.drains: dict[Hook, str] = {}  # the reason of each hook's first
+        self.running: dict[Run, tuple[Script, Policy]] = {}
+        self.drains: dict[Script, str] = {}  # the reason of each script that has drained the node
+
+    def time_out(self, run: Run) -> None:
+        """Have a script's timeout come now, and drain at once: its processes may take 15 s more to end."""
+        script, rules = self.running[run]
+        activity = Activity(script.hook, script.path, user="")
+        activity.quotation = _quotation(script, run.capture)
+        activity.end(TimedOut(rules.timeout), failed=True)
+        self._drain(script, activity)
+        run.time_out()
+
+    def _drain(self, script: Script, activity: Activity) -> None:
+        self.drains[script] = activity.reason(self._context.job_id)
+        self._context.observer.drain(self.drains[script])
 
     async def run(
         self,
@@ -183,9 +196,8 @@ class Runner:
             if place:
                 reruns = reruns or Backoff(RERUN_SECONDS, shortest=0.01, longest=2)
                 await reruns.pause()
-        if effects.drains:
-            self.drains.setdefault(script.hook, activity.reason(context.job_id))
-            context.observer.drain(activity.reason(context.job_id))
+        if effects.drains and not (run and run.cut_short.done()):
+            self._drain(script, activity)
         if verdict.outcome == OK and reading and run:
             await reading.obey(script, run.capture)
         return Failure(activity, verdict) if effects.fails else None
@@ -220,7 +232,7 @@ class Runner:
 
         room = Backoff(shortest=0.05, longest=1)
         while not scope.lost:
-            verdict, run = await self._once(setting, cwd, scope, start, rules, request)
+            verdict, run = await self._once(script, rules, setting, cwd, scope, start, request)
             if TRAITS[script.hook].is_prolog:
                 return verdict, run
             if verdict.excuse is Excuse.SHUTDOWN:
@@ -241,11 +253,12 @@ class Runner:
 
     async def _once(
         self,
+        script: Script,
+        rules: Policy,
         setting: Setting,
         cwd: str,
         scope: Scope,
         start: Callable[[Launch], Capture],
-        rules: Policy,
         request: EndRequest | None,
     ) -> tuple[Verdict, Run]:
         context = self._context
@@ -253,7 +266,7 @@ class Runner:
         if setting.task is None:  # it is outside the job, or may end up there
             launch = launch._replace(mark=context.reaper.marks.new(in_job=scope is not context.outside))
         with context.ledger.running(launch.mark):
-            self.running[run := Run(context, scope, launch, start)] = rules
+            self.running[run := Run(context, scope, launch, start)] = script, rules
             try:
                 verdict = await run.wait(rules.timeout, request)
                 if verdict.failed and (rules.drains or verdict.outcome == Signalled(SIGTERM)):

@@ -172,15 +172,15 @@ class Job:
     async def bring_timeout_forward(self, due_in: float, to: float) -> None:
         """If a running script's timeout would drain the node within `due_in` seconds, give it only `to` more.
 
-        Returns when that script has been judged, or at once if there is none.
+        Returns when that script has ended or has drained the node, or at once if there is none.
         """
-        for run, rules in list(self._runner.running.items()):
+        for run, (_, rules) in list(self._runner.running.items()):
             if rules.drains and run.seconds_left <= due_in:
-                timer = asyncio.get_running_loop().call_later(to, run.time_out)
-                async for _ in Backoff(longest=0.02):
+                async for _ in Backoff(max(0, to), longest=0.02):
                     if run not in self._runner.running:
-                        break
-                timer.cancel()
+                        return
+                if run in self._runner.running and not run.has_exited:
+                    self._runner.time_out(run)
 
     # The work of each state
 
@@ -226,9 +226,12 @@ class Job:
                 env = {**epilog_facts(False, ended and ended.exit_status, self._usage), **epilog.env}
                 self._hooks[Hook.EPILOG] = epilog._replace(env=env)
             failed = await self._run_owed(Hook.EPILOG)
-            if epilog and epilog.holds_node and (reason := self._runner.drains.get(Hook.EPILOG)):
+            reasons = [reason for script, reason in self._runner.drains.items() if script.hook is Hook.EPILOG]
+            if epilog and epilog.holds_node and reasons:
                 # For a job that was placed here meanwhile, and is waiting for us to let go of the node.
-                Drains(self._context.ledger.state, BY_EPILOGS, self._context.observer).add(Drain("", reason))
+                Drains(self._context.ledger.state, BY_EPILOGS, self._context.observer).add(
+                    Drain("", reasons[0])
+                )
             return failed
 
     async def _clean(self) -> Result | None:

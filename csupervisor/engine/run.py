@@ -44,12 +44,17 @@ class Run:
         self._before, self._strain = scope.strain(), Strain()
         self.capture = start(self._launch)
         self._child = self._lineage.child = self.capture.child
-        self._cut_short: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.cut_short: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.seconds_left = math.inf  # until its timeout
+
+    @property
+    def has_exited(self) -> bool:
+        self._context.reaper.reap()
+        return self._child.ended.done()
 
     def time_out(self) -> None:
         """Have its timeout come now."""
-        resolve(self._cut_short)
+        resolve(self.cut_short)
 
     async def wait(self, timeout: float, request: EndRequest | None) -> Verdict:
         try:
@@ -66,7 +71,7 @@ class Run:
     async def _outcome(self, timeout: float, request: EndRequest | None) -> Outcome:
         """A timeout counts only time in which the script could run: not frozen, and with us there to read it."""
         ended, cancel = self._child.ended, request.ending if request else None
-        stops = [future for future in (ended, cancel, self._cut_short) if future]
+        stops = [future for future in (ended, cancel, self.cut_short) if future]
         self.seconds_left = timeout or math.inf
         while self.seconds_left > 0 and not any(stop.done() for stop in stops):
             tick, began = min(self.seconds_left, TICK_SECONDS, timeout / 4), time.monotonic()
@@ -74,7 +79,7 @@ class Run:
             if not (ended.done() or self._scope.frozen):
                 self.seconds_left -= min(time.monotonic() - began, tick + TICK_SECONDS)
         self._context.reaper.reap()
-        if ended.done():
+        if ended.done() and not self.cut_short.done():
             return ended.result()
         self._scope.thaw()
         survivors = await end(
@@ -85,7 +90,7 @@ class Run:
             leader=ended,
         )
         self._context.left_behind(marks.describe(survivors))
-        return TimedOut(timeout) if self.seconds_left <= 0 or self._cut_short.done() else CANCELLED
+        return TimedOut(timeout) if self.seconds_left <= 0 or self.cut_short.done() else CANCELLED
 
     async def carry_out(self) -> None:
         """Move it, and all that it has started, out of the job."""

@@ -15,7 +15,7 @@ class Phase(Enum):
     RUNNING = auto()  # the only state in which a step may start
     FAILED = auto()  # until the job is released
     CANCELLING = auto()  # a prolog is being stopped
-    ORPHANED = auto()  # craned no longer hears us, and the steps run on to their own ends
+    ORPHANED = auto()  # craned no longer hears us, and the steps are told to end
     COMPLETING = auto()  # the steps and their epilogs end
     COMPLETED = auto()  # until the Epilog is called for, where that is craned's to do
     EPILOG = auto()

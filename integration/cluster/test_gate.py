@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..standins import PROBE, until
+from ..standins import HOME, PROBE, until
 from .site import COMPANIONS
 
 TASK = f"{PROBE} task; true"
@@ -38,11 +38,35 @@ def test_no_task_starts_while_a_prolog_hangs_on_another_node_and_cfored_lives(st
 
 
 @pytest.mark.ours
-def test_a_prolog_that_fails_on_one_node_lets_no_task_start_and_crun_says_why(start):
-    cluster = start(nodes=2, prolog='[ $HOSTNAME = node1 ] || { echo "GPU 3 is lost" >&2; exit 1; }')
-    crun = cluster.crun("-N2", f"{TASK}; sleep 1000").finish()
-    assert (crun.job.result(), crun.returncode) == (("Failed", 329), 125)
+@pytest.mark.parametrize(
+    "last", ["node1", "node2"], ids=["the healthy one is slower", "the sick one is slower"]
+)
+def test_a_prolog_that_fails_on_one_node_lets_no_task_start_and_crun_says_why(start, gate, last):
+    held, failure = gate(), '[ $HOSTNAME = node1 ] || { echo "GPU 3 is lost" >&2; exit 1; }'
+    cluster = start(nodes=2, prolog=f"[ $HOSTNAME != {last} ] || {held}\n{failure}")
+    crun = cluster.crun("-N2", f"{TASK}; sleep 1000")
+    until(
+        lambda: any("has the report Starting" in node.logged() for node in cluster.nodes), "the faster node"
+    )
+    held.open()
+    assert (crun.finish().job.result(), crun.returncode) == (("Failed", 329), 125)
     assert ("GPU 3 is lost" in crun.stderr, "task" in cluster.seen.names) == (True, False)
+
+
+@pytest.mark.ours
+def test_an_inner_step_that_is_still_in_a_prolog_when_its_job_is_cancelled_starts_no_task(start, gate):
+    held = gate()
+    cluster = start(nodes=2, prolog=f"[ ! -e {HOME}/begun ] || {held}", settings={"PrologTimeout": 600})
+    job = cluster.cbatch(f"touch begun; crun --quiet -N2 --mem 50M '{TASK}; sleep 1000'", "-N2")
+    held.reached()
+    job.cancel()
+    until(lambda: any("task 0: killed" in node.logged() for node in cluster.nodes), "the script's end")
+    held.open()
+    assert (job.result()[0], job.step_result(2)[0], "task" in cluster.seen.names) == (
+        "Cancelled",
+        "Cancelled",
+        False,
+    )
 
 
 def behind_a_failing_epilog(start, gate, mode, nodes, submit):

@@ -13,8 +13,10 @@ ON_THE_OTHER_NODE = "--nodelist $([ $HOSTNAME = node1 ] && echo node2 || echo no
 WHERE = {"beside the script": "--nodelist $HOSTNAME", "on the other node": ON_THE_OTHER_NODE}
 
 
-def test_a_hung_epilog_drains_its_node_before_its_gpus_go_to_the_next_job(start):
-    cluster = start(epilog="sleep 1000", settings={"EpilogTimeout": 8}, node=gpus(2))
+@pytest.mark.ours
+@pytest.mark.parametrize("trap", ["", "trap '' TERM; "], ids=["ends at TERM", "ignores TERM"])
+def test_a_hung_epilog_drains_its_node_before_its_gpus_go_to_the_next_job(start, trap):
+    cluster = start(epilog=f"{trap}sleep 1000", settings={"EpilogTimeout": 8}, node=gpus(2))
     first = cluster.cbatch("true", "--gres", "gpu:2")
     second = cluster.cbatch(f"{PROBE} second; true", "--gres", "gpu:2")
     assert first.result() == ("Completed", 0)
@@ -60,6 +62,20 @@ def test_an_inner_step_keeps_its_result_through_a_slow_task_epilog(start, gate, 
     epilog.open()
     assert job.result()[0] == ("Completed" if ending == "the script ends" else "Cancelled")
     assert (job.step_result(2), "whole" in cluster.seen.names) == (("Failed", 3), True)
+
+
+def test_an_inner_step_that_has_finished_on_one_node_is_cancelled_on_the_other(start, gate):
+    script, running = gate(), gate()
+    cluster = start(nodes=2)
+    app = cluster.script("app", f"[ $HOSTNAME != $1 ] || {running}")
+    job = cluster.cbatch(f"crun --quiet -N2 --mem 50M {app} $HOSTNAME & {script}", "-N2")
+    running.reached()
+    until(
+        lambda: sum(len(node.pids(f"csupervisor: [{job.id}.2]")) for node in cluster.nodes) == 2,
+        "one part's end",
+    )
+    script.open()
+    assert (job.result(), job.step_result(2)) == (("Completed", 0), ("Cancelled", 265))
 
 
 @pytest.mark.ours

@@ -10,15 +10,16 @@ HOSTS = Path("/etc/hosts")
 class Elsewhere:
     def __init__(self):
         self.steps = {}  # The status of each step that runs on node2 alone, by job and step.
-        self.terminated = []  # The job, step and source of each TerminateSteps.
+        self.deliveries = []  # Each ReceivePmixPort for a supervisor on node2; see `deliver`.
+        self.takes_them = True
         self.queries = 0
         self._craned, self._cranectld = Server(), Server()
 
     def __enter__(self):
         self._hosts = HOSTS.read_text()
         HOSTS.write_text(f"{self._hosts}127.0.0.2 node2\n")
-        terminate, query = unary(self._terminate, pb.TerminateSteps), unary(self._query, pb.JobQuery)
-        self._craned._listen("127.0.0.2:10010", "Craned", {"TerminateSteps": terminate})
+        receive, query = unary(self._receive, pb.PmixDelivery), unary(self._query, pb.JobQuery)
+        self._craned._listen("127.0.0.2:10010", "Craned", {"ReceivePmixPort": receive})
         self._cranectld._listen("127.0.0.1:10011", "CraneCtld", {"QueryJobsInfo": query})
         return self
 
@@ -27,10 +28,15 @@ class Elsewhere:
         self._cranectld.stop()
         HOSTS.write_text(self._hosts)
 
-    def _terminate(self, request, _):
-        for job_id, ids in request.job_step_ids_map.items():
-            self.terminated += [(job_id, step_id, request.terminate_source) for step_id in ids.steps]
-        return pb.Ok(ok=True)
+    def _receive(self, request, _):
+        self.deliveries.append(request)
+        return pb.Ok(ok=self.takes_them)
+
+    def deliver(self, job):
+        """Hands the last one on as craned would, to a job of this node that plays node2's part."""
+        request = self.deliveries[-1]
+        ports = [{"craned_id": entry.craned_id, "port": entry.port} for entry in request.pmix_ports]
+        assert job.steps[request.step_id].call("ReceivePmixPort", pb.PmixPorts(pmix_ports=ports), pb.Ok).ok
 
     def _query(self, request, _):
         self.queries += 1

@@ -21,8 +21,9 @@ from ...store.drains import BY_EPILOGS, Drain, Drains
 from ...store.ledger import Head, HookList, others
 from ..containers import pod_of
 from ..parts import Node, Parts
-from ..peers import EXTERN, STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
+from ..peers import STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
 from ..recover import remove_sockets
+from ..step_ids import EXTERN
 from .companions import Companions
 
 

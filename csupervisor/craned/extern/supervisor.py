@@ -21,9 +21,11 @@ from ...rules.lifecycle import Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status
 from ...store.ledger import HookList, leftover
 from .. import admission, files, sockets
-from ..parts import PRIMARY, Node, Parts, assemble
-from ..peers import end_orphaned_steps
+from ..orders import Order, orders_in
+from ..parts import Node, Parts, assemble
+from ..peers import end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
+from ..step_ids import PRIMARY
 from ..supervisor import ErrCode, Reply, Start, Supervisor
 from ..wire.reporter import Reporter
 from .companions import Companions
@@ -42,6 +44,8 @@ class ExternSupervisor(Supervisor):
         self._shut_down_at = 0.0
         self._owned: tuple[Job, ExternDoor] | None = None
         self._failure: Result | None = None  # of the Prolog
+        self._orders: list[Order] = []
+        self._passing_on: list[asyncio.Task[None]] = []
         self._told = self.frame.spec.job.user  # before the look-up
         self._companions = Companions(node, self.frame.spec.job.id, self.frame.hooks)
 
@@ -147,7 +151,10 @@ class ExternSupervisor(Supervisor):
                     await self.node.ctld.settled()
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
             told = self.frame.spec.job
-            return admission.Answer(None, job.provision, told.devices, told.comment, nodes=self.frame.nodes)
+            nodes, orders = self.frame.nodes, tuple(self._orders)
+            return admission.Answer(
+                None, job.provision, told.devices, told.comment, nodes=nodes, orders=orders
+            )
         if message.peak:
             job.step_peaks.append(message.peak)
         if message.step_id == PRIMARY:
@@ -212,6 +219,12 @@ class ExternSupervisor(Supervisor):
     def check_status(self, request: Any) -> Reply:
         admits = bool(self._owned and self._owned[0].phase is Phase.RUNNING)
         return {**super().check_status(request), "withholds": self.status is Status.Running and not admits}
+
+    def receive_ports(self, request: Any) -> Reply:
+        for order in (orders := orders_in(request)):
+            self._orders.append(order)
+            self._passing_on.append(asyncio.create_task(pass_on(self.frame.spec.job.id, order)))
+        return {"ok": bool(orders)}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()

@@ -82,9 +82,7 @@ class Frame(NamedTuple):
     containers: containers.Containers | None  # of a job with a pod
     mpi: str  # crun's --mpi
     layout: Layout | None  # if the step asks for MPI
-    nodes: tuple[
-        str, ...
-    ]  # on which the step has a supervisor; an extern step's begin with the job's main node
+    nodes: tuple[str, ...]  # where the step has supervisors; an extern step's begin with the job's main node
 
     @property
     def name(self) -> str:

@@ -1,0 +1,36 @@
+"""An order from one node of a job to another: to end a step, or all the steps inside the job.
+
+It goes to that node's extern step, which lives as long as the job does. That passes it on to the steps that
+are there, and to those that come later. craned's own TerminateSteps will not do: for a step that the node does
+not have yet, or has finished, craned makes a result up. The call that carries PMIx addresses reaches one
+supervisor and has no other effect, so an order travels as such an address. Other supervisors just refuse it.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from .step_ids import EXTERN, PRIMARY
+from .wire.messages import make
+
+METHOD = "/crane.grpc.Craned/ReceivePmixPort"
+SENDER = b"csupervisor order"  # in place of a node's name
+INNER_STEPS = 0  # in place of a step's id: all but the extern step and the primary one
+
+
+class Order(NamedTuple):
+    step_id: int
+    source: int  # see `endings`
+
+    def covers(self, step_id: int) -> bool:
+        return step_id > PRIMARY if self.step_id == INNER_STEPS else step_id == self.step_id
+
+    def request(self, job_id: int) -> Any:
+        entry = {"craned_id": SENDER, "port": b"end %d %d" % self}
+        return make("PmixDelivery", job_id=job_id, step_id=EXTERN, ports=[entry])
+
+
+def orders_in(request: Any) -> list[Order]:
+    """Those in craned's ReceivePmixPort."""
+    texts = [entry.port for entry in request.ports if entry.craned_id == SENDER]
+    matches = (re.fullmatch(rb"end ([0-9]{1,9}) ([0-9]{1,9})", text) for text in texts)
+    return [Order(int(match[1]), int(match[2])) for match in matches if match]
