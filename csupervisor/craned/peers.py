@@ -27,6 +27,7 @@ from .wire.frame import Frame
 from .wire.messages import make
 
 CALL_SECONDS = 5
+RESTART_SECONDS = 10  # for another node's craned that does not answer
 STEPS_SECONDS = 300  # for steps that have been told to end to finish their task epilogs
 MOST_CALLS = 32  # to other nodes, at once
 
@@ -122,14 +123,20 @@ class Peers:
         return all(await asyncio.gather(*(self._send(name, order) for name in others)))
 
     async def _send(self, name: str, order: Order) -> bool:
-        try:
-            async with self._calls:
-                channel = await dial(self._node.reaper, name, craned_port(os.environ), self._frame.node.tls)
-                with closing(channel):
-                    if await rpc.call(channel, orders.METHOD, order.request(self._job_id), CALL_SECONDS):
-                        return True
-            why = "the job has ended there, or has another supervisor"
-        except rpc.ERRORS as error:
-            why = rpc.explain(error)
+        async for _ in Backoff(RESTART_SECONDS, shortest=0.25, longest=2):
+            try:
+                if await self._call(name, order):
+                    return True
+            except rpc.ERRORS as error:
+                why = rpc.explain(error)
+            else:
+                why = "the job has ended there, or has another supervisor"
+                break
         self._node.log.notice(f"cannot tell {name} to end the job's steps: {why}")
         return False
+
+    async def _call(self, name: str, order: Order) -> bool:
+        async with self._calls:
+            channel = await dial(self._node.reaper, name, craned_port(os.environ), self._frame.node.tls)
+            with closing(channel):
+                return await rpc.call(channel, orders.METHOD, order.request(self._job_id), CALL_SECONDS)

@@ -1,6 +1,7 @@
 """Jobs, as their users see them through Crane's commands."""
 
 import json
+import select
 import shlex
 import subprocess
 from pathlib import Path
@@ -81,7 +82,7 @@ class Interactive:
             command = f"set -m; {shlex.join(map(str, argv))}; exit"  # calloc needs a shell with job control
             argv = ["script", "--quiet", "--return", "--command", command, "/dev/null"]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self.process = login.popen(*argv, user="alice", **pipes | options)
+        self.process = login.popen(*argv, user="alice", bufsize=0, **pipes | options)
 
     @property
     def job(self):
@@ -90,7 +91,10 @@ class Interactive:
 
     def type(self, text):
         self.process.stdin.write(text.encode())
-        self.process.stdin.flush()
+
+    def read_line(self):
+        assert select.select([self.process.stdout], [], [], DEADLINE)[0], "no output came"
+        return self.process.stdout.readline().decode()
 
     def finish(self):
         """Waits for the command, whose stdin stays open as a terminal's would. Returns itself."""

@@ -163,6 +163,7 @@ def test_a_script_that_outlasts_its_timeout_drains_the_node(start, mode, hook, o
     assert until(cluster.drains, "the drain") == {"node1": reason}
 
 
+@pytest.mark.ours
 @pytest.mark.parametrize("serial", [True, False], ids=["Serial", "concurrent"])
 def test_serial_runs_a_nodes_prologs_one_at_a_time(start, gate, serial):
     held = gate()

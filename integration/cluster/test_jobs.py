@@ -102,7 +102,7 @@ def test_cattach_shows_a_running_steps_output(start, gate):
     crun = cluster.crun(probed("task", "task", f"echo early; {running}; echo late"))
     running.reached()
     cattach = cluster.cattach(f"{crun.job.id}.1")
-    assert cattach.process.stdout.readline() == b"early\n"
+    assert cattach.read_line() == "early\n"
     running.open()
     assert (crun.finish().stdout, cattach.finish().stdout) == ("early\nlate\n", "late\n")
 

@@ -45,9 +45,14 @@ def test_mpi_ranks_find_each_other(start, library, nodes):
     (program := Path(HOME, "ranks")).write_bytes(compiled(library))
     program.chmod(0o755)
     options = [f"-N{nodes}", "--ntasks-per-node", 2, "--mem", "800M"]
-    crun = cluster.crun(*options, program, env=MPI).finish()
-    lines = sorted(crun.stdout.splitlines(keepends=True))
-    assert (lines, crun.returncode) == (expected(sorted([*range(nodes)] * 2)), 0), crun.stderr
+    # Between nodes MPICH uses UCX's TCP transport, and then often hangs in MPI_Finalize, under mpirun too.
+    is_held = (library, nodes) == ("mpich", 2)
+    crun = cluster.crun(*options, f"{program} {'hold' if is_held else ''}", env=MPI)
+    lines = sorted(crun.read_line() for _ in range(2 * nodes))
+    assert lines == expected(sorted([*range(nodes)] * 2))
+    if is_held:
+        crun.job.cancel()
+    assert crun.finish().job.result()[0] == ("Cancelled" if is_held else "Completed"), crun.stderr
 
 
 @pytest.mark.skipif(not installed(), reason="needs the containerd that scripts/setup.sh fetches on Debian")

@@ -64,6 +64,7 @@ def test_an_inner_step_keeps_its_result_through_a_slow_task_epilog(start, gate, 
     assert (job.step_result(2), "whole" in cluster.seen.names) == (("Failed", 3), True)
 
 
+@pytest.mark.ours
 def test_an_inner_step_that_has_finished_on_one_node_is_cancelled_on_the_other(start, gate):
     script, running = gate(), gate()
     cluster = start(nodes=2)
