@@ -19,7 +19,7 @@ suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
 suite_conda() { scripts/conda.sh && share 4 conda_node; }
-suite_cluster() { share "${CLUSTERS:-2}" cluster_node; }
+suite_cluster() { share "${CLUSTERS:-4}" cluster_node; }
 suite_package() { package/test.sh; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
 suite_v2-lengthy() { share 2 lengthy_v2_guest; }
