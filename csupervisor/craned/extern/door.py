@@ -59,18 +59,20 @@ class ExternDoor(Door):
             await self.pod.start(cancel)
 
     async def _see_earlier_run_out(self, cancel: asyncio.Future[Any]) -> None:
-        """When craned gives up an extern step that is slow to answer, the job can be requeued onto its own remains."""
+        """If craned gave up an extern step that was slow to answer, its job can be requeued onto its remains."""
         node, job_id = self._node, self._context.job_id
-        if not node.state:
+        if not (state := node.state):
             return
-        for ledger in others(node.state, node.log, job_id):
-            if (head := ledger.head()) and head.under_craned and head.step == EXTERN and ledger.is_live():
-                node.log.notice("waiting for the end of this job's earlier run")
-                await end_lost_steps(job_id)
-                await first(
-                    waiting := asyncio.create_task(wait_for_owner(node.reaper, node.state, ledger)), cancel
-                )
-                waiting.cancel()
+        try:
+            for ledger in others(state, node.log, job_id):
+                if (head := ledger.head()) and head.under_craned and head.step == EXTERN and ledger.is_live():
+                    node.log.notice("waiting for the end of this job's earlier run")
+                    await end_lost_steps(job_id)
+                    ended = asyncio.create_task(wait_for_owner(node.reaper, state, ledger))
+                    await first(ended, cancel)
+                    ended.cancel()
+        except (Problem, OSError) as problem:
+            node.log.notice(f"cannot look for an earlier run of this job: {problem}")
 
     async def _refuse_a_drained_node(self, drained_before: Mapping[str, Drain]) -> None:
         """cranectld may have placed this job before it heard that an earlier job's Epilog drained the node."""
