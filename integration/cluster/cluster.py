@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import warnings
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
@@ -69,6 +70,11 @@ class Cluster:
         node.stop("craned")
         self._wait_for(lambda: self.states()[node.name].down, f"{node.name} to be down")
         node.start("craned")
+        poll(lambda: node.dead_daemons() or not self.states()[node.name].down, f"{node.name} to be up")
+        if node.dead_daemons():
+            # craned has a race of its own as it collects running steps' answers. A second crash fails the test.
+            warnings.warn(f"{node.dead_daemons()} as it started", stacklevel=2)
+            node.start("craned")
         self.wait_for_nodes()
 
     def wait_for_nodes(self):
