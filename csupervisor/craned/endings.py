@@ -15,7 +15,7 @@ EXTERN_LOST = failure(Code.REQUEUE, "the job has lost its extern step on this no
 
 
 class Source(IntEnum):
-    """craned passes any number on, and upstream's supervisor takes one that it does not know for a cancel."""
+    """The JOB_ ones come from our other supervisors. Upstream's takes one that it does not know for a cancel."""
 
     USER_CANCEL = 0
     NORMAL_COMPLETION = 1  # its crun or calloc has gone, or craned is clearing up

@@ -22,7 +22,7 @@ from ..parts import Node
 
 CALL_SECONDS = 300  # for craned to call the Epilog's companion
 MARGIN_SECONDS = 2  # before craned's own timeout, at which it would kill the companion and drain the node
-DRAIN_SECONDS = 0.5  # to end a script and have cranectld take the drain
+DRAIN_SECONDS = 0.5  # for cranectld to take the drain of a script that hangs
 
 
 class Companions:
