@@ -35,7 +35,7 @@ class Usage(NamedTuple):
     peak_memory: int | None = None
 
 
-class Strain(NamedTuple):
+class LimitHits(NamedTuple):
     """The kernel's counts of limits getting in the way."""
 
     oom_kills: int = 0
@@ -43,8 +43,8 @@ class Strain(NamedTuple):
     throttled_seconds: float = 0.0
     refused_forks: int = 0
 
-    def since(self, before: "Strain") -> "Strain":
-        return Strain._make(max(0, now - then) for now, then in zip(self, before, strict=True))
+    def since(self, before: "LimitHits") -> "LimitHits":
+        return LimitHits._make(max(0, now - then) for now, then in zip(self, before, strict=True))
 
 
 class Cgroup(ABC):
@@ -69,14 +69,19 @@ class Cgroup(ABC):
     def child(self, name: str) -> Self:
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
 
+    def children(self) -> dict[str, Self]:
+        with suppress(FileNotFoundError), os.scandir(self.directory) as entries:
+            return {entry.name: self.child(entry.name) for entry in entries if entry.is_dir()}
+        return {}
+
     def inode(self) -> int | None:
-        """Of `directory`, if it exists."""
+        """Returns the inode of `directory`, if that exists."""
         with suppress(FileNotFoundError):
             return os.stat(self.directory).st_ino
         return None
 
     def inodes(self) -> list[int]:
-        """Tells this cgroup from a later one of the same name. Empty if it does not exist."""
+        """Returns what tells this cgroup from a later one of the same name, or nothing if it does not exist."""
         found = []
         for directory in self.directories:
             with suppress(FileNotFoundError):
@@ -133,18 +138,32 @@ class Cgroup(ABC):
         finally:
             self.thaw()
 
+    def _process_limits(self) -> list[tuple[str, int | None]]:
+        """Returns its directory and its ancestors', where they count processes, each with its limit."""
+        path, found = self.paths.get("pids") or self.paths.get(""), []
+        while path and os.path.exists(f"{path}/cgroup.procs"):
+            if limit := files.read(f"{path}/pids.max").strip():
+                found.append((path, None if limit == "max" else int(limit)))
+            path = os.path.dirname(path)
+        return found
+
     def refused_forks(self) -> int:
         """Kernels count them where the fork was, or else where the limit is."""
-        path, counts = self.paths.get("pids") or self.paths.get(""), list[int]()
-        while path and os.path.exists(f"{path}/cgroup.procs"):
-            limit = files.read(f"{path}/pids.max")
-            if limit and (not counts or limit != "max\n"):
-                counts.append(files.counter(f"{path}/pids.events", "max") or 0)
-            path = os.path.dirname(path)
-        return sum(counts)
+        places = (path for index, (path, limit) in enumerate(self._process_limits()) if limit or not index)
+        return sum(files.counter(f"{path}/pids.events", "max") or 0 for path in places)
+
+    def most_processes(self) -> int | None:
+        return min((limit for _, limit in self._process_limits() if limit), default=None)
+
+    def is_short_of_processes(self) -> bool:
+        """Returns whether nine tenths of a limit that holds here are in use."""
+        limits = self._process_limits()
+        return any(
+            (files.number(f"{path}/pids.current") or 0) >= 0.9 * limit for path, limit in limits if limit
+        )
 
     def cores(self) -> set[int]:
-        """Those that its cpuset names."""
+        """Returns the cores that its cpuset names."""
         return files.cores(f"{self.paths.get('cpuset') or self.directory}/cpuset.cpus")
 
     def memory_stalls(self) -> int:
@@ -160,11 +179,11 @@ class Cgroup(ABC):
 
     @abstractmethod
     def thaw(self) -> None:
-        """Itself, and all below it that were frozen on their own."""
+        """Thaw it, and all below it that were frozen on their own."""
 
     @abstractmethod
     def is_frozen(self) -> bool:
-        """On its own, or from above."""
+        """Returns whether it is frozen, on its own or from above."""
 
     @abstractmethod
     def has_cpuset(self) -> bool: ...

@@ -20,14 +20,19 @@ native = pytest.mark.native
 WAIT = "echo ready; until [ -e /home/go ]; do sleep 0.05; done; exit 7"
 
 
+def claims():
+    return [
+        json.loads(path.read_text()) for path in Path("/var/lib/csupervisor/owed").glob("*.container.json")
+    ]
+
+
 def running(runtime, node):
     """A job with both epilogs, and its step, whose container exits 7 when told to."""
     job = node.job(epilogs=[node.probed("epilog")], task_epilogs=[node.probed("task-epilog")])
     runtime.start_pod(job)
     step = job.launch(runtime.container(job, WAIT, mounts={HOME: "/home"}))
     until(lambda: log_of(step))
-    (claim,) = Path("/var/lib/csupervisor/containers").glob(f"{step.name}-{'?' * 16}")
-    until(lambda: not json.loads(claim.read_text())["calling"], "the answer to StartContainer")
+    until(lambda: [claim["calling"] for claim in claims()] == [False, False], "the answer to StartContainer")
     return job, step
 
 
@@ -65,7 +70,7 @@ def test_the_pod_is_gone_before_the_epilog(runtime, node):
 def test_a_job_that_ends_while_its_pod_starts(runtime, node):
     job = node.job()
     job.start(runtime.pod(job), wait=False)
-    until(lambda: list(Path("/var/lib/csupervisor/containers").glob("*")))
+    until(claims)
     job.end()
 
 

@@ -135,9 +135,9 @@ def mishap(event, _):
         raise BlockingIOError
 """,
     "no-socket": """
-def mishap(event, details):
-    if event == "open" and details[0] in glob.glob(SOCKETS):
-        os.unlink(details[0])
+def mishap(event, _):
+    for path in glob.glob(SOCKETS) if event == "os.fork" else ():
+        os.unlink(path)
 """,
 }
 

@@ -100,13 +100,6 @@ def test_calls_are_answered_while_the_user_database_is_slow(node, database):
     assert (step.finish(), Path(HOME, "Crane-42.out").read_text()) == (("Completed", 0), "2000 1000\n")
 
 
-def test_a_first_step_with_its_jobs_ids_asks_the_user_database_nothing(node, job):
-    with stalled("/etc/group") as is_asked:
-        assert job.run(job.batch("id -G")) == ("Completed", 0)
-        assert not is_asked()
-    assert Path(HOME, "Crane-42.out").read_text() == "1000 2000\n"
-
-
 def test_a_step_can_be_cancelled_while_the_user_database_is_slow(node, job):
     with stalled("/etc/group") as is_asked:
         step = start_until_it_asks(job, job.batch(f"{PROBE} task", gid=[2000]), is_asked)

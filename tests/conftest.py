@@ -14,6 +14,18 @@ def site(tmp_path):
         yield site
 
 
+@pytest.fixture
+def lone_site(site):
+    """A site that counts no other test's jobs, since it has a network namespace to itself."""
+    with subprocess.Popen(
+        ["unshare", "--net", "sh", "-c", "echo; read -r _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("needs a network namespace")
+        site.wrapper = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        yield site
+
+
 @pytest.fixture(scope="session")
 def has_cgroups(tmp_path_factory):
     with closing(Site(tmp_path_factory.mktemp("probe"))) as site:

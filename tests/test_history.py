@@ -12,8 +12,10 @@ import pytest
 
 from csupervisor.engine.context import open_state
 from csupervisor.store import schema
-from csupervisor.store.index import BLOCK, KEPT_JOBS, MAX_BYTES, SEGMENT_LINES, Index
-from csupervisor.store.records import Record
+from csupervisor.store.index import OPEN_LINES, Index
+from csupervisor.store.records import BLOCK, KEPT_BYTES, KEPT_JOBS, Record, prune
+
+from .harness import until
 
 US = pwd.getpwuid(os.geteuid()).pw_name
 # csupervisor, with a wall clock that is behind by the seconds in the site's file `behind`.
@@ -28,19 +30,19 @@ main()
 """
 
 
-def plant(site, ids, size=None, **fields):
+def plant(site, ids, size=None, first_order=0, **fields):
     """Ends a job for each id as a supervisor does, without the time that running it would take."""
     state = open_state(str(site.state), {})
     jobs, index = state.child("jobs"), Index(state)
     for job_id in ids:
         record = Record(job_id, "old", "nobody", 1000.0, "", "Completed", 0, 0, "", 1001.0, drained=False)
-        record, file = record._replace(**fields), f"{job_id:020}-{job_id}-job.json"
+        record, file = record._replace(**fields), f"{first_order + job_id:020}-{job_id}-job.json"
         jobs.write(file, record)
         if size:
             os.truncate(site.state / "jobs" / file, size)
-        index.add(file, True, record.summary())
-        if size or job_id % SEGMENT_LINES == 0:
-            index.prune()
+        index.add(file, True, size or BLOCK, record.summary())
+        if size and index.is_full():
+            prune(state)
 
 
 def listed(site, *flags, field="job_id"):
@@ -57,20 +59,19 @@ def test_ten_thousand_jobs_are_kept_and_only_our_own_files_go(site):
         site.write(f"state/jobs/{name}", "mine") for name in ("a.sh", "1-2-3.json", f"{0:020}-1-job.json")
     ]
     site.hooks(Prolog="true")
-    site.run("true", "--job-id", 90000)
     long = site.start_job("note up; await go", "--job-id", 90001)
     site.wait_for_note("up")
-    last = 81 * SEGMENT_LINES - 1
-    plant(site, range(1, last + 1))
-    before = len(os.listdir(site.state / "jobs"))
+    until(lambda: list(site.state.glob("jobs/*-90001-job.json")))
+    site.run("true", "--job-id", 90000)
+    last = KEPT_JOBS + OPEN_LINES
+    plant(site, range(1, last + 1), first_order=time.time_ns())
     site.open_gate("go")
     assert long.wait().status == 0
-    assert before - len(os.listdir(site.state / "jobs")) == SEGMENT_LINES
+
     kept = listed(site, "--limit", 20000)
-    assert 10_000 <= len(kept) < KEPT_JOBS + SEGMENT_LINES
-    assert kept == [*range(kept[0], last + 1), 90001]
+    assert kept == [90001, *range(OPEN_LINES + 1, last + 1)]
     assert listed(site) == kept[-50:]
-    assert (site.call("show", kept[0] - 1).status, site.call("show", kept[0]).status) == (1, 0)
+    assert (site.call("show", kept[1] - 1).status, site.call("show", kept[1]).status) == (1, 0)
     assert [path.read_text() for path in others] == ["mine"] * 3
     assert 'csupervisor_jobs_total{status="Completed"} 2\n' in site.call("metrics").stdout
 
@@ -79,7 +80,7 @@ def test_large_records_are_kept_only_up_to_the_bound(site):
     size = 2 << 20
     plant(site, range(1, 601), size=size)  # sparse files
     sizes = {int(path.name[:20]): path.stat().st_size for path in site.state.glob("jobs/*")}
-    assert MAX_BYTES - 8 * (size + BLOCK) < sum(sizes.values()) <= MAX_BYTES
+    assert KEPT_BYTES - 8 * (size + BLOCK) < sum(sizes.values()) <= KEPT_BYTES
     assert sorted(sizes) == list(range(min(sizes), 601))
 
 

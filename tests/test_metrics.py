@@ -93,7 +93,7 @@ def test_a_killed_jobs_epilogs_are_owed_until_recovery(site):
 
 def test_a_damaged_counter_file_is_named_and_kept_and_counting_goes_on(site):
     site.run()
-    damaged = site.write("state/counters/0.json", '{"format": 1, "drains": NaN}')
+    damaged = site.write("state/counters/0.lines", '{"format": 1, "drains": NaN}')
     assert site.run().messages == []
     value = metrics(site)
     assert (value("jobs_total", status="Completed"), value("damaged_files")) == (1, 1)

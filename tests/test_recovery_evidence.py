@@ -39,7 +39,7 @@ def killed_job(site):
     job.kill()
 
 
-@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1}'])
+@pytest.mark.parametrize("content", ["", "{", "[]", '{"format": 1, "changes": 7}'])
 def test_a_damaged_task_file_costs_no_other_epilog(site, content):
     killed_job(site)
     (path,) = site.state.glob("owed/*.task-1-1.json")

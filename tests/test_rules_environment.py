@@ -5,10 +5,10 @@ import pytest
 from cgroup import Limits, Usage
 from csupervisor.rules.environment import epilog_facts, node_hook_env, rank_env, step_env, task_hook_env
 from csupervisor.rules.hooks import Hook
-from csupervisor.rules.spec import Job, StepSpec, User
+from csupervisor.rules.spec import JobSpec, StepSpec, User
 
 ROOT = User("root", 0, 0, (), "/root")
-JOB = Job(42, "relax", User("mei", 1000, 100, ()), "/w", {"CRANE_JOB_ID": "42"}, cgroup="/cg/job_42")
+JOB = JobSpec(42, "relax", User("mei", 1000, 100, ()), "/w", {"CRANE_JOB_ID": "42"}, cgroup="/cg/job_42")
 SLURM_JOB = JOB._replace(slurm_names=True)
 
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from csupervisor.rules.errors import Problem
 from csupervisor.rules.patterns import MAX_WIDTH, Route, check_widths, expand, is_node_local, route
-from csupervisor.rules.spec import Job, StepSpec, User
+from csupervisor.rules.spec import JobSpec, StepSpec, User
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
-JOB = Job(42, "job", User("mei", 1000, 1000, ()), "/w", {})
+JOB = JobSpec(42, "job", User("mei", 1000, 1000, ()), "/w", {})
 STEP = StepSpec(JOB, 3, "relax", ("true",), "/w", {}, {}, host="cn01.lab.example", node_index=2)
 NAMES = {
     "%j": "42",

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor.rules.quotation import MAX_LENGTH, quotation
+from csupervisor.rules.quotation import MAX_LENGTH, last_lines, quotation, tail_of
 
-KEPT = 4096
 SICK = "GPU 3 is at 100% and 97 C"
 
 
@@ -34,21 +33,25 @@ SICK = "GPU 3 is at 100% and 97 C"
 )
 def test_the_message_is_found_among_traces_and_meters(shell, script):
     done = subprocess.run([shell, "-c", f"S='{SICK}'; {script}"], capture_output=True)
-    assert quotation(done.stderr[-KEPT:], done.stdout[-KEPT:], KEPT) == SICK
+    assert quotation(tail_of(done.stderr), tail_of(done.stdout)) == SICK
 
 
 def test_a_trace_of_several_lines_is_passed_over_whole():
     script = """set -x; x="it's\nnot this"; y=$'\\t\\''; echo sick >&2; x="it's\nnor\nthis"; exit 1"""
-    assert quotation(subprocess.run(["bash", "-c", script], capture_output=True).stderr, b"", KEPT) == "sick"
+    assert quotation(subprocess.run(["bash", "-c", script], capture_output=True).stderr, b"") == "sick"
 
 
 @pytest.mark.parametrize("line", ["显卡故障", "17", "disk 95% full", "Checking GPU 3........ FAILED"])
 def test_a_plain_message_is_kept(line):
-    assert quotation(f"earlier\n{line}\n".encode(), b"", KEPT) == line
+    assert quotation(f"earlier\n{line}\n".encode(), b"") == line
+
+
+def test_blank_lines_are_dropped():
+    assert last_lines(b"a\r\n\n \n  b") == ["a", "  b"]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.binary(), st.binary())
 def test_any_output_gives_one_short_printable_line(errors, output):
-    line = quotation(errors * 50, output, KEPT)
+    line = quotation(tail_of(errors * 50), output)
     assert line.isprintable() and len(line) <= 10 * MAX_LENGTH + 3

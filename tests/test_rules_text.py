@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from csupervisor.rules.text import lines, message, printable, size
+from csupervisor.rules.text import message, printable, size
 
 
 def test_control_characters_become_escapes_and_other_scripts_stay():
@@ -13,10 +13,6 @@ def test_control_characters_become_escapes_and_other_scripts_stay():
 
 def test_long_text_is_cut_visibly():
     assert printable("abcdef", 3) == "abc..."
-
-
-def test_blank_lines_are_dropped():
-    assert lines(b"a\r\n\n \n  b") == ["a", "  b"]
 
 
 def test_a_message_is_one_line():

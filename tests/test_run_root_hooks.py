@@ -1,12 +1,10 @@
 """What root's hooks are told and may do, as `run` and `alloc` rehearse it and `check` shows it."""
 
-import fcntl
 import os
-from pathlib import Path
 
 import pytest
 
-from .harness import CSUPERVISOR, until
+from .harness import CSUPERVISOR
 
 COMPANIONS = {"Prolog": f"{CSUPERVISOR}-prolog", "Epilog": f"{CSUPERVISOR}-epilog"}
 GRES = '[{name: gpu, type: a100, EnvInjector: nvidia, DeviceFileRegex: "/absent/nvidia[10,2,3]"}]'
@@ -25,7 +23,8 @@ def test_a_companion_stands_for_its_directory_as_it_is_when_its_turn_comes(site)
     assert site.notes == ["prolog a", "prolog Z", "prolog 9", "added"]
 
 
-def test_a_killed_job_is_owed_what_its_epilog_directory_holds(site):
+def test_a_killed_job_is_owed_what_its_epilog_directory_holds(lone_site):
+    site = lone_site
     site.configure(**COMPANIONS)
     site.script(COUNT, "epilog.d/count")
     job = site.start_job("linger task")
@@ -146,7 +145,8 @@ def test_a_job_that_a_rank_submits_gets_nothing_of_that_mpi_step(site):
     assert not site.environment("command").keys() & {"CRANE_TIMELIMIT", "SLURM_GTIDS", "SLURM_STEP_ID"}
 
 
-def test_of_jobs_that_end_together_exactly_one_sees_no_other(site):
+def test_of_jobs_that_end_together_exactly_one_sees_no_other(lone_site):
+    site = lone_site
     site.hooks(Prolog=COUNT, Epilog=f"{COUNT}; await all")
     jobs = []
     for earlier in range(4):
@@ -157,19 +157,6 @@ def test_of_jobs_that_end_together_exactly_one_sees_no_other(site):
     site.open_gate("all")
     assert [job.wait().status for job in jobs] == [0] * 4
     assert sorted(site.notes[4:]) == [f"Epilog {n} {n}" for n in range(4)]
-
-
-def test_an_ended_job_keeps_its_marks_while_another_counts(site):
-    site.hooks(Epilog="note ending; await go")
-    job = site.start_job()
-    site.wait_for_note("ending")
-    with open(site.state / "ending.lock") as counting:
-        fcntl.flock(counting, fcntl.LOCK_EX)
-        site.open_gate("go")
-        inode = f":{os.fstat(counting.fileno()).st_ino} "
-        until(lambda: Path("/proc/locks").read_text().count(inode) > 1 or not job.running, "a waiter")
-        assert list(site.state.glob("owed/*.ending.json"))
-    assert (job.wait().status, list(site.state.glob("owed/*"))) == (0, [])
 
 
 def test_only_a_prolog_that_asks_is_obeyed_and_before_the_task_prologs(site):

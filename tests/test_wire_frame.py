@@ -49,7 +49,7 @@ def is_refused_or_decoded(data):
         decoded = frame.decode(data)
     except ValueError:
         return True
-    assert decoded.kind is frame.Kind.EXTERN or decoded.spec.tasks
+    assert decoded.kind is frame.StepKind.EXTERN or decoded.spec.tasks
     return False
 
 

@@ -12,9 +12,8 @@ from shlex import quote
 from typing import Any
 
 from ..config import document as siteconfig
-from ..config.companions import NAMES, directory, expanded, is_companion
+from ..config.companions import NAMES, directory, expanded, is_companion, read_head
 from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret
-from ..engine.hooks import read_head
 from ..rules.header import parse_header, rule_lines
 from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS, TRAITS, Header, Hook, Script, misplaced, policy
 from ..rules.text import printable
@@ -128,7 +127,7 @@ def _exposed(config: Config) -> Iterator[Finding]:
 
 
 def _order(config: Config) -> Iterator[Finding]:
-    """Scripts that are listed twice, and names that are numbered as if they sorted by number."""
+    """Find scripts that are listed twice, and names that are numbered as if they sorted by number."""
     for hook in HOOK_KEYS:
         line, paths = config.lines.get(hook), [script.path for script, _ in config.scripts(hook)]
         for path, count in Counter(paths).items():
@@ -160,5 +159,5 @@ def _print(path: str, hooks: list[dict[str, Any]], findings: list[Finding]) -> N
         )
     errors = sum(finding.severity == "error" for finding in findings)
     counts = {"script": len(hooks), "error": errors, "warning": len(findings) - errors}
-    summary = ", ".join(f"{count} {word}{'s' * (count != 1)}" for word, count in counts.items())
+    summary = ", ".join(f"{count} {word}{'' if count == 1 else 's'}" for word, count in counts.items())
     emit(f"{printable(path)}{'' if os.path.exists(path) else ' (absent)'}: {summary}")

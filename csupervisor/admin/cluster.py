@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..config.document import Document, Node
+from ..config.document import Document, Value
 from ..config.gres import entry_of
 from ..config.hooks import Finding
 from ..rules.errors import Problem
@@ -17,7 +17,7 @@ def host_name() -> str:
     return os.uname().nodename.partition(".")[0]
 
 
-def this_node(document: Document) -> Node | None:
+def this_node(document: Document) -> Value | None:
     return entry_of(document, os.uname().nodename)
 
 
@@ -35,7 +35,7 @@ def faults(document: Document) -> Iterator[Finding]:
         yield Finding(
             severity, document.path, path.line, f"Supervisor.Path: {path.text} {fault[0]}", fault[1]
         )
-    declared, cores = (ours or Node(0)).child("cpu"), os.cpu_count() or 1
+    declared, cores = (ours or Value(0)).child("cpu"), os.cpu_count() or 1
     if re.fullmatch("[0-9]{1,9}", declared.text) and int(declared.text) > cores:
         message = f"Nodes: {host_name()} is declared with {declared.text} cores and has {cores}, so jobs run unpinned"
         yield Finding("warning", document.path, declared.line, message, f"write cpu: {cores}")

@@ -10,10 +10,10 @@ from ..rules.errors import Problem
 from ..rules.outcome import Status
 from ..rules.text import message
 from ..store import records
-from ..store.index import SEGMENT_LINES, Index
+from ..store.index import Index
+from ..store.ledger import dead_ledgers
 from ..store.records import FIRST_PARTS, NOT_SEEN, Name, Record
 from ..store.state import State
-from .owed import survey
 
 RUNNING, UNKNOWN = Status.Running.name, "Unknown"
 KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
@@ -34,12 +34,12 @@ class History:
             latest[name.job_id].append(name)
 
     def whole(self, names: list[Name]) -> Record | None:
-        """With its hooks and tasks. None if no part can be read."""
+        """Returns a job with its hooks and tasks, or None if no part can be read."""
         parts = {name.part: record for name in names if (record := self._read(name))}
         return self._merge(parts) if parts else None
 
     def summaries(self) -> Iterator[Record]:
-        """Newest first, from the index where it has them."""
+        """Yields the newest first, from the index where it has them."""
         indexed = self._indexed()
         for names in reversed(self.jobs):
             parts = {}
@@ -53,22 +53,17 @@ class History:
                 yield self._merge(parts)
 
     def _indexed(self) -> dict[str, list[Any]]:
-        """Reads the index, and adds what it lacks: records of release 0.1, or of a full disk."""
-        with suppress(Problem, OSError):
-            index = Index(self._state)
-            with index.if_free() as held:
-                indexed = index.summaries()
-                lacking = [name for names in self.jobs for name in names if name.file not in indexed]
-                for number, name in enumerate(lacking if held else (), 1):
-                    with suppress(Problem):  # named if it is shown
-                        record = records.read(self._state, name.file)
-                        if record and not self._state.is_alive(record.writer):
-                            indexed[name.file] = list(record.summary())
-                            index.add(name.file, name.part in FIRST_PARTS, indexed[name.file])
-                    if number % SEGMENT_LINES == 0:
-                        index.prune()
-                return indexed
-        return {}
+        """Read the index, and add the finished records that it lacks."""
+        indexed = {}
+        with suppress(Problem):  # the records say the same
+            indexed = Index(self._state).summaries()
+        for name in (name for names in self.jobs for name in names if name.file not in indexed):
+            with suppress(Problem):  # named if it is shown
+                record = records.read(self._state, name.file)
+                if record and not self._state.is_alive(record.writer):
+                    indexed[name.file] = list(record.summary())
+                    records.enter_in_index(self._state, name, record)
+        return indexed
 
     def _read(self, name: Name) -> Record | None:
         try:
@@ -86,15 +81,15 @@ class History:
         return record.interrupted()._replace(status=UNKNOWN, reason=NOT_STORED)
 
     @cached_property
-    def _killed(self) -> list[int]:
-        return survey(self._state).killed_jobs
+    def _killed(self) -> set[int]:
+        return {ledger.job_id for ledger in dead_ledgers(self._state)}
 
     def _merge(self, parts: dict[str, Record]) -> Record:
         first = next(iter(parts.values()))
-        main = parts.get(records.PRIMARY, first)  # the primary step's result is the job's
+        main = parts.get(records.PRIMARY_PART, first)  # the primary step's result is the job's
         status, exit_code, crane_exit_code = main.status, main.exit_code, main.crane_exit_code
         reason = main.reason
-        if status == Status.Completed.name and (main is parts.get(records.EXTERN) or reason == NOT_SEEN):
+        if status == Status.Completed.name and (main is parts.get(records.EXTERN_PART) or reason == NOT_SEEN):
             status, exit_code, crane_exit_code, reason = UNKNOWN, None, None, NOT_SEEN
         ended, drained, omitted, entries = main.ended and first.started, False, 0, []
         for part in parts.values():
@@ -127,7 +122,7 @@ class History:
 
 
 def _shift(part: Record, first: Record) -> float:
-    """What brings a part's times to the clock of the job's first, if the clock was set between them."""
+    """Returns what brings a part's times to the clock of the job's first, if the clock was set between them."""
     if part.booted is None or first.booted is None or abs(shift := first.booted - part.booted) < 0.001:
         return 0.0
     return shift if records.boot_of(part) == records.boot_of(first) else 0.0

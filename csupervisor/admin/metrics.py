@@ -4,12 +4,15 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from .. import __version__
+from ..engine.epilogs import CrunEpilog, CtldEpilog, Epilog, TaskEpilogs
 from ..procs.stderr import to_stderr
+from ..rules.events import Observer
 from ..rules.outcome import Status
 from ..rules.text import message, printable
 from ..store.counters import BUCKET_SECONDS, Runs, totals
+from ..store.drains import OWED, Drains
+from ..store.ledger import dead_ledgers, live_jobs
 from ..store.state import State
-from . import owed
 from .output import emit
 
 Sample = tuple[str, dict[str, str], float]  # what follows the metric's name, labels, value
@@ -25,7 +28,8 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\""})
 
 
 def metrics(state: State) -> int:
-    (total, problems), now = totals(state), owed.survey(state)
+    (total, problems), drains = totals(state), Drains(state, OWED, Observer()).pending()
+    owed = sum(len(one.keys(TaskEpilogs, CrunEpilog, Epilog, CtldEpilog)) for one in dead_ledgers(state))
     runs = [({"hook": r.hook, "script": r.script}, r) for r in sorted(total.runs.values())]
     ran: list[Sample] = [("", labels, sum(r.buckets)) for labels, r in runs]
     failed: list[Sample] = [("", labels, r.failures) for labels, r in runs]
@@ -36,10 +40,10 @@ def metrics(state: State) -> int:
         *_family("hook_failures_total", "counter", "Runs that failed or timed out.", failed),
         *_family("hook_duration_seconds", "histogram", "Time of a run.", timed),
         *_family("jobs_total", "counter", "Jobs that ended here.", jobs),
-        *_single("jobs_running", "gauge", "Jobs with a live supervisor.", len(now.live_jobs)),
+        *_single("jobs_running", "gauge", "Jobs with a live supervisor.", len(live_jobs(state))),
         *_single("drains_total", "counter", "Drains that hooks or leftover processes caused.", total.drains),
-        *_single("owed_drains", "gauge", "Drains that cranectld has not taken yet.", len(now.drains)),
-        *_single("owed_epilogs", "gauge", "Lists of epilogs that killed supervisors still owe.", now.epilogs),
+        *_single("owed_drains", "gauge", "Drains that cranectld has not taken yet.", len(drains)),
+        *_single("owed_epilogs", "gauge", "Lists of epilogs that killed supervisors still owe.", owed),
         *_single("damaged_files", "gauge", "Files of counters that could not be read.", len(problems)),
         *_family("build_info", "gauge", "The installed release.", [("", {"version": __version__}, 1)]),
     )

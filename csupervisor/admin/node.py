@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 from ..config import document as siteconfig
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
+from ..rules.events import Observer
 from ..rules.text import message, printable
 from ..store import records
-from ..store.drains import Drain
+from ..store.drains import OWED, Drain, Drains
+from ..store.ledger import dead_ledgers, live_jobs
 from ..store.node import Node
 from ..store.sent import Sent, sent_drains
 from ..store.state import State
 from .cluster import host_name, this_node
 from .output import emit, emit_json, local_time, paint, timestamp
-from .owed import survey
 
 IN_FLIGHT_NS = 5 * 10**9  # a job that was placed before a drain may arrive just after it
 
@@ -35,8 +36,8 @@ def node(arguments: Namespace, state: State, env: Mapping[str, str]) -> int:
         local.drain(arguments.reason, by_administrator=True)
     elif arguments.action == "resume":
         local.resume()
-    now = survey(state)
-    cluster = _cluster(state, now.drains, env)
+    live, killed = sorted(live_jobs(state)), sorted({ledger.job_id for ledger in dead_ledgers(state)})
+    cluster = _cluster(state, list(Drains(state, OWED, Observer()).pending().values()), env)
     own = [printable(reason) for reason in local.reasons()]
     told = (
         [*(sent.reason for sent in cluster.standing), *(owed.reason for owed in cluster.owed)]
@@ -44,13 +45,13 @@ def node(arguments: Namespace, state: State, env: Mapping[str, str]) -> int:
         else []
     )
     reasons = own + list(map(printable, told))
-    word = "DRAIN" if reasons else "ALLOC" if now.live_jobs else "IDLE"
+    word = "DRAIN" if reasons else "ALLOC" if live else "IDLE"
     if arguments.json:
-        states = {"state": word, "reason": "; ".join(reasons), "reasons": reasons, "jobs": now.live_jobs}
+        states = {"state": word, "reason": "; ".join(reasons), "reasons": reasons, "jobs": live}
         emit_json(states | {"cluster": cluster and _as_json(cluster)})
         return 0
-    emit(paint(word, "red" if reasons else "green"), *(f"  job: {job}" for job in now.live_jobs))
-    emit(*(f"  killed, and waiting for `csupervisor recover`: job {job}" for job in now.killed_jobs))
+    emit(paint(word, "red" if reasons else "green"), *(f"  job: {job}" for job in live))
+    emit(*(f"  killed, and waiting for `csupervisor recover`: job {job}" for job in killed))
     if cluster or own:
         emit(f"The local node, which only `run` and `alloc` use, is {'drained' if own else 'in service'}.")
     emit(*(f"  reason: {reason}" for reason in own))
@@ -60,13 +61,13 @@ def node(arguments: Namespace, state: State, env: Mapping[str, str]) -> int:
 
 
 def _cluster(state: State, owed: list[Drain], env: Mapping[str, str]) -> Cluster | None:
-    """None unless this host is a cluster's node."""
+    """Returns None unless this host is a cluster's node."""
     try:
         sent = sent_drains(state)
     except Problem as problem:
         to_stderr(message(str(problem)))
         sent = ()
-    arrivals = [name.order for name in records.listing(state) if name.part == records.EXTERN]
+    arrivals = [name.order for name in records.listing(state) if name.part == records.EXTERN_PART]
     if not (sent or owed or arrivals or _is_configured(env)):
         return None
     name = [host_name(), *(drain.node for drain in sent), *(drain.node for drain in owed if drain.node)][-1]

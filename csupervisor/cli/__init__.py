@@ -21,7 +21,7 @@ def isolate() -> None:
     """Python's variables and the locale are for the tasks. If either would reach us, start again without."""
     obeyed = not sys.flags.ignore_environment and any(name.startswith("PYTHON") for name in os.environ)
     if obeyed or sys.getfilesystemencoding() != "utf-8":
-        with open("/proc/self/environ", "rb") as file:  # os.environ may have gained an LC_CTYPE
-            entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
-        env = {name: value for name, equals, value in entries if name and equals}
-        os.execve(sys.executable, [sys.executable, "-E", "-Xutf8", *sys.orig_argv[1:]], env)
+        from ..procs.environ import environment_of
+
+        argv = [sys.executable, "-E", "-Xutf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, argv, environment_of("self"))

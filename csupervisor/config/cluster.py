@@ -1,13 +1,15 @@
-"""How to reach cranectld and other nodes, from the keys of config.yaml that Crane's own daemons read."""
+"""How to reach cranectld and other nodes, from the keys of config.yaml that Crane's daemons read. It can block."""
 
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..rules.errors import Problem
-from .document import MAX_BYTES, TRUTH, Document, Node, chosen_path, load
+from .document import MAX_BYTES, TRUTH, Document, Value, chosen_path, load
 
 CRANED_PORT, PUBLIC_PORT, INTERNAL_PORT = 10010, 10011, 10013
+KEYS: tuple[str, ...] = ("ControlMachine", "ControlMachineAddr", "TLS")
+KEYS += ("CranedListenPort", "CraneCtldListenPort", "CraneCtldForInternalListenPort")
 
 
 class Tls(NamedTuple):
@@ -25,14 +27,18 @@ class Controller(NamedTuple):
     port: int
 
 
+def _load(env: Mapping[str, str]) -> Document:
+    return load(chosen_path(None, env), only=KEYS)
+
+
 def controller(env: Mapping[str, str]) -> Controller:
     """Where cranectld listens to the other daemons."""
-    return _controller(load(chosen_path(None, env)), "CraneCtldForInternalListenPort", INTERNAL_PORT)
+    return _controller(_load(env), "CraneCtldForInternalListenPort", INTERNAL_PORT)
 
 
 def public_controller(env: Mapping[str, str]) -> tuple[Controller, Tls | None]:
     """Where cranectld listens to users' commands, and the certificate that it shows them."""
-    document = load(chosen_path(None, env))
+    document = _load(env)
     where, section = _controller(document, "CraneCtldListenPort", PUBLIC_PORT), _tls_section(document)
     if not section:
         return where, None
@@ -40,7 +46,7 @@ def public_controller(env: Mapping[str, str]) -> tuple[Controller, Tls | None]:
 
 
 def craned_port(env: Mapping[str, str]) -> int:
-    return _port(load(chosen_path(None, env)), "CranedListenPort", CRANED_PORT)
+    return _port(_load(env), "CranedListenPort", CRANED_PORT)
 
 
 def _controller(document: Document, port_key: str, default_port: int) -> Controller:
@@ -58,14 +64,14 @@ def _port(document: Document, key: str, default: int) -> int:
 
 def tls(env: Mapping[str, str]) -> Tls | None:
     """What craned would have sent in an init frame."""
-    document = load(chosen_path(None, env))
+    document = _load(env)
     if not (section := _tls_section(document)):
         return None
     cert, key = (_pem(document, section, name) for name in ("InternalCertFilePath", "InternalKeyFilePath"))
     return _tls(document, section, cert, key)
 
 
-def _tls_section(document: Document) -> Node | None:
+def _tls_section(document: Document) -> Value | None:
     """None if TLS is off."""
     section = document.root.child("TLS")
     enabled = section.get("Enabled") or "false"
@@ -74,12 +80,12 @@ def _tls_section(document: Document) -> Node | None:
     return section if TRUTH[enabled.lower()] else None
 
 
-def _tls(document: Document, section: Node, cert: str, key: str) -> Tls:
+def _tls(document: Document, section: Value, cert: str, key: str) -> Tls:
     ca = _pem(document, section, "CaFilePath") if section.get("CaFilePath") else ""
     return Tls(cert, key, ca, section.get("DomainSuffix"))
 
 
-def _pem(document: Document, section: Node, key: str) -> str:
+def _pem(document: Document, section: Value, key: str) -> str:
     place, path = f"{document.path}: TLS: {key}", section.get(key)
     if not path or "\0" in path:
         raise Problem(f"{place} does not name a file")

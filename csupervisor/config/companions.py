@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
+from ..rules.header import MAX_HEADER_BYTES
 from ..rules.hooks import Hook, Script
 
 NAMES = {Hook.PROLOG: "csupervisor-prolog", Hook.EPILOG: "csupervisor-epilog"}
@@ -23,21 +25,32 @@ def directory(hook: Hook, config_path: str) -> str:
 
 
 def expanded(scripts: Iterable[Script], config_path: str) -> tuple[Script, ...]:
-    """With what its directory holds now in place of a companion."""
+    """Returns the scripts with what its directory holds now in place of a companion. It can block."""
     return tuple(
-        script._replace(path=path)
-        for script in scripts
-        for path in (_listing(directory(script.hook, config_path)) if is_companion(script) else [script.path])
+        found for one in scripts for found in (_listing(one, config_path) if is_companion(one) else [one])
     )
 
 
-def _listing(path: str) -> list[str]:
-    """In the guide's order."""
+def _listing(companion: Script, config_path: str) -> list[Script]:
+    """Returns the scripts in the guide's order."""
+    path = directory(companion.hook, config_path)
     try:
         names = os.listdir(path)
-    except OSError:
-        # One that is there but cannot be listed is run, and so fails by name rather than in silence.
-        return [path] if os.path.lexists(path) else []
+    except OSError as error:
+        # One that cannot be listed is run, and so fails by name rather than in silence.
+        absent = isinstance(error, FileNotFoundError) and not os.path.islink(path)
+        return [] if absent else [companion._replace(path=path)]
     paths = (f"{path}/{name}" for name in names if name[0] != "." and name not in NAMES.values())
     kept = (path for path in paths if not (BACKUP.search(path) or os.path.isdir(path)))
-    return sorted(kept, key=os.fsencode, reverse=True)
+    return [
+        companion._replace(path=path, may_go=True) for path in sorted(kept, key=os.fsencode, reverse=True)
+    ]
+
+
+def read_head(path: str) -> bytes:
+    """Returns a script's first bytes, and can block. One that cannot be read has no rules, and fails when run."""
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return file.read(MAX_HEADER_BYTES)
+    return b""

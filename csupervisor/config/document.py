@@ -7,7 +7,7 @@ cannot fail.
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import yaml
@@ -16,6 +16,7 @@ from ..rules.errors import Problem
 
 DEFAULT_PATH = "/etc/crane/config.yaml"
 MAX_BYTES = 1 << 20
+READ_SECONDS = 10
 MAX_DEPTH = 64
 MAX_ALIASES = 1000
 TRUTH = dict.fromkeys(["true", "yes", "on", "y"], True) | dict.fromkeys(["false", "no", "off", "n"], False)
@@ -33,21 +34,21 @@ class Unreadable(Problem):
         self.line, self.fault, self.fix = line, fault, fix
 
 
-class Node(NamedTuple):
+class Value(NamedTuple):
     """A scalar has `text`, a list has `items`, a mapping has `pairs`; an empty value has none."""
 
     line: int
     text: str = ""
-    items: tuple["Node", ...] = ()
-    pairs: tuple[tuple["Node", "Node"], ...] = ()
+    items: tuple["Value", ...] = ()
+    pairs: tuple[tuple["Value", "Value"], ...] = ()
 
     @property
     def empty(self) -> bool:
         return not (self.text or self.items or self.pairs)
 
-    def child(self, key: str) -> "Node":
+    def child(self, key: str) -> "Value":
         return next(
-            (value for name, value in self.pairs if name.text.lower() == key.lower()), Node(self.line)
+            (value for name, value in self.pairs if name.text.lower() == key.lower()), Value(self.line)
         )
 
     def get(self, key: str) -> str:
@@ -56,41 +57,63 @@ class Node(NamedTuple):
 
 class Document(NamedTuple):
     path: str
-    root: Node
+    root: Value
 
 
 def chosen_path(option: str | None, env: Mapping[str, str]) -> str | None:
-    """The file that was asked for; None leaves it to the default."""
+    """Returns the file that was asked for; None leaves it to the default."""
     chosen = option or env.get("CSUPERVISOR_CONFIG")
     return os.path.abspath(chosen) if chosen else None
 
 
-def load(path: str | None) -> Document:
-    """Only the default file may be absent."""
+def load(path: str | None, only: Collection[str] = ()) -> Document:
+    """Read it, which can block. Only the default file may be absent.
+
+    Crane's daemons take some YAML that is not quite right, such as a tab. So a reader that names the `only`
+    top-level keys that it needs is spared a fault beneath any other.
+    """
     name = path or DEFAULT_PATH
     try:
         with open(name, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         if path is None and isinstance(error, FileNotFoundError):
-            return Document(name, Node(1))
+            return Document(name, Value(1))
         fix = "name a readable file with -C or CSUPERVISOR_CONFIG"
         raise Unreadable(name, None, f"cannot read the config: {error.strerror}", fix) from error
     if len(data) > MAX_BYTES:
         raise Unreadable(name, None, f"larger than the limit of {MAX_BYTES >> 20} MiB", _RIGHT_FILE)
     text = _decode(data)
-    root = parse(name, text)
+    try:
+        root = parse(name, text)
+    except Unreadable:
+        if not only:
+            raise
+        root = parse(name, _with_only(text, only))
     if root.text or root.items:
         fix = _hints(text, root.line) or _RIGHT_FILE
         raise Unreadable(name, root.line, "expected `Key: value` lines", fix)
     return Document(name, root)
 
 
+def _with_only(text: str, keys: Collection[str]) -> str:
+    """Returns the text with comments blanked, and all lines beneath other top-level keys."""
+    lines, wanted = [], False
+    for line in text.split("\n"):
+        if top := re.match(r"""["']?(\w+)["']?\s*:""", line):
+            wanted = top[1].lower() in map(str.lower, keys)
+        named = any(
+            key.lower() in line.lower() for key in keys
+        )  # one that is out of place must not be missed
+        lines.append(line if (wanted or named) and line.strip()[:1] not in ("", "#") else "")
+    return "\n".join(lines)
+
+
 def _decode(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), "replace")  # YAML has JSON's encodings
 
 
-def parse(name: str, text: str) -> Node:
+def parse(name: str, text: str) -> Value:
     text = text.rstrip("\x1a").translate(_NOT_CONTENT)  # after it, DOS saw no more of a file
     try:
         events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
@@ -101,7 +124,9 @@ def parse(name: str, text: str) -> Node:
         if "nesting depth" in (error.problem or ""):  # some builds of libyaml have a limit of their own
             raise _too_deep(name, line) from error
         start = error.context_mark.line + 1 if error.context_mark else line
-        fault = f"broken YAML: {error.problem}" + f" ({error.context}, from line {start})" * (start != line)
+        fault = f"broken YAML: {error.problem}" + (
+            "" if start == line else f" ({error.context}, from line {start})"
+        )
         fix = _hints(text, line) or "look at the indentation and quotes here and just above"
         raise Unreadable(name, line, fault, fix) from error
     except yaml.YAMLError as error:
@@ -110,7 +135,7 @@ def parse(name: str, text: str) -> Node:
         raise Unreadable(name, len(f"{text[:at]}.".splitlines()), fault, "delete it") from error
     if len(documents) > 1:
         raise Unreadable(name, documents[1].line, "a second YAML document", "remove the `---` before it")
-    return documents[0] if documents else Node(1)
+    return documents[0] if documents else Value(1)
 
 
 _QUOTE_STAR = "a value that begins with * needs quotes"
@@ -133,7 +158,7 @@ def _too_deep(name: str, line: int) -> Unreadable:
 
 
 def _hints(text: str, line: int) -> str:
-    """The likely causes of a fault. The parser often notices one only on the next line that has content."""
+    """Returns the likely causes of a fault. The parser often notices one only on the next line that has content."""
     nearby = [row[:500] for row in text.splitlines()[:line] if row.strip(" ")[:1] not in ("", "#")][-2:]
     return "; ".join(hint for slip, hint in _SLIPS.items() if any(re.match(slip, row) for row in nearby))
 
@@ -141,15 +166,15 @@ def _hints(text: str, line: int) -> str:
 class _Builder:
     def __init__(self, name: str, events: Iterator[Any]) -> None:
         self._name, self._events = name, events
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, Value] = {}
         self._aliases = 0
 
-    def documents(self) -> Iterator[Node]:
+    def documents(self) -> Iterator[Value]:
         for event in self._events:
             if type(event).__name__ == "DocumentStartEvent":
                 yield self._node(next(self._events), 1)
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> Value:
         kind, line = type(event).__name__, event.start_mark.line + 1
         if depth > MAX_DEPTH:
             raise _too_deep(self._name, line)
@@ -164,15 +189,15 @@ class _Builder:
             return self._anchors[event.anchor]._replace(line=line)
         if kind == "ScalarEvent":
             null = not event.style and event.value in ("~", "null", "Null", "NULL")
-            node = Node(line, "" if null else event.value.strip())
+            node = Value(line, "" if null else event.value.strip())
         else:
             parts = []
             while not type(inner := next(self._events)).__name__.endswith("EndEvent"):
                 parts.append(self._node(inner, depth + 1))
             if kind == "SequenceStartEvent":
-                node = Node(line, items=tuple(parts))
+                node = Value(line, items=tuple(parts))
             else:
-                node = Node(line, pairs=tuple(zip(parts[::2], parts[1::2], strict=True)))
+                node = Value(line, pairs=tuple(zip(parts[::2], parts[1::2], strict=True)))
         if event.anchor:
             self._anchors[event.anchor] = node
         return node

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..rules.devices import GPU
 from ..rules.errors import Problem
-from .document import Document, Node
+from .document import Document, Value
 
 MAX_NAMES = 100_000  # in the whole section, for hosts; in one entry, for devices
 VISIBLE_VARIABLES = {
@@ -24,7 +24,7 @@ class Gpu(NamedTuple):
     variables: tuple[str, ...]  # in which craned counts a job's GPUs
 
 
-def entry_of(document: Document, host: str) -> Node | None:
+def entry_of(document: Document, host: str) -> Value | None:
     """The entry that names this host, by its full name or its short one."""
     ours, room = {host, host.partition(".")[0]}, MAX_NAMES
     for entry in document.root.child("Nodes").items:
@@ -40,7 +40,7 @@ def gpus(document: Document, host: str) -> list[Gpu]:
     return list(islice(_gpus_of(document, entry), MAX_NAMES)) if entry else []
 
 
-def _gpus_of(document: Document, entry: Node) -> Iterator[Gpu]:
+def _gpus_of(document: Document, entry: Value) -> Iterator[Gpu]:
     for gres in entry.child("gres").items:
         if gres.get("name") == GPU:
             kind, variables = gres.get("type"), VISIBLE_VARIABLES.get(gres.get("EnvInjector"), ())
@@ -51,7 +51,7 @@ def _gpus_of(document: Document, entry: Node) -> Iterator[Gpu]:
                     yield Gpu(path, kind, variables)
 
 
-def _expand(document: Document, node: Node, room: int) -> list[str]:
+def _expand(document: Document, node: Value, room: int) -> list[str]:
     """A list such as `cn[01-03,07],login`."""
     text, names = node.text.replace(" ", ""), list[str]()
     place = f"{document.path}:{node.line}: '{node.text[:60]}'"

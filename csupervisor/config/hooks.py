@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, Script, parse_seconds
 from .companions import NAMES, expanded, is_companion
-from .document import MAX_BYTES, TRUTH, UNREADABLE, Document, Node
+from .document import MAX_BYTES, TRUTH, UNREADABLE, Document, Value, load
 
 SECTION = "JobLifecycleHook"
 HOOK_KEYS = [hook for hook in Hook if hook == TRAITS[hook].key]
@@ -69,6 +69,7 @@ class Finding(NamedTuple):
 
 
 class Config(NamedTuple):
+    document: Document
     path: str
     hooks: HookConfig
     flags: frozenset[Flag]
@@ -79,7 +80,7 @@ class Config(NamedTuple):
     findings: list[Finding]
 
     def scripts(self, hook: Hook) -> list[tuple[Script, str]]:
-        """What would run now, each with who runs it in a cluster."""
+        """Returns what would run now, each with who runs it in a cluster. It can block."""
         return [
             (script, "csupervisor" if is_companion(named) else runner(hook, self.flags))
             for named in self.hooks.scripts(hook)
@@ -99,7 +100,7 @@ def _like_section(lower: str) -> bool:
 
 
 def runner(hook: Hook, flags: frozenset[Flag]) -> str:
-    """Who runs this hook in a cluster."""
+    """Returns who runs this hook in a cluster."""
     if hook in (Hook.PROLOG, Hook.EPILOG):
         return "csupervisor" if Flag.RUN_IN_JOB in flags else "craned"
     if hook in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG):
@@ -111,16 +112,24 @@ def interpret(document: Document) -> Config:
     return _Reader(document).config()
 
 
+def companions_hooks(path: str | None) -> HookConfig:
+    """Returns the config's timeouts, and those of the two companions that it names. It can block."""
+    hooks = interpret(load(path, only=[SECTION])).hooks
+    named = (hook for hook in NAMES if any(map(is_companion, hooks.scripts(hook))))
+    return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
+
+
 class _Reader:
     def __init__(self, document: Document) -> None:
         self._document = document
-        self._values: dict[str, Node] = {}
+        self._values: dict[str, Value] = {}
         self._findings: list[Finding] = []
+        self._matched: set[str] = set()
 
-    def _error(self, node: Node, message: str, fix: str, in_run: InRun = InRun.STOP) -> None:
+    def _error(self, node: Value, message: str, fix: str, in_run: InRun = InRun.STOP) -> None:
         self._findings.append(Finding("error", self._document.path, node.line, message, fix, in_run))
 
-    def _warn(self, node: Node, message: str, fix: str, in_run: InRun = InRun.PASS) -> None:
+    def _warn(self, node: Value, message: str, fix: str, in_run: InRun = InRun.PASS) -> None:
         self._findings.append(Finding("warning", self._document.path, node.line, message, fix, in_run))
 
     def config(self) -> Config:
@@ -132,6 +141,7 @@ class _Reader:
             epilog_timeout=self._seconds("EpilogTimeout", DEFAULT_TIMEOUT),
             both_timeout=self._seconds("PrologEpilogTimeout", 0),
             max_output=self._max_output(),
+            matched=frozenset(self._matched),
         )
         for key in ("PrologTimeout", "EpilogTimeout"):
             if hooks.both_timeout and key in self._values:
@@ -140,6 +150,7 @@ class _Reader:
         flags = self._flags()
         self._unlimited(hooks, flags)
         return Config(
+            document=self._document,
             path=self._document.path,
             hooks=hooks,
             flags=flags,
@@ -157,12 +168,12 @@ class _Reader:
                 message = f"{key}: 0 is no limit here, but in a cluster {who} kills {hook} at once"
                 self._warn(self._values[key], message, "write a large number of seconds")
 
-    def _spelling(self, written: Node, key: str) -> None:
+    def _spelling(self, written: Value, key: str) -> None:
         if written.text != key:
             self._warn(written, f"Crane's daemons ignore the spelling '{written.text}'", f"write {key}")
 
-    def _section(self, root: Node) -> Node:
-        found: Node | None = None
+    def _section(self, root: Value) -> Value:
+        found: Value | None = None
         for name, value in root.pairs:
             if len(self._findings) > MAX_KEYS:
                 self._error(name, "too many faults to list", "mend those above")
@@ -183,11 +194,11 @@ class _Reader:
             self._error(
                 found, f"{SECTION} does not hold keys", "write `Key: value` lines, with an ASCII `: `"
             )
-        self._strays(root, found or Node(1))
-        return found or Node(1)
+        self._strays(root, found or Value(1))
+        return found or Value(1)
 
-    def _strays(self, root: Node, section: Node) -> None:
-        """Our keys beneath another section: the heading was indented, or commented out alone."""
+    def _strays(self, root: Value, section: Value) -> None:
+        """Find our keys beneath another section: the heading was indented, or commented out alone."""
         others = {id(value.pairs): (name, value) for name, value in root.pairs}  # an alias counts once
         for parent, value in others.values():
             if value.pairs is section.pairs or _like_section(parent.text[:100].lower()):
@@ -204,7 +215,7 @@ class _Reader:
                 )
                 return
 
-    def _read_keys(self, section: Node) -> None:
+    def _read_keys(self, section: Value) -> None:
         if len(section.pairs) > MAX_KEYS:
             self._error(section, f"{SECTION} has more than the limit of {MAX_KEYS} keys", "remove the others")
             return
@@ -226,7 +237,7 @@ class _Reader:
             seen.setdefault(key, name.line)
 
     def _items(self, key: str) -> list[str]:
-        node = self._values.get(key, Node(0))
+        node = self._values.get(key, Value(0))
         if node.pairs or any(item.items or item.pairs for item in node.items):
             self._error(node, f"{key} is neither text nor a list", "write a comma-separated list")
             return []
@@ -259,8 +270,9 @@ class _Reader:
             if "*" not in item and "?" not in item:
                 paths.append(os.path.join(base, item))
                 continue
-            matches = list(islice(glob.iglob(item, root_dir=base), MAX_SCRIPTS + 1))
-            paths += (os.path.join(base, match) for match in matches)
+            found = islice(glob.iglob(item, root_dir=base), MAX_SCRIPTS + 1)
+            paths += (matches := [os.path.join(base, match).replace("/./", "/") for match in found])
+            self._matched.update(matches)
             if len(paths) > MAX_SCRIPTS:
                 message = f"{hook} matches more than the limit of {MAX_SCRIPTS} files"
                 self._error(self._values[hook], message, f"narrow '{item}'")
@@ -292,14 +304,14 @@ class _Reader:
         return seconds
 
     def _max_output(self) -> int:
-        node = self._values.get("MaxOutputSize", Node(0, "0"))
+        node = self._values.get("MaxOutputSize", Value(0, "0"))
         if node.text.isascii() and node.text.isdigit() and len(node.text) < 20:
             return int(node.text) or DEFAULT_MAX_OUTPUT
         self._error(node, f"MaxOutputSize: '{node.text}' is not a number of bytes", "write a plain integer")
         return DEFAULT_MAX_OUTPUT
 
     def _flags(self) -> frozenset[Flag]:
-        node, flags = self._values.get("PrologFlags", Node(0)), set()
+        node, flags = self._values.get("PrologFlags", Value(0)), set()
         for word in self._items("PrologFlags"):
             if flag := next((flag for flag in Flag if flag.lower() == word.lower()), None):
                 flags.add(flag)
@@ -320,7 +332,7 @@ class _Reader:
             self._warn(node, message, "use RunInJob")
         return frozenset(flags)
 
-    def _name(self, root: Node, key: str) -> str:
+    def _name(self, root: Value, key: str) -> str:
         node = root.child(key)
         if "\0" in node.text:
             self._error(node, f"{key} holds a NUL", "delete it")
@@ -328,7 +340,7 @@ class _Reader:
             self._warn(node, f"{key} holds bytes that are not UTF-8", "save it as UTF-8", InRun.WARN)
         return node.text
 
-    def _switch(self, root: Node, key: str) -> bool:
+    def _switch(self, root: Value, key: str) -> bool:
         found = [(name, value) for name, value in root.pairs if name.text[:100].lower() == key.lower()]
         if not found:
             return False

@@ -13,10 +13,12 @@ from typing import NamedTuple
 import cgroup
 from cgroup import Cgroup, Limits, files
 
+from ..procs import systemd
+from ..procs.launch import Launch
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
 from ..rules.errors import Problem
-from .children import run
+from .children import in_words, run
 
 ROOT = "/sys/fs/cgroup"  # compiled into craned and runc
 
@@ -45,7 +47,7 @@ class Parent(NamedTuple):
 
 
 def beneath(group: Cgroup, name: str) -> Parent:
-    """A new child of one of a job's cgroups."""
+    """Returns a new child of one of a job's cgroups."""
     inside = os.path.relpath(group.directory, ROOT)
     path = f"/{inside if cgroup.version() == 2 else inside.partition('/')[2]}/{name}"
     absent, above = [], Parent(path).group
@@ -64,7 +66,7 @@ def _inodes(directories: Iterable[str]) -> dict[str, int]:
 
 
 def _made_again(parent: Parent) -> list[str]:
-    """Once craned has let the job go: the ancestors, deepest first, of what the runtime has made since."""
+    """Returns the ancestors, deepest first, of what the runtime has made since craned let the job go."""
     if _inodes(parent.job_inodes) == parent.job_inodes:
         return []
     levels, found = parent.path.count("/") - 2, _inodes(parent.group.directories)
@@ -72,7 +74,7 @@ def _made_again(parent: Parent) -> list[str]:
 
 
 async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
-    """A transient one, of which nothing remains once it is stopped."""
+    """Start a transient slice, of which nothing remains once it is stopped."""
     values = {}
     if limits.memory:
         values["MemoryMax"] = limits.memory
@@ -80,17 +82,15 @@ async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
             values["MemorySwapMax"] = max(0, limits.memory_and_swap - limits.memory)
     if limits.cpus:
         values["CPUQuotaPerSecUSec"] = int(limits.cpus * 1e6)
-    argv = ["busctl", "--quiet", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"]
-    argv += ["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))", name, "fail"]
-    properties = [word for key, value in values.items() for word in (key, "t", str(value))]
-    await run(reaper, f"start {name}", [*argv, str(len(values)), *properties, "0"])
+    properties = {key: f"t {value}" for key, value in values.items()}
+    await in_words(f"start {name}", systemd.start_transient_unit(reaper, name, properties))
 
 
 async def remove(reaper: Reaper, parent: Parent) -> None:
     scope, made_again = CgroupScope(reaper, parent.group), _made_again(parent)
     if parent.slice and not scope.lost:
         await scope.empty()
-        await run(reaper, f"stop {parent.slice}", ["systemctl", "--quiet", "stop", parent.slice])
+        await run(reaper, f"stop {parent.slice}", ["systemctl", "--quiet", "stop", parent.slice], Launch())
     if left := await scope.destroy():
         raise Problem(f"cannot remove {left}")
     for directory in (*made_again, *parent.new_ancestors):
@@ -99,7 +99,7 @@ async def remove(reaper: Reaper, parent: Parent) -> None:
 
 
 def cpus_of(group: Cgroup) -> str:
-    """The list of CPUs of a cpuset."""
+    """Returns the list of CPUs of a cpuset."""
     name = "cpuset.cpus.effective" if cgroup.version() == 2 else "cpuset.cpus"
     return files.read(f"{group.directory}/{name}").strip()
 
@@ -120,7 +120,7 @@ class OomWatch:
                 files.write(f"{memory}/cgroup.event_control", f"{self._notices} {control.fileno()}")
 
     def killed(self) -> bool:
-        """Ask as soon as the container has exited."""
+        """Call it as soon as the container has exited."""
         if self._group.oom_kills():
             return True
         if self._notices < 0 or len(files.subtree(self._group.directory)) > 1 or self._is_gone():

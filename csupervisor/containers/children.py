@@ -1,37 +1,36 @@
 """Work that could block on a user's file system, or must be done as the user, and so goes to a child."""
 
-import json
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from ..procs.launch import DEFAULT_PATH, Launch
-from ..procs.offload import call
+from ..procs.offload import NoAnswer, call, compute
 from ..procs.reaper import Reaper
 from ..rules.errors import Problem
 
 WAIT_SECONDS = 60
-AS_ROOT = Launch()
+
+T = TypeVar("T")
 
 
-async def in_child(
-    reaper: Reaper, doing: str, function: Callable[[], object], launch: Launch = AS_ROOT
-) -> Any:
-    """What `function` returns, as JSON carries it. A failure is the Problem "cannot `doing`: why"."""
-
-    def answer() -> bytes:
-        try:
-            return json.dumps(function()).encode()
-        except (OSError, Problem, ValueError) as error:
-            raise OSError(getattr(error, "strerror", None) or error) from error
-
+async def in_words(doing: str, work: Awaitable[T]) -> T:
+    """A child's failure becomes the Problem "cannot `doing`: why"."""
     try:
-        return json.loads(await call(reaper, answer, launch, WAIT_SECONDS) or "null")
-    except OSError as error:
-        raise Problem(f"cannot {doing}: {str(error).strip()}") from None
+        return await work
+    except NoAnswer as error:
+        raise Problem(f"cannot {doing}: {error}") from None
 
 
-async def run(reaper: Reaper, doing: str, argv: list[str], launch: Launch = AS_ROOT) -> None:
+async def in_child(reaper: Reaper, doing: str, function: Callable[[], T]) -> T:
+    return await in_words(doing, compute(reaper, function, WAIT_SECONDS))
+
+
+async def as_launched(reaper: Reaper, doing: str, function: Callable[[], None], launch: Launch) -> None:
+    await in_words(doing, call(reaper, function, launch, WAIT_SECONDS))
+
+
+async def run(reaper: Reaper, doing: str, argv: list[str], launch: Launch) -> None:
     """Run a program that prints nothing unless it fails."""
     path = f"{DEFAULT_PATH}:/usr/sbin:/sbin"
-    await in_child(reaper, doing, lambda: os.execvpe(argv[0], argv, {"PATH": path}), launch)
+    await as_launched(reaper, doing, lambda: os.execvpe(argv[0], argv, {"PATH": path}), launch)

@@ -1,37 +1,46 @@
 """What a worker is about to ask of the runtime, written down first, so that anyone can remove it later.
 
 All that belongs to a claim bears its random token, so removing an old one never touches a requeued job.
+A claim that cannot be removed must not keep its job from ending. It leaves the ledger for `containers/`,
+where release 0.2.0 kept them all.
 """
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from cgroup import CgroupError
 
+from ..engine.context import Context
+from ..engine.owed import Entry, Order
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
 from ..procs.waiting import Backoff
 from ..rules.errors import Problem
 from ..rules.events import Observer
+from ..rules.spec import EXTERN, StepSpec
+from ..store.ledger import Ledger
 from ..store.state import State
 from . import bindfs, cgroups, mounts
 from .children import in_child
 from .configs import CLAIM_LABEL
 from .cri import CriError, Runtime
 
-DIRECTORY = "containers"
+SET_ASIDE = "containers"
 BINDS = "/run/csupervisor/containers"
-POD_STEP = 0
 SETTLE_SECONDS = 2  # for the runtime to finish or undo a call whose caller has gone
 REMOVAL_SECONDS = 10  # for each call, since an epilog or a report may be waiting
 
 
-class Claim(NamedTuple):
+@dataclass
+class Claim(Entry):
+    """A step's container or, for the extern step, the job's pod."""
+
+    KIND, ORDER, durable = "container", Order.CONTAINERS, True  # a runtime keeps them over a reboot
     token: str
     job_id: int
     step_id: int
@@ -45,6 +54,10 @@ class Claim(NamedTuple):
     pod_config: str = ""  # in hexadecimal
     failure: str = ""
 
+    @classmethod
+    def new(cls, context: Context, step: StepSpec, runtime: Runtime) -> "Claim":
+        return cls(os.urandom(8).hex(), step.job.id, step.id, state_of(context).owner.process, runtime)
+
     @property
     def name(self) -> str:
         return f"{self.job_id}.{self.step_id}-{self.token}"
@@ -53,125 +66,99 @@ class Claim(NamedTuple):
     def binds(self) -> str:
         return f"{BINDS}/{self.name}"
 
-
-class Claims(NamedTuple):
-    """Those of this node."""
-
-    state: State
-    reaper: Reaper
-    log: Observer
-
-    def save(self, claim: Claim) -> None:
-        self.state.child(DIRECTORY).write(claim.name, claim, durable=True)  # pods outlast a reboot
-
-    def all(self, job_id: int | None = None) -> list[Claim]:
-        """Containers come before pods."""
-        if not self.state.modified(DIRECTORY):  # this node has never had a pod
-            return []
-        found, prefix = list[Claim](), "" if job_id is None else f"{job_id}."
-        with self._noting_problems():
-            directory = self.state.child(DIRECTORY)
-            for name in directory.names():
-                if name.startswith(prefix) and not name.endswith(".tmp"):
-                    with self._noting_problems():
-                        found += filter(None, [directory.read(name, Claim)])
-        return sorted(found, key=lambda claim: claim.step_id == POD_STEP)
+    def note(self, ledger: Ledger, **fields: Any) -> None:
+        vars(self).update(fields)
+        ledger.put(self)
 
     @contextmanager
-    def _noting_problems(self) -> Iterator[None]:
+    def making(self, ledger: Ledger) -> Iterator[None]:
+        """Calls in this block make something. That stays noted if they are cancelled or get no answer."""
+        self.note(ledger, calling=True)
         try:
             yield
         except Problem as problem:
-            self.log.notice(str(problem))
+            self.calling = isinstance(problem, CriError) and not problem.status
+            raise
+        with suppress(Problem):  # which costs a recovery only a short wait
+            self.note(ledger, calling=False)
 
-    def is_live(self, claim: Claim) -> bool:
-        return self.state.is_alive(claim.owner)
+    async def undo(self, context: Context) -> None:
+        await self.release(state_of(context), context.reaper, context.observer)
 
-    async def sweep(self, job_id: int | None = None, *, retry: bool = True) -> list[bool]:
-        """Remove those whose owners have died and, with `retry`, those given up.
-
-        Returns whether each has gone. A pod stays while a container runs in it.
-        """
-        claims = [claim for claim in self.all(job_id) if claim.owner or retry]
-        busy = {claim.job_id for claim in claims if claim.step_id != POD_STEP and self.is_live(claim)}
-        dead = [c for c in claims if not self.is_live(c) and (c.step_id != POD_STEP or c.job_id not in busy)]
-        return [await self.release(claim) for claim in dead]
-
-    async def release(self, claim: Claim) -> bool:
-        """Remove it, or else give it up. Processes, mounts and cgroups go even if the runtime is out of reach."""
+    async def release(self, state: State, reaper: Reaper, log: Observer) -> bool:
+        """Remove it, or else set it aside. Processes, mounts and cgroups go even if the runtime is out of reach."""
         try:
-            if claim.parent:
-                await self._remove(claim, claim.parent)
-            for name in (claim.name, f"{claim.name}.tmp"):
-                self.state.child(DIRECTORY).remove(name)
+            if self.parent:
+                await self._remove(reaper, self.parent)
         except (Problem, CgroupError) as problem:
-            what = "pod" if claim.step_id == POD_STEP else f"container of step {claim.step_id}"
-            self.log.notice(f"job {claim.job_id}: cannot remove the {what} yet: {problem}")
-            with self._noting_problems():
-                self.save(claim._replace(owner="", calling=False))
+            what = "pod" if self.step_id == EXTERN else f"container of step {self.step_id}"
+            log.notice(f"job {self.job_id}: cannot remove the {what} yet: {problem}")
+            self.owner, self.calling = "", False
+            try:
+                state.child(SET_ASIDE).write(self.name, self, durable=True)
+            except Problem as unwritten:
+                log.notice(f"{unwritten}; remove the {what} by hand")
             return False
         return True
 
-    async def _remove(self, claim: Claim, parent: cgroups.Parent) -> None:
-        await CgroupScope(self.reaper, parent.group).empty()
-        if claim.calling:
+    async def _remove(self, reaper: Reaper, parent: cgroups.Parent) -> None:
+        await CgroupScope(reaper, parent.group).empty()
+        if self.calling:
             await asyncio.sleep(SETTLE_SECONDS)
         try:
-            await _remove_from_runtime(claim)
+            await self._remove_from_runtime()
         finally:
-            if os.path.exists(claim.binds):
-                await in_child(self.reaper, f"unmount what is in {claim.binds}", partial(_unmount, claim))
-            await cgroups.remove(self.reaper, parent)
+            if os.path.exists(self.binds):
+                await in_child(reaper, f"unmount what is in {self.binds}", self._unmount)
+            await cgroups.remove(reaper, parent)
+
+    async def _remove_from_runtime(self) -> None:
+        runtime = self.runtime._replace(timeout=REMOVAL_SECONDS)
+        if self.step_id == EXTERN:
+            listing, methods = "ListPodSandbox", ["StopPodSandbox", "RemovePodSandbox"]
+        else:
+            listing, methods = "ListContainers", ["RemoveContainer"]
+        # It refuses while it is still busy with a start, or with the death of what we have just killed.
+        async for _ in Backoff(REMOVAL_SECONDS, shortest=0.05, longest=1):
+            found = await runtime.call(listing, filter={"label_selector": {CLAIM_LABEL: self.token}})
+            try:
+                for item, method in product(found.items, methods):
+                    await runtime.call(method, id=item.id)
+                return
+            except CriError as error:
+                if not error.status:
+                    raise
+                refusal = error
+        raise refusal
+
+    def _unmount(self) -> None:
+        if self.bindfs_stage:
+            bindfs.remove_stage(self.bindfs_stage)
+        mounts.unbind_all(self.binds)
 
 
-class Held:
-    """A claim of our own, which is on disk from its first note."""
+def state_of(context: Context) -> State:
+    assert context.ledger.state, "no container runs without a ledger"
+    return context.ledger.state
 
-    def __init__(self, claims: Claims, job_id: int, step_id: int, runtime: Runtime) -> None:
-        self._claims = claims
-        self.claim = Claim(os.urandom(8).hex(), job_id, step_id, claims.state.owner.process, runtime)
 
-    def note(self, **fields: Any) -> None:
-        self.claim = self.claim._replace(**fields)
-        self._claims.save(self.claim)
-
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        """Around calls that make something. It stays noted if they are cancelled or get no answer."""
-        self.note(calling=True)
+def set_aside(state: State, log: Observer) -> list[Claim]:
+    """Returns the claims in `containers/`, with containers before pods."""
+    found, directory = list[Claim](), state.child(SET_ASIDE)
+    for name in (name for name in directory.names() if not name.endswith(".tmp")):
         try:
-            yield
+            found += filter(None, [directory.read(name, Claim)])
         except Problem as problem:
-            self.claim = self.claim._replace(calling=isinstance(problem, CriError) and not problem.status)
-            raise
-        with suppress(Problem):  # which costs a recovery only a short wait
-            self.note(calling=False)
-
-    async def release(self) -> None:
-        await self._claims.release(self.claim)
+            log.notice(str(problem))
+    return sorted(found, key=lambda claim: claim.step_id == EXTERN)
 
 
-async def _remove_from_runtime(claim: Claim) -> None:
-    runtime = claim.runtime._replace(timeout=REMOVAL_SECONDS)
-    if claim.step_id == POD_STEP:
-        listing, methods = "ListPodSandbox", ["StopPodSandbox", "RemovePodSandbox"]
-    else:
-        listing, methods = "ListContainers", ["RemoveContainer"]
-    # It refuses while it is still busy with a start, or with the death of what we have just killed.
-    async for _ in Backoff(REMOVAL_SECONDS, shortest=0.05, longest=1):
-        found = await runtime.call(listing, filter={"label_selector": {CLAIM_LABEL: claim.token}})
-        try:
-            for item, method in product(found.items, methods):
-                await runtime.call(method, id=item.id)
-            return
-        except CriError as error:
-            if not error.status:
-                raise
-            refusal = error
-    raise refusal
-
-
-def _unmount(claim: Claim) -> None:
-    if claim.bindfs_stage:
-        bindfs.remove_stage(claim.bindfs_stage)
-    mounts.unbind_all(claim.binds)
+async def retry(state: State, reaper: Reaper, log: Observer, is_due: Callable[[Claim], bool]) -> list[bool]:
+    """Release the claims in `containers/` that are due and have no live owner. Returns whether each has gone."""
+    results = []
+    for claim in filter(is_due, set_aside(state, log)):
+        if not state.is_alive(claim.owner):
+            results.append(gone := await claim.release(state, reaper, log))
+            for name in (claim.name, f"{claim.name}.tmp") if gone else ():
+                state.child(SET_ASIDE).remove(name)
+    return results

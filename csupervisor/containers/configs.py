@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..rules.errors import Problem
-from ..rules.spec import Job, StepSpec, User
+from ..rules.spec import JobSpec, StepSpec, User
 from ..rules.text import printable
 from .cri import message
 from .spec import ContainerSpec, Mode, PodSpec, Site
@@ -26,7 +26,7 @@ def pod_name(job_id: int, node: str) -> str:
     return re.sub("[^a-z0-9]+", "-", f"job-{job_id}-{node}".lower())[:63].rstrip("-")
 
 
-def _identifying(job: Job) -> dict[str, str]:
+def _identifying(job: JobSpec) -> dict[str, str]:
     return {"job_id": str(job.id), "job_name": printable(job.name, 256), "uid": str(job.user.uid)}
 
 
@@ -43,7 +43,7 @@ def check_pod(pod: PodSpec, user: User) -> None:
 
 
 def pod_config(
-    site: Site, job: Job, pod: PodSpec, token: str, cgroup_parent: str, subids: Sequence[Range]
+    site: Site, job: JobSpec, pod: PodSpec, token: str, cgroup_parent: str, subids: Sequence[Range]
 ) -> Any:
     """`subids` are the ranges of uids and gids, or empty without a user namespace."""
     name, dns = pod_name(job.id, site.node), site.dns

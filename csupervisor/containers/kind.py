@@ -9,19 +9,20 @@ from typing import Any
 from cgroup import Cgroup, CgroupError, Limits
 
 from ..engine.context import Context
-from ..engine.kinds import Kind, Running
+from ..engine.kinds import RunningTask, TaskKind
+from ..engine.owed import settle
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
-from ..procs.waiting import Backoff, first
+from ..procs.waiting import Backoff, race
 from ..rules.errors import Problem
 from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
 from . import bindfs, cgroups, configs, images, mounts, pod, rootfs
 from .children import in_child
-from .claims import Claims, Held
+from .claims import Claim
 from .cri import CriError, verbose
-from .logs import Log
+from .logs import ContainerLog
 from .running import RunningContainer
 from .spec import ContainerSpec, Site
 
@@ -30,27 +31,30 @@ SLICE_SECONDS = 30
 PAUSED = "cannot start a container in the paused state"  # runc's words; CRI has no code for it
 
 
-class Container(Kind):
+class Container(TaskKind):
     def __init__(
-        self, claims: Claims, site: Site, step: StepSpec, spec: ContainerSpec, log: Log, cpuset: Cgroup | None
+        self,
+        context: Context,
+        tasks: asyncio.TaskGroup,
+        site: Site,
+        step: StepSpec,
+        spec: ContainerSpec,
+        log: ContainerLog,
+        cpuset: Cgroup | None,
     ) -> None:
         """`cpuset` has the job's CPUs."""
-        self._claims, self._site, self._step, self._spec, self._log = claims, site, step, spec, log
-        self._reaper, self._cpuset = claims.reaper, cpuset
-        self._held = Held(claims, step.job.id, step.id, site.runtime)
+        self._context, self._site, self._step, self._spec, self._log = context, site, step, spec, log
+        self._reaper, self._tasks, self._cpuset = context.reaper, tasks, cpuset
+        self._claim = Claim.new(context, step, site.runtime)
 
     async def prepare(
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
     ) -> None:
         """Find the pod and pull the image. Mounts wait for the task prologs, which may make their sources."""
         self._user, self._request = user, request
-        stack.push_async_callback(self._held.release)
-        preparing = asyncio.create_task(self._prepare())
-        await first(preparing, request.ending)
-        if not preparing.done():
-            return await pod.abandon(preparing, 0)
+        stack.push_async_callback(settle, context, self._claim)  # written down when it is first used
         try:
-            preparing.result()
+            await race(self._prepare(), request.ending)
         except Problem as problem:
             raise Refusal(failure(Code.PREPARATION, str(problem))) from None
         except CgroupError as error:
@@ -60,22 +64,18 @@ class Container(Kind):
         step, spec = self._step, self._spec
         if len(spec.mounts) > MAX_MOUNTS:
             raise Problem(f"the container has {len(spec.mounts)} mounts; the limit is {MAX_MOUNTS}")
-        pod_claim, self._pod = await pod.find(self._claims, step.job.id)
+        pod_claim, self._pod = await pod.find(self._context)
         self._pod_id = pod_claim.pod_id
-        self._config = configs.container_config(step, spec, self._pod, self._held.claim.token)
+        self._config = configs.container_config(step, spec, self._pod, self._claim.token)
         self._config.image.id = await images.obtain(self._site.runtime, spec.image, self._pod)
         await self._make_cgroup(cgroups.Parent(self._pod.linux.cgroup_parent))
 
     async def _make_cgroup(self, of_pod: cgroups.Parent) -> None:
-        (task,), whole, name = (
-            self._step.tasks.values(),
-            self._step.limits,
-            f"container_{self._held.claim.token}",
-        )
+        (task,), whole, name = self._step.tasks.values(), self._step.limits, f"container_{self._claim.token}"
         limits = Limits._make(_least(own, outer) for own, outer in zip(task, whole, strict=True))
         assert self._user.group
         parent = of_pod.child_slice(name) if of_pod.slice else cgroups.beneath(self._user.group, name)
-        self._held.note(parent=parent)
+        self._claim.note(self._context.ledger, parent=parent)
         self._group = parent.group
         if parent.slice:
             await cgroups.start_slice(self._reaper, parent.slice, limits)
@@ -85,30 +85,32 @@ class Container(Kind):
         else:
             self._user.child(name).create(limits._replace(cpu_ids=()))
         # containerd takes these two from the configuration that comes with each container, not from the pod.
-        self._pod.linux.cgroup_parent, self._pod.log_directory = parent.path, self._held.claim.binds
+        self._pod.linux.cgroup_parent, self._pod.log_directory = parent.path, self._claim.binds
         cpus = ",".join(map(str, task.cpu_ids or whole.cpu_ids))
         if not cpus and self._cpuset and (parent.slice or not self._user.group.has_cpuset()):
             cpus = cgroups.cpus_of(self._cpuset)  # it is not beneath that cpuset
         self._config.linux.resources.cpuset_cpus = cpus
 
-    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
-        return RunningContainer(self._site.runtime, self._group, partial(self._start, launch), self._request)
+    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
+        return RunningContainer(
+            self._tasks, self._site.runtime, self._group, partial(self._start, launch), self._request
+        )
 
     async def _start(self, launch: Launch) -> str | None:
         config = self._config
-        os.makedirs(os.path.dirname(self._held.claim.binds), 0o700, exist_ok=True)
-        os.mkdir(self._held.claim.binds, 0o700)
-        await self._log.bind(self._held.claim.binds)
+        os.makedirs(os.path.dirname(self._claim.binds), 0o700, exist_ok=True)
+        os.mkdir(self._claim.binds, 0o700)
+        await self._log.bind(self._claim.binds)
         await self._log.append(launch.preamble)
         config.log_path = self._log.name
         configs.set_environment(config, {**self._spec.env, **launch.env})
-        sources = f"{self._held.claim.binds}/sources"
+        sources = f"{self._claim.binds}/sources"
         if self._spec.mounts:
             await in_child(self._reaper, f"make {sources}", partial(mounts.make_unbindable, sources))
         for number, (source, destination) in enumerate(sorted(self._spec.mounts.items())):
             options = await self._bind(os.path.join("/", self._step.cwd, source), f"{sources}/{number}")
             config.mounts.add(host_path=f"{sources}/{number}", container_path=destination, **options)
-        with self._held.calling():
+        with self._claim.making(self._context.ledger):
             container_id = await self._create_and_start()
         if self._spec.mounts:  # the container has its own copies, and ours would keep the originals busy
             await in_child(self._reaper, f"unmount {sources}", partial(mounts.unbind, sources))
@@ -143,7 +145,7 @@ class Container(Kind):
             found = await runtime.call(
                 "Mounts", snapshotter=info.get("snapshotter"), key=info.get("snapshotKey")
             )
-            check = partial(rootfs.check, found.mounts, oci, self._held.claim.binds)
+            check = partial(rootfs.check, found.mounts, oci, self._claim.binds)
             await in_child(self._reaper, "start the container", check)
         return str(made.id)
 
@@ -151,9 +153,9 @@ class Container(Kind):
         """Returns what else the runtime must know of the mount."""
         user, fuse, userns = self._step.job.user, self._site.bindfs, configs.has_userns(self._pod)
         if userns and fuse:
-            self._held.note(bindfs_stage=f"{fuse.base}/{self._held.claim.name}")
+            self._claim.note(self._context.ledger, bindfs_stage=f"{fuse.base}/{self._claim.name}")
             (scope := self._user.child("bindfs")).create(leaf=True, shared=True)
-            launch, stage = scope.place(Launch(user=user)), self._held.claim.bindfs_stage
+            launch, stage = scope.place(Launch(user=user)), self._claim.bindfs_stage
             await bindfs.bind(
                 self._reaper, fuse.program, launch, source, stage, target, configs.host_ids(self._pod)
             )
@@ -164,5 +166,5 @@ class Container(Kind):
 
 
 def _least(own: Any, outer: Any) -> Any:
-    """Of two limits, either of which may be absent."""
+    """Returns the lower of two limits, either of which may be absent."""
     return min(own, outer) if own and outer else own or outer

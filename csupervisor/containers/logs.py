@@ -15,12 +15,12 @@ from ..procs.launch import Launch, write_all
 from ..rules.errors import Problem
 from ..rules.spec import StepSpec, User
 from . import mounts
-from .children import in_child
+from .children import as_launched, in_child
 
 STREAMS = {1: b"stdout", 2: b"stderr"}
 
 
-class Log:
+class ContainerLog:
     def __init__(self, context: Context, step: StepSpec, node: str) -> None:
         self._context, self._user = context, step.job.user
         self.name = f"{step.id}.{node}.log"
@@ -48,7 +48,7 @@ class Log:
         ]
         if lines:
             write = partial(_append, self._path, b"".join(lines))
-            await in_child(self._context.reaper, f"write {self._path}", write, Launch(user=self._user))
+            await as_launched(self._context.reaper, f"write {self._path}", write, Launch(user=self._user))
 
     async def bind(self, directory: str) -> None:
         """Create it, and show it under the same name in a directory of root's."""

@@ -6,19 +6,22 @@ in the log that their user reads.
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cgroup import Cgroup, Limits
+from cgroup import Cgroup, CgroupError
 
+from ..engine.context import Context
+from ..engine.owed import settle
 from ..procs.launch import Launch
 from ..procs.waiting import Backoff, first
 from ..rules.errors import Problem
-from ..rules.spec import Job
+from ..rules.spec import EXTERN, StepSpec
+from ..store.ledger import others
 from . import cgroups, configs, subids
-from .children import in_child
-from .claims import POD_STEP, Claim, Claims, Held
+from .children import as_launched, in_child
+from .claims import Claim, retry, set_aside, state_of
 from .cri import POD_READY, message
 from .spec import Mode, PodSpec, Port, Site
 
@@ -28,43 +31,49 @@ SOCKET_TYPES = {0: socket.SOCK_STREAM, 1: socket.SOCK_DGRAM}  # by CRI's protoco
 
 class Pod:
     def __init__(
-        self, claims: Claims, site: Site, job: Job, spec: PodSpec, group: Cgroup, limits: Limits
+        self,
+        context: Context,
+        tasks: asyncio.TaskGroup,
+        site: Site,
+        step: StepSpec,
+        spec: PodSpec,
+        group: Cgroup,
     ) -> None:
-        """`group` and `limits` are the job's."""
-        self._group, self._limits = group, limits
-        self._claims, self._site, self._job, self._spec = claims, site, job, spec
-        self._held = Held(claims, job.id, POD_STEP, site.runtime)
+        """`step` is the extern step, and `group` is the job's cgroup."""
+        self._context, self._tasks, self._site, self._spec, self._group = context, tasks, site, spec, group
+        self._job, self._limits, self._claim = step.job, step.limits, Claim.new(context, step, site.runtime)
         self._starting: asyncio.Task[None] | None = None
 
     async def start(self, cancel: asyncio.Future[Any]) -> None:
-        self._starting = asyncio.create_task(self._start())
+        self._starting = self._tasks.create_task(self._start())
         await first(self._starting, cancel)
 
     async def remove(self) -> None:
-        """With every container in it."""
+        """Remove it with every container in it."""
         if self._starting:
-            await abandon(self._starting, FINISH_SECONDS if self._held.claim.calling else 0)
-            self._starting = None
-            await self._held.release()
+            await abandon(self._starting, FINISH_SECONDS if self._claim.calling else 0)
+            await settle(self._context, self._claim)
+
+    async def _retry(self, is_due: Callable[[Claim], bool]) -> bool:
+        return all(await retry(state_of(self._context), self._context.reaper, self._context.observer, is_due))
 
     async def see_removed(self) -> None:
         """Give a runtime that was out of reach the time to come back."""
         async for _ in Backoff(self._site.runtime.timeout, shortest=0.5, longest=10):
-            if all(await self._claims.sweep(self._job.id)):
+            if await self._retry(lambda claim: claim.job_id == self._job.id):
                 return
 
     async def _start(self) -> None:
         try:
-            try:
-                await self._run()
-            except Problem as problem:
-                self._claims.log.notice(f"job {self._job.id} has no pod: {problem}")
-                self._held.note(failure=str(problem))
-        except Problem as problem:  # of the state directory
-            self._claims.log.notice(str(problem))
+            await self._retry(lambda _: True)  # an earlier pod may still hold a port
+            await self._run()
+        except (Problem, CgroupError, OSError) as problem:
+            self._context.observer.notice(f"job {self._job.id} has no pod: {problem}")
+            with self._context.ledger.if_possible():
+                self._claim.note(self._context.ledger, failure=str(problem))
 
     async def _run(self) -> None:
-        job, spec, runtime, token = self._job, self._spec, self._site.runtime, self._held.claim.token
+        job, spec, runtime, token = self._job, self._spec, self._site.runtime, self._claim.token
         configs.check_pod(spec, job.user)
         await self._check_ports()
         ranges = await self._subids() if spec.userns else ()
@@ -73,27 +82,23 @@ class Pod:
         else:
             parent = cgroups.beneath(self._group, f"pod_{token}")
         config = configs.pod_config(self._site, job, spec, token, parent.path, ranges)
-        self._held.note(parent=parent)
-        with self._held.calling():
+        self._claim.note(self._context.ledger, parent=parent)
+        with self._claim.making(self._context.ledger):
             if parent.slice:
-                await cgroups.start_slice(self._claims.reaper, parent.slice, self._limits)
+                await cgroups.start_slice(self._context.reaper, parent.slice, self._limits)
             pod_id = (await runtime.call("RunPodSandbox", config=config)).id
-        self._held.note(pod_id=pod_id, pod_config=config.SerializeToString().hex())
+        self._claim.note(self._context.ledger, pod_id=pod_id, pod_config=config.SerializeToString().hex())
 
     async def _subids(self) -> Sequence[subids.Range]:
         find = partial(subids.ranges, self._job.user, self._site.subids)
-        return [
-            subids.Range(*found) for found in await in_child(self._claims.reaper, "map the user's ids", find)
-        ]
+        return await in_child(self._context.reaper, "map the user's ids", find)
 
     async def _check_ports(self) -> None:
         """The runtime diverts a port as root, even a privileged one, or one on which a daemon listens."""
         for port in self._spec.ports if self._spec.network != Mode.NODE else ():
             if port.host_port:
-                doing = f"publish port {port.host_port}"
-                await in_child(
-                    self._claims.reaper, doing, partial(_try_port, port), Launch(user=self._job.user)
-                )
+                doing, launch = f"publish port {port.host_port}", Launch(user=self._job.user)
+                await as_launched(self._context.reaper, doing, partial(_try_port, port), launch)
 
 
 def _try_port(port: Port) -> None:
@@ -110,9 +115,14 @@ async def abandon(task: asyncio.Task[Any], within: float) -> None:
     await first(task)
 
 
-async def find(claims: Claims, job_id: int) -> tuple[Claim, Any]:
-    """For a step: the claim of its job's pod, and the configuration that the runtime has confirmed."""
-    claim = next((c for c in claims.all(job_id) if c.step_id == POD_STEP and claims.is_live(c)), None)
+async def find(context: Context) -> tuple[Claim, Any]:
+    """Returns, for a step, the claim of its job's pod and the configuration that the runtime has confirmed."""
+    state, job_id = state_of(context), context.job_id
+    found = [claim for ledger in others(state, job_id) for claim in ledger.entries([Claim])]
+    found += set_aside(state, context.observer)  # an extern step of release 0.2.0 has its claim there
+    claim = next(
+        (c for c in found if (c.job_id, c.step_id) == (job_id, EXTERN) and state.is_alive(c.owner)), None
+    )
     if claim is None or not claim.pod_id:
         raise Problem(claim.failure if claim and claim.failure else "the job has no pod on this node")
     config = message("PodConfig").FromString(bytes.fromhex(claim.pod_config))

@@ -33,14 +33,16 @@ def outcome_of(exit_code: int) -> Outcome:
 
 
 class RunningContainer:
-    def __init__(self, runtime: Runtime, group: Cgroup, start: Start, request: EndRequest) -> None:
+    def __init__(
+        self, tasks: asyncio.TaskGroup, runtime: Runtime, group: Cgroup, start: Start, request: EndRequest
+    ) -> None:
         """The container's cgroup is to be beneath `group`."""
         self._runtime, self._group, self._request = runtime, group, request
         self._leader: set[int] = set()
         self._out_of_memory = False
         self._started = asyncio.get_running_loop().create_future()
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._task = asyncio.create_task(self._run(start))
+        self._task = tasks.create_task(self._run(start))
 
     def signal(self, number: int, *, root_only: bool) -> None:
         if self._started.done():
@@ -93,7 +95,7 @@ class RunningContainer:
         raise Problem("the container's exit status is lost: the container runtime has not noticed its exit")
 
     async def _wait_for_leader(self, pid: int) -> bool:
-        """False, at once, where there is no pidfd to be had."""
+        """Returns False, at once, where there is no pidfd to be had."""
         if (pidfd := linux.open_pidfd(pid)) is None:
             return False
         try:

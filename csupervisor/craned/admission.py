@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..procs.waiting import Backoff
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
-from ..rules.spec import Provision, User
+from ..rules.spec import EXTERN, Provision
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
@@ -24,17 +24,13 @@ NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern
 
 
 class Message(NamedTuple):
-    """With no result, it asks whether a step may start. With a hook, it is from `companion`.
-
-    With a user, as the step's frame has them, it asks only what the user database said of them.
-    """
+    """With no result, it asks whether a step may start. With a hook, it is from `companion`."""
 
     step_id: int = 0
     result: Result | None = None
     cpu_seconds: float | None = None
     peak: StepPeak | None = None
     hook: Hook | None = None
-    user: User | None = None
 
 
 class Answer(NamedTuple):
@@ -42,7 +38,6 @@ class Answer(NamedTuple):
     provision: Provision = Provision()
     devices: Mapping[str, tuple[str, ...]] = {}  # a step's own frame has only its share of these
     comment: str = ""
-    user: User | None = None
     nodes: tuple[str, ...] = ()  # the job's, from its main node; none once the job is over
     orders: tuple[Order, ...] = ()  # that other nodes have sent so far
 
@@ -52,7 +47,7 @@ def _line(value: Message | Answer) -> bytes:
 
 
 async def send(job_id: int, message: Message) -> Answer | None:
-    """None if no extern step of ours answers."""
+    """Returns None if no extern step of ours answers."""
     with suppress(OSError, ValueError):
         reader, writer = await asyncio.open_unix_connection(sockets.job_path(job_id), limit=MAX_LINE_BYTES)
         with closing(writer):
@@ -62,12 +57,12 @@ async def send(job_id: int, message: Message) -> Answer | None:
 
 
 async def ask(job_id: int) -> Answer:
-    """One with no refusal is the proof. It waits for a Prolog that is still running."""
+    """An answer with no refusal is the proof. This waits for a Prolog that is still running."""
     async for _ in Backoff(shortest=0.01, longest=1):
         if answer := await send(job_id, Message()):
             return answer
         # It is upstream's, whose Running follows its Prolog; or it has only just started, or has no such socket.
-        reply = await rpc.check_status(sockets.path_of(job_id, 0))
+        reply = await rpc.check_status(sockets.path_of(job_id, EXTERN))
         if reply and reply.status == Status.Running and not reply.withholds:
             return Answer()
         if not reply or reply.status != Status.Configuring:

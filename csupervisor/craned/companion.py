@@ -14,7 +14,7 @@ import sys
 from .start.protocol import RUN_DIRECTORY
 
 SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
-SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.shutdown`
+SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.systemd`
 
 
 def main(hook: str) -> int:
@@ -43,7 +43,7 @@ def main(hook: str) -> int:
 
 def _recover(job: int) -> int:
     """Wait for recovery to run the Epilog. It is a child that leaves our session, and outlives craned's timeout."""
-    from ..procs.linux import environment_of
+    from ..procs.environ import environment_of
 
     argv = [sys.executable, "-I", "-Xutf8", "-m", "csupervisor.craned.recover", "--epilog", str(job)]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
@@ -53,7 +53,7 @@ def _recover(job: int) -> int:
 
 
 def _call(path: str, hook: str) -> bool:
-    """False if the supervisor is gone."""
+    """Returns False if the supervisor is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.connect(path)

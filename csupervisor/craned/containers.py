@@ -4,40 +4,38 @@ from contextlib import AsyncExitStack
 
 import cgroup
 
-from ..containers.claims import Claims
 from ..containers.kind import Container
-from ..containers.logs import Log
+from ..containers.logs import ContainerLog
 from ..containers.pod import Pod
-from ..engine.kinds import Kind
-from ..engine.step import Step
+from ..engine.context import Context
 from ..engine.streams import Streams
-from ..rules.outcome import Code, failure
-from .parts import Node, Parts
+from ..procs.scopes import CgroupScope
+from ..rules.outcome import Code, Result, failure
+from .setup import Worker
+from .wire.frame import Frame
 
 
-def pod_of(node: Node, parts: Parts) -> Pod | None:
-    """None for a job that has no pod, or can have none; its container steps then say why."""
-    wanted, spec = parts.frame.containers, parts.frame.spec
-    if not (wanted and wanted.site and node.state and parts.job):
+def pod_of(worker: Worker, frame: Frame, context: Context, job: CgroupScope | None) -> Pod | None:
+    """Returns None for a job that has no pod, or can have none; its container steps then say why."""
+    if not ((wanted := frame.containers) and wanted.site and context.ledger.state and job):
         return None
-    claims = Claims(node.state, node.reaper, node.log)
-    return Pod(claims, wanted.site, spec.job, wanted.pod, parts.job.group, spec.limits)
+    return Pod(context, worker.tasks, wanted.site, frame.spec, wanted.pod, job.group)
 
 
-async def attach(stack: AsyncExitStack, node: Node, parts: Parts, step: Step) -> tuple[Streams, Kind | None]:
-    frame, wanted = parts.frame, parts.frame.containers
+async def attach(
+    stack: AsyncExitStack, worker: Worker, frame: Frame, context: Context
+) -> tuple[Streams, Container | Result]:
+    """Returns a container step's streams, and its kind of task or why it cannot run."""
+    spec, wanted = frame.spec, frame.containers
     assert wanted and wanted.container
-    log = Log(parts.context, step.spec, frame.node.craned_id)
-    streams = await stack.enter_async_context(log.streams(step.spec.tasks))
-    if not (wanted.site and node.state):
+    log = ContainerLog(context, spec, frame.node.craned_id)
+    streams = await stack.enter_async_context(log.streams(spec.tasks))
+    if not (wanted.site and context.ledger.state):
         why = (
             "the node's state directory cannot be used"
             if wanted.site
             else "they are not enabled in config.yaml"
         )
-        refusal = failure(Code.PREPARATION, f"containers cannot run: {why}")
-        step.spec = step.spec._replace(refusal=step.spec.refusal or refusal)
-        return streams, None
+        return streams, failure(Code.PREPARATION, f"containers cannot run: {why}")
     cpuset = cgroup.locate(frame.cpuset_cgroup or frame.step_cgroup, ["cpuset"])
-    claims = Claims(node.state, node.reaper, node.log)
-    return streams, Container(claims, wanted.site, step.spec, wanted.container, log, cpuset)
+    return streams, Container(context, worker.tasks, wanted.site, spec, wanted.container, log, cpuset)

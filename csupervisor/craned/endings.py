@@ -5,9 +5,8 @@ from signal import SIGKILL, SIGTERM
 
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Status, failure
-from ..rules.spec import TIME_LIMIT_GRACE_SECONDS
-from .step_ids import PRIMARY
-from .wire.frame import Frame, Kind
+from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS
+from .wire.frame import Frame, StepKind
 from .wire.settings import CFORED_LOST
 
 REFUSED_ELSEWHERE = failure(Code.PROLOG, "the job cannot run on another of its nodes")
@@ -34,7 +33,7 @@ FROM_PEERS = (Source.JOB_OVER, Source.JOB_OUT_OF_TIME, Source.JOB_REFUSED)
 def for_source(source: int, frame: Frame) -> Ending:
     own_signal, gone = frame.spec.stop_signal, "ended by its job or front end"
     match source:
-        case Source.NORMAL_COMPLETION if frame.kind is Kind.CALLOC:
+        case Source.NORMAL_COMPLETION if frame.kind is StepKind.CALLOC:
             return Ending(Status.Completed, own_signal, GRACE_SECONDS, gone)
         case Source.NORMAL_COMPLETION if frame.spec.id != PRIMARY and not frame.io.pty:
             # The job's time limit kills the crun in its script, and this may be the first that we hear of it.

@@ -5,11 +5,7 @@ import socket
 import stat
 from contextlib import suppress
 
-from . import sockets
-
-
-def script_path(directory: str, job_id: int, step_id: int) -> str:
-    return os.path.join(directory, f"Crane-{job_id}.{step_id}.sh")
+from ..rules.spec import SOCKETS
 
 
 def remove(path: str) -> None:
@@ -17,26 +13,8 @@ def remove(path: str) -> None:
         os.unlink(path)
 
 
-class Own:
-    """A file that we have made. We may outlive our job, and a requeued one makes files of the same names."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self.fd = path, -1
-        with suppress(OSError, ValueError):
-            self.fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # so no other file can get its inode
-
-    def is_there(self) -> bool:
-        with suppress(OSError):
-            return os.path.samestat(os.fstat(self.fd), os.lstat(self.path))
-        return False
-
-    def remove(self) -> None:
-        if self.is_there():
-            remove(self.path)
-
-
 def listen(path: str) -> socket.socket:
-    """A socket that only we can reach, at a free name."""
+    """Returns a socket that only we can reach, at a free name."""
     listener, umask = socket.socket(socket.AF_UNIX), os.umask(0o177)
     try:
         listener.bind(path)
@@ -92,7 +70,7 @@ def own_directory(path: str, mode: int = 0o755) -> None:
         if found.st_uid != us:
             os.fchown(fd, us, os.getegid())
         # Sticky and ours, like /tmp itself, is safe for what we create; craned lists the sockets, though.
-        if found.st_mode & 0o022 and (path == sockets.DIRECTORY or not found.st_mode & stat.S_ISVTX):
+        if found.st_mode & 0o022 and (path == SOCKETS or not found.st_mode & stat.S_ISVTX):
             os.fchmod(fd, stat.S_IMODE(found.st_mode) & ~0o1022)
         if not os.path.samestat(found, os.stat(path)):
             raise OSError(f"{path} was replaced while it was being secured")
@@ -111,6 +89,6 @@ def clear(path: str) -> None:
 
 
 def create(path: str, mode: int) -> int:
-    """A new file, never an existing one or a link's target."""
+    """Open a new file, never an existing one or a link's target."""
     clear(path)
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)

@@ -10,7 +10,7 @@ from ..procs.launch import Launch
 from ..procs.reaper import Child, unborn
 from ..procs.waiting import Backoff, first, resolve
 from . import home
-from .parts import Node
+from .setup import Worker
 
 
 def _release(connection: socket.socket) -> None:
@@ -47,20 +47,20 @@ class SpareFront:
         self._keeper: asyncio.Task[None] | None = None
         self._released = False
 
-    def start(self, node: Node) -> None:
+    def start(self, worker: Worker) -> None:
         """The first is forked at once. Until `release`, one that fails to start or ends is replaced."""
         if not (self._keeper or self._released):
-            self._keeper = asyncio.create_task(self._keep(node, self._spawn(node)))
+            self._keeper = worker.tasks.create_task(self._keep(worker, self._spawn(worker)))
 
-    async def _keep(self, node: Node, shell: Child) -> None:
+    async def _keep(self, worker: Worker, shell: Child) -> None:
         pauses = Backoff(shortest=1, longest=60)
         while True:
             await first(shell.ended)
-            node.log.notice(f"spare front: {shell.ended.result()}; starting another after a pause")
+            worker.log.notice(f"spare front: {shell.ended.result()}; starting another after a pause")
             await pauses.pause()
-            shell = self._spawn(node)
+            shell = self._spawn(worker)
 
-    def _spawn(self, node: Node) -> Child:
+    def _spawn(self, worker: Worker) -> Child:
         if self._connection:
             self._connection.close()
         try:
@@ -69,11 +69,11 @@ class SpareFront:
             return unborn(error)
         hooks = home.child("hooks")  # or the worker's own bound would kill it first
         with theirs:
-            return node.reaper.spawn(
+            return worker.reaper.spawn(
                 Launch(
                     streams=(theirs.fileno(), None, None),
                     join=hooks.join_files() if hooks else (),
-                    inherited=node.inherited,
+                    inherited=worker.inherited,
                     detached=True,
                     action=self._become,
                 )

@@ -5,16 +5,17 @@
     csupervisor/hooks         root's hooks outside a job, their daemons, and recovery
     csupervisor/epilog_*      see procs.outside
 
-On v1 these are in the memory hierarchy alone.
+On v1 these are in the memory and pids hierarchies alone.
 """
 
 import os
 from contextlib import suppress
 
 import cgroup
-from cgroup import Cgroup, CgroupError, Limits
+from cgroup import Cgroup, CgroupError, Limits, files
 
 from ..procs import linux
+from ..procs.reaper import MOST_UNSTARTED, UNSTARTED_MEMORY
 
 NAME = "csupervisor"
 # Where systemd tracks a unit's processes, other than on v2: on a hybrid host, and on v1.
@@ -23,7 +24,7 @@ WORKER_MEMORY, TASK_MEMORY = 512 << 20, 64 << 10  # the first has room for crun'
 
 
 def leave_craneds_unit(pid: int) -> None:
-    """Or stopping craned would wait for that process, and then kill it, and its job or a running Epilog."""
+    """Move a process out, or stopping craned would wait for it and then kill it, with its job or its Epilog."""
     for hierarchy in SYSTEMD_HIERARCHIES:
         if os.path.exists(f"{hierarchy}/cgroup.procs"):
             with suppress(CgroupError):
@@ -33,12 +34,12 @@ def leave_craneds_unit(pid: int) -> None:
 
 
 def top() -> Cgroup | None:
-    root = cgroup.locate("", ["memory"])
+    root = cgroup.locate("", ["memory", "pids"])
     return root and root.child(NAME)
 
 
 def child(name: str) -> Cgroup | None:
-    """Made if need be. None if it cannot be."""
+    """Returns that cgroup, made if need be, or None if it cannot be."""
     with suppress(CgroupError):
         if parent := top():
             parent.create(exist_ok=True)
@@ -62,8 +63,9 @@ def enter_as_worker(tasks: int) -> list[str]:
     try:
         if not (group := enter(f"worker_{os.getpid()}")):
             raise CgroupError(f"cannot enter a cgroup beneath /{NAME}")
+        most = WORKER_MEMORY + tasks * TASK_MEMORY + min(tasks, MOST_UNSTARTED) * UNSTARTED_MEMORY
         group.parent.delegate(["memory"])
-        group.limit(Limits(memory=(most := WORKER_MEMORY + tasks * TASK_MEMORY), memory_and_swap=most))
+        group.limit(Limits(memory=most, memory_and_swap=most))
     except CgroupError as error:
         notes.append(f"this worker's memory has no bound: {error}")
     try:  # the last that the node's OOM killer takes, but not immune, or its own bound would hang it
@@ -71,6 +73,19 @@ def enter_as_worker(tasks: int) -> list[str]:
     except OSError as error:
         notes.append(f"cannot lower oom_score_adj: {error.strerror}")
     return notes
+
+
+def process_limit_of(front: int) -> dict[str, str]:
+    """Returns the paths of a v1 cgroup in which our tasks have as many processes as craned's unit allows.
+
+    In the unit itself, one job could use up those of craned and of every other job.
+    """
+    unit, ours = cgroup.current(["pids"], files.read(f"/proc/{front}/cgroup")), cgroup.current(["pids"])
+    if not (unit and ours and (most := unit.most_processes()) and ours.parent.directory.endswith(f"/{NAME}")):
+        return {}
+    (group := ours.child("job")).create(exist_ok=True)
+    files.write(f"{group.directory}/pids.max", most)
+    return group.paths
 
 
 def leave_as_worker() -> None:
@@ -85,8 +100,8 @@ def leave_as_worker() -> None:
 
 def remove_dead_workers() -> None:
     parent = top()
-    for name in os.listdir(parent.directory) if parent and parent.inode() else ():
+    for name, group in parent.children().items() if parent else ():
         kind, _, pid = name.partition("_")
-        if parent and kind == "worker" and pid.isdecimal() and not linux.process_identity(int(pid)):
-            with suppress(CgroupError):
-                parent.child(name).remove()
+        if kind == "worker" and pid.isdecimal() and not linux.process_identity(int(pid)):
+            with suppress(CgroupError):  # a process is still in it
+                group.remove()

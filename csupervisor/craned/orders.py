@@ -9,7 +9,7 @@ supervisor and has no other effect, so an order travels as such an address. Othe
 import re
 from typing import Any, NamedTuple
 
-from .step_ids import EXTERN, PRIMARY
+from ..rules.spec import EXTERN, PRIMARY
 from .wire.messages import make
 
 METHOD = "/crane.grpc.Craned/ReceivePmixPort"
@@ -30,7 +30,7 @@ class Order(NamedTuple):
 
 
 def orders_in(request: Any) -> list[Order]:
-    """Those in craned's ReceivePmixPort."""
+    """Returns the orders in craned's ReceivePmixPort."""
     texts = [entry.port for entry in request.ports if entry.craned_id == SENDER]
     matches = (re.fullmatch(rb"end ([0-9]{1,9}) ([0-9]{1,9})", text) for text in texts)
     return [Order(int(match[1]), int(match[2])) for match in matches if match]

@@ -13,14 +13,16 @@ from contextlib import closing, suppress
 from cgroup import CgroupError
 
 from ..config.cluster import craned_port
+from ..config.document import READ_SECONDS
 from ..procs.channel import Channel
+from ..procs.offload import compute
 from ..procs.scopes import CgroupScope
 from ..procs.waiting import Backoff
+from ..rules.spec import EXTERN, PRIMARY
 from . import orders, sockets
 from .endings import Source
 from .orders import INNER_STEPS, Order
-from .parts import Node
-from .step_ids import EXTERN, PRIMARY
+from .setup import Worker
 from .wire import rpc
 from .wire.dial import dial
 from .wire.frame import Frame
@@ -33,41 +35,39 @@ MOST_CALLS = 32  # to other nodes, at once
 
 
 def supervised_steps(job: CgroupScope | None) -> set[int]:
-    """The steps of a job, other than its extern step, that have a supervisor on this node: ours or upstream's."""
+    """Returns a job's steps, but for the extern one, that have a supervisor on this node: ours or upstream's."""
     steps = set()
-    with suppress(FileNotFoundError):  # craned has removed the job's cgroup
-        for name in os.listdir(job.group.directory) if job and not job.lost else ():
-            with suppress(CgroupError):  # or the step's
-                if job and re.fullmatch("step_[0-9]+", name) and job.group.child(f"{name}/system").pids():
-                    steps.add(int(name.removeprefix("step_")))
+    for name, group in job.group.children().items() if job and not job.lost else ():
+        with suppress(CgroupError):  # craned has removed it
+            if re.fullmatch("step_[0-9]+", name) and group.child("system").pids():
+                steps.add(int(name.removeprefix("step_")))
     return steps - {EXTERN}
 
 
 async def extern_front(job_id: int) -> int | None:
-    """The pid of the front of the extern step that now answers for this job id."""
+    """Returns the pid of the front of the extern step that now answers for this job id."""
     reply = await rpc.check_status(sockets.path_of(job_id, EXTERN))
     return int(reply.supervisor_pid) if reply else None
 
 
 async def end_orphaned_steps(job_id: int) -> None:
-    """For a job that has lost its extern step. craned would end its steps only after the Epilog, or never."""
+    """End the steps of a job that has lost its extern step. craned would do so only after the Epilog, or never."""
     if not await extern_front(job_id):  # or the job has been requeued, and its next run sees to that
         await end_lost_steps(job_id)
 
 
 async def end_lost_steps(job_id: int) -> None:
-    steps = sockets.steps_of(job_id) - {EXTERN}
-    await asyncio.gather(*(_terminate(job_id, step_id, Source.JOB_LOST) for step_id in steps))
+    await pass_on(job_id, Order(PRIMARY, Source.JOB_LOST), Order(INNER_STEPS, Source.JOB_LOST))
 
 
-async def pass_on(job_id: int, order: Order) -> None:
-    """To the steps that the job has on this node now."""
-    steps = filter(order.covers, sockets.steps_of(job_id))
-    await asyncio.gather(*(_terminate(job_id, step_id, order.source) for step_id in steps))
+async def pass_on(job_id: int, *orders: Order) -> None:
+    """Give orders to the steps that the job has on this node now."""
+    due = [(step, order) for step in sockets.steps_of(job_id) for order in orders if order.covers(step)]
+    await asyncio.gather(*(_terminate(job_id, step, order.source) for step, order in due))
 
 
 async def _terminate(job_id: int, step_id: int, source: int) -> bool:
-    """Whether that step's supervisor on this node has heard."""
+    """Returns whether that step's supervisor on this node has heard."""
     with closing(Channel(path=sockets.path_of(job_id, step_id), codec=rpc.CODEC)) as channel:
         with suppress(*rpc.ERRORS):
             await rpc.call(
@@ -78,11 +78,11 @@ async def _terminate(job_id: int, step_id: int, source: int) -> bool:
 
 
 class Peers:
-    def __init__(self, node: Node, frame: Frame, job: CgroupScope | None) -> None:
-        self._node, self._frame, self._job = node, frame, job
+    def __init__(self, worker: Worker, frame: Frame, job: CgroupScope | None) -> None:
+        self._worker, self._frame, self._job = worker, frame, job
         self.job_nodes: Sequence[str] = ()  # from the job's main node, once the extern step has named them
         self._job_id, self._step_id = frame.spec.job.id, frame.spec.id
-        self._calls = asyncio.Semaphore(MOST_CALLS)
+        self._calls, self._port = asyncio.Semaphore(MOST_CALLS), 0
 
     async def refuse_step(self) -> None:
         """Fail this step on its other nodes, since it may not start on this one."""
@@ -115,10 +115,10 @@ class Peers:
                     return
 
     async def _any_step_runs(self) -> bool:
-        return bool(await self._node.ctld.running_steps(self._job_id) - {EXTERN, self._step_id})
+        return bool(await self._worker.ctld.running_steps(self._job_id) - {EXTERN, self._step_id})
 
     async def _order(self, names: Iterable[str], order: Order) -> bool:
-        """Whether all of those nodes, other than this one, have taken it."""
+        """Returns whether all of those nodes, other than this one, have taken it."""
         others = set(names) - {self._frame.node.craned_id}
         return all(await asyncio.gather(*(self._send(name, order) for name in others)))
 
@@ -132,11 +132,12 @@ class Peers:
             else:
                 why = "the job has ended there, or has another supervisor"
                 break
-        self._node.log.notice(f"cannot tell {name} to end the job's steps: {why}")
+        self._worker.log.notice(f"cannot tell {name} to end the job's steps: {why}")
         return False
 
     async def _call(self, name: str, order: Order) -> bool:
         async with self._calls:
-            channel = await dial(self._node.reaper, name, craned_port(os.environ), self._frame.node.tls)
-            with closing(channel):
+            reaper = self._worker.reaper
+            self._port = self._port or await compute(reaper, lambda: craned_port(os.environ), READ_SECONDS)
+            with closing(await dial(reaper, name, self._port, self._frame.node.tls)) as channel:
                 return await rpc.call(channel, orders.METHOD, order.request(self._job_id), CALL_SECONDS)

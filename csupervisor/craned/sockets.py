@@ -6,40 +6,46 @@ import socket
 import time
 from contextlib import suppress
 
-DIRECTORY = "/tmp/crane"  # where craned looks
+from ..rules.spec import EXTERN, SOCKETS
+from . import files
+
 RUN_DIRECTORY = "/run/csupervisor"
 BIND_TO_LISTEN_SECONDS = 1
 _SOCKET = re.compile(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$")
 
 
 def path_of(job_id: int, step_id: int) -> str:
-    return f"{DIRECTORY}/step_{job_id}.{step_id}.sock"
+    return f"{SOCKETS}/step_{job_id}.{step_id}.sock"
 
 
 def job_path(job_id: int) -> str:
-    """Where a job's steps reach its extern step; see `admission`."""
+    """Returns where a job's steps reach its extern step; see `admission`."""
     return f"{RUN_DIRECTORY}/job_{job_id}.sock"
 
 
-def claim_path(job_id: int, hook: str) -> str:
+def script_path(directory: str, job_id: int, step_id: int) -> str:
+    return os.path.join(directory, f"Crane-{job_id}.{step_id}.sh")
+
+
+def flag_path(job_id: int, hook: str) -> str:
     """This file tells `companion` that the job's extern step runs that hook, or else its recovery does."""
     return f"{RUN_DIRECTORY}/job_{job_id}.{hook}"
 
 
 def steps_of(job_id: int) -> set[int]:
-    """Those that have a socket."""
-    matches = filter(None, map(_SOCKET.search, _ours_in(DIRECTORY)))
-    return {int(match[2] or 0) for match in matches if int(match[1]) == job_id}
+    """Returns the job's steps that have a socket."""
+    matches = filter(None, map(_SOCKET.search, _ours_in(SOCKETS)))
+    return {int(match[2] or EXTERN) for match in matches if int(match[1]) == job_id}
 
 
-def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> list[tuple[int, int]]:
-    """Remove our sockets that nobody listens on, and return their job and step ids.
+def remove_dead(live_jobs: set[int] | None, ended_job: int | None, script_dir: str) -> bool:
+    """Remove our sockets that nobody listens on, and their steps' scripts. Returns whether there were any.
 
     Those of `ended_job` are tried and, if `live_jobs` is known, those of all jobs not in it.
     A supervisor that is killed as it starts, or as it waits for craned, leaves one that no ledger names.
     """
-    removed = []
-    for path in (*_ours_in(DIRECTORY), *_ours_in(RUN_DIRECTORY)):
+    removed = False
+    for path in (*_ours_in(SOCKETS), *_ours_in(RUN_DIRECTORY)):
         if not (match := _SOCKET.search(path)):
             continue
         job_id = int(match[1])
@@ -48,7 +54,9 @@ def remove_dead(live_jobs: set[int] | None, ended_job: int | None = None) -> lis
             old = over and abs(time.time() - os.lstat(path).st_mtime) > BIND_TO_LISTEN_SECONDS
             if (job_id == ended_job or old) and _refuses(path):
                 os.unlink(path)
-                removed.append((job_id, int(match[2] or 0)))
+                removed = True
+                if script_dir:
+                    files.remove(script_path(script_dir, job_id, int(match[2] or EXTERN)))
     return removed
 
 

@@ -11,14 +11,19 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from ..engine.owed import File
+from ..procs.offload import NoAnswer
 from ..procs.scopes import CgroupScope
+from ..procs.syslog import Syslog
 from ..procs.waiting import first
+from ..rules.events import Observers
 from ..rules.lifecycle import Event
-from ..rules.outcome import Code, Result, Status, failure
+from ..rules.outcome import Code, Result, Signalled, Status, failure
 from ..rules.spec import Inherited
-from . import files, sockets
+from ..rules.verdict import NO_ROOM
+from . import sockets
 from .fronts import Front, SpareFront
-from .parts import Node
+from .setup import Worker, find_cgroups
 from .wire import rpc
 from .wire.frame import Frame
 from .wire.reporter import Reporter
@@ -34,13 +39,14 @@ class ErrCode(IntEnum):
     CGROUP = 61
 
 
-class Start(NamedTuple):
+class Handshake(NamedTuple):
     """What the handshake hands on."""
 
     frame: Frame
     front: Front
     spare: SpareFront
-    listener: socket.socket | None
+    listener: socket.socket | OSError
+    presence: socket.socket | None  # an extern step's; see `engine.neighbours`
     inherited: Inherited
     notes: list[str]  # for the log
 
@@ -48,28 +54,43 @@ class Start(NamedTuple):
 class Supervisor(ABC):
     """Every call has an answer in every state, and none waits. These are the answers of a step it is not for."""
 
-    def __init__(self, start: Start, node: Node, reporter: Reporter) -> None:
-        self.frame, self.front, self.node, self.log, self.reporter = (
-            start.frame,
-            start.front,
-            node,
-            node.log,
-            reporter,
-        )
-        self._spare, self.status = start.spare, Status.Configuring
-        self.socket = files.Own(sockets.path_of(self.frame.spec.job.id, self.frame.spec.id))
-        self.deaf = None if start.listener else failure(Code.SPAWN, f"cannot listen on {self.socket.path}")
+    def __init__(self, handshake: Handshake, worker: Worker) -> None:
+        self.front, self._spare, self.worker, self.log = handshake.front, handshake.spare, worker, worker.log
+        self.frame, self.cgroups = find_cgroups(worker, handshake.frame, self.front.pid)
+        ids = self.frame.spec.job.id, self.frame.spec.id
+        self.reporter = Reporter(self.frame.craned_socket, *ids, self.log, worker.tasks)
+        self.socket, self.no_socket = File.just_made(sockets.path_of(*ids)), None
+        if isinstance(error := handshake.listener, OSError):
+            self.no_socket = failure(Code.SPAWN, f"cannot listen on {self.socket.path}: {error}")
+            self.drain_if_sick(self.no_socket.reason, error)
+        self.is_over = False  # its last report is on its way
         # Once this is set, craned is told nothing more.
         self.lost: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
         self.front.died.add_done_callback(lambda _: self.lose_craned("the front was killed"))
+        if self.cgroups.step:
+            self._watch(self.cgroups.step)
+
+    @property
+    @abstractmethod
+    def status(self) -> Status:
+        """What craned has been told, or is being told, until the step is over."""
 
     @abstractmethod
     async def work(self) -> None:
-        """The step, from its first report until nothing more is owed."""
+        """Play the step, from its first report until nothing more is owed."""
+
+    def drain_if_sick(self, reason: str, error: Exception) -> None:
+        """A step has failed for something of our own. Unless that will pass by itself, no job can start here."""
+        cause = error.outcome if isinstance(error, NoAnswer) else error
+        if getattr(cause, "errno", None) in NO_ROOM or isinstance(cause, Signalled):
+            self.log.notice(reason)
+        else:
+            hearers = Observers(self.log, Syslog(self.frame.spec.job.id), self.worker.ctld)
+            hearers.drain(f"no job can start: {reason}")
 
     def lose_craned(self, why: str) -> None:
         """craned no longer hears this step, and may kill its front."""
-        self._spare.start(self.node)
+        self._spare.start(self.worker)
         self._lose(Event.FRONT_LOST, why)
 
     def left_alone(self, connected_for: float) -> None:  # noqa: B027
@@ -80,28 +101,26 @@ class Supervisor(ABC):
             self.log.write("error", f"{why}; ending what is left, and running what is owed")
             self.lost.set_result(event)
 
-    def watch(self, step: CgroupScope | None) -> None:
+    def _watch(self, step: CgroupScope) -> None:
         """craned gives a job up by removing its cgroups, without a word to us."""
 
         def look(again: bool = False) -> None:
-            if self.status is not Status.Completing and system.lost:
+            if not self.is_over and step.child("system").lost:
                 self._lose(Event.CGROUP_LOST, "craned has removed the step's cgroup")
             elif again:
                 asyncio.get_running_loop().call_later(POLL_SECONDS, look, True)
 
-        if step:
-            system, polled = step.child("system"), False
-            self.node.reaper.signals.handle(signal.SIGIO, lambda _: look())
-            try:  # not inotify, of which root has only 128 for the whole node
-                fd = os.open(step.group.directory, os.O_RDONLY | os.O_DIRECTORY)
-                fcntl.fcntl(fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
-            except OSError:
-                polled = True
-            look(polled)
+        self.worker.reaper.signals.handle(signal.SIGIO, lambda _: look())
+        try:  # not inotify, of which root has only 128 for the whole node
+            fd = os.open(step.group.directory, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.fcntl(fd, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
+        except OSError:
+            return look(again=True)
+        look()
 
     async def report(self, result: Result | None) -> None:
-        """The last report, if there is one. craned kills the front 2 s after it."""
-        self.status = Status.Completing
+        """Send the last report, if there is one. craned kills the front 2 s after it."""
+        self.is_over = True
         if result and not self.lost.done():
             self.log.write(
                 "info", f"ended {result.status.name}, code {int(result.code)} {result.reason}".rstrip()
@@ -110,9 +129,9 @@ class Supervisor(ABC):
 
     def leave(self, *, unfinished: bool = False) -> None:
         """Have done with craned."""
-        if unfinished or self.node.ctld.delivering:
-            self._spare.start(self.node)
-        self.status = Status.Completing
+        if unfinished or self.worker.ctld.delivering:
+            self._spare.start(self.worker)
+        self.is_over = True
         self.reporter.stop()
         self.socket.remove()
         self.front.release()
@@ -151,13 +170,10 @@ class Supervisor(ABC):
     def check_status(self, _: Any) -> Reply:
         # A restarted craned passes on a status that is ahead of cranectld's. Our report would then be a
         # second one, which cranectld takes for the step's end.
-        held_back = self.status is not Status.Completing and self.reporter.unheard is self.status
-        ids = {
-            "job_id": self.frame.spec.job.id,
-            "step_id": self.frame.spec.id,
-            "supervisor_pid": self.front.pid,
-        }
-        return {"ok": True, "status": Status.Configuring if held_back else self.status, **ids}
+        status = Status.Configuring if self.reporter.unheard is self.status else self.status
+        spec = self.frame.spec
+        ids = {"job_id": spec.job.id, "step_id": spec.id, "supervisor_pid": self.front.pid}
+        return {"ok": True, "status": Status.Completing if self.is_over else status, **ids}
 
     def _query_env(self, _: Any) -> Reply:
         env = []

@@ -1,6 +1,6 @@
 """A companion's scripts, for a job whose extern step knows nothing of them: `unclaimed HOOK JOB`.
 
-That step is upstream's or an earlier release's, or began before the config named the companion. So the scripts
+That step is upstream's, or began before the config named the companion. So the scripts
 have only craned's variables, and a failure is craned's to act on.
 """
 
@@ -8,13 +8,16 @@ import os
 import sys
 from contextlib import suppress
 
-from ..config import companions, document
-from ..config.hooks import interpret
+from ..config import document
+from ..config.companions import NAMES
+from ..config.hooks import companions_hooks
 from ..engine.console import Console
 from ..engine.context import Context
-from ..engine.hooks import Runner, Setting
-from ..procs import inheritance, linux, marks, users
+from ..engine.epilogs import JobHooks
+from ..procs import inheritance, marks, users
+from ..procs.environ import environment_of
 from ..procs.loop import run
+from ..procs.offload import compute
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.stderr import to_stderr
@@ -31,20 +34,16 @@ class _Log(Console):
 
 
 async def main(hook: Hook, job_id: int) -> int:
-    chosen, hooks = document.chosen_path(None, linux.environment_of(os.getppid())), HookConfig()
-    with suppress(Problem):  # the default timeouts will do
-        hooks = interpret(document.load(chosen)).hooks
-    ourselves = Script(hook, companions.NAMES[hook], hooks.timeout(hook))
-    account, log = users.ourselves(), _Log(to_stderr)
-    env = {**linux.original_environment(), "HOME": account.home, "USER": account.name}
-    env.pop("LC_CTYPE", None)  # Python's
-    env["CRANE_SCRIPT_CONTEXT"] = hook
     inherited, reaper = inheritance.take(), Reaper(marks.new_owner().id)
-    context = Context(job_id, reaper, log, Ledger(None, job_id, 0, log), Outside(reaper), inherited)
-    failed = await Runner(context).run(
-        companions.expanded([ourselves], chosen or document.DEFAULT_PATH),
-        Setting(account, lambda _: env, umask=inherited.umask),
-    )
+    chosen, hooks = document.chosen_path(None, environment_of(os.getppid())), HookConfig()
+    with suppress(Problem):  # the default timeouts will do
+        hooks = await compute(reaper, lambda: companions_hooks(chosen), document.READ_SECONDS)
+    account, log = users.ourselves(), _Log(to_stderr)
+    env = {**environment_of("self"), "HOME": account.home, "USER": account.name, "CRANE_SCRIPT_CONTEXT": hook}
+    env.pop("LC_CTYPE", None)  # Python's
+    ourselves, config_path = Script(hook, NAMES[hook], hooks.timeout(hook)), chosen or document.DEFAULT_PATH
+    listed = JobHooks((ourselves,), env, account, umask=inherited.umask, config_path=config_path)
+    failed = await listed.run(Context(reaper, log, Ledger(None, job_id, 0, log), Outside(reaper), inherited))
     return int(log.drained or bool(failed and hook is Hook.PROLOG))
 
 

@@ -1,5 +1,6 @@
 """What every part of the engine works with."""
 
+import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,12 +18,16 @@ def open_state(option: str | None, env: Mapping[str, str], owner: Owner | None =
 
 
 class Context(NamedTuple):
-    job_id: int
     reaper: Reaper
     observer: Observer
     ledger: Ledger
     outside: Outside
     inherited: Inherited
+    presence: socket.socket | None = None  # see `neighbours`
+
+    @property
+    def job_id(self) -> int:
+        return self.ledger.job_id
 
     def left_behind(self, survivors: str) -> None:
         """Drain the node if a clean-up named anything."""

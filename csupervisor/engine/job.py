@@ -1,4 +1,4 @@
-"""A job's life on a node, for `run`, `alloc`, the extern step and recovery alike.
+"""A job's life on a node, for `run`, `alloc` and the extern step alike.
 
 `rules.lifecycle` says which state follows which; here is the work of each, in order. A door tells the job
 its events, and does for it what only the door can.
@@ -6,34 +6,33 @@ its events, and does for it what only the door can.
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from signal import SIGTERM
-from typing import Any
+from typing import Any, TypeVar
 
 from cgroup import Usage
 
-from ..config.companions import expanded
 from ..procs.capture import Capture
 from ..procs.ending import EndRequest
-from ..procs.scopes import Scope
-from ..procs.spool import Spool
 from ..procs.waiting import Backoff, first, resolve
 from ..rules.directives import parse_directives
-from ..rules.environment import epilog_facts
 from ..rules.errors import Problem
-from ..rules.hooks import GRACE_SECONDS, TRAITS, Hook, Script
+from ..rules.hooks import GRACE_SECONDS, Hook, Script
 from ..rules.lifecycle import TRANSITIONS, UNDECIDED, Event, Phase
 from ..rules.outcome import SUCCESS, Code, Ending, Refusal, Result, Status, failure
 from ..rules.spec import Provision
 from ..rules.usage import StepPeak, without_hooks
-from ..store.drains import BY_EPILOGS, Drain, Drains
-from ..store.ledger import HookList
+from ..store.ledger import BeforeProlog
 from ..store.records import Recorder
 from . import neighbours
 from .context import Context
-from .hooks import Reading, Runner, Setting
-from .locks import holding_the_node, serial_turn
+from .epilogs import CtldEpilog, Epilog, JobHooks, OwedHooks
+from .hooks import HookList
+from .locks import holding_the_node
+from .owed import settle
+
+T = TypeVar("T", bound=JobHooks)
 
 OVER = failure(Code.PROLOG, "the job has ended on this node")
 
@@ -41,20 +40,19 @@ OVER = failure(Code.PROLOG, "the job has ended on this node")
 class Door:
     """What a job needs of whoever runs it."""
 
-    def owe(self, hook: Hook, hooks: HookList) -> None:
-        """Write an epilog list down. A Problem fails the job before any hook has run."""
+    needs_ledger = False  # a job whose epilogs cannot be written down fails, before any hook has run
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         """See that earlier jobs have had their epilogs. A Refusal fails the job."""
 
     async def wait_for_steps(self) -> None:
-        """Until the steps have ended by themselves."""
+        """Wait until the steps have ended by themselves."""
 
     async def end_steps(self) -> None:
-        """Until the steps are over, and have had their epilogs."""
+        """Wait until the steps are over, and have had their epilogs."""
 
     async def wait_for_epilog_call(self) -> None:
-        """Until it is time for the Epilog."""
+        """Wait until it is time for the Epilog."""
 
     async def clean_up(self) -> None:
         """Leave nothing of the job."""
@@ -62,28 +60,21 @@ class Door:
     def usage(self) -> Usage:
         return Usage()
 
-    def recorded(self, result: Result) -> Result:
-        """The result for the job's record."""
-        return result
-
 
 class Job:
     def __init__(
-        self,
-        context: Context,
-        door: Door,
-        recorder: Recorder,
-        hooks: Mapping[Hook, HookList],
-        inside: Mapping[Hook, Scope],
+        self, context: Context, door: Door, recorder: Recorder, hooks: Mapping[Hook, HookList]
     ) -> None:
-        """`hooks` are the job's own four, and `inside` says where those run that run in its cgroup."""
+        """`hooks` has the Prolog and the Epilog, and the controller's two where we play that."""
         self._context, self._door, self._recorder = context, door, recorder
-        self._hooks = {hook: listed for hook, listed in hooks.items() if listed.scripts}
-        self._settings = {hook: Setting.of(listed, inside.get(hook)) for hook, listed in self._hooks.items()}
-        self._runner, self._cancel = Runner(context), EndRequest()
-        self._owed: dict[Hook, HookList] = {}
-        self._usage = Usage()
-        self._inside = next(iter(inside.values()), None)
+
+        def listed(kind: type[T], hook: Hook) -> T:
+            return kind(**vars(hooks.get(hook) or HookList((), {}, hooks[Hook.PROLOG].user)))
+
+        self._ctld_prologs, self._prologs = listed(JobHooks, Hook.CTLD_PROLOG), listed(JobHooks, Hook.PROLOG)
+        self._epilogs, self._ctld_epilogs = listed(Epilog, Hook.EPILOG), listed(CtldEpilog, Hook.CTLD_EPILOG)
+        self._owed: Sequence[OwedHooks] = []
+        self._cancel, self._usage, self._inside = EndRequest(), Usage(), self._prologs.scope
         self._holding = ExitStack()
         self._work: asyncio.Task[None] | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -116,8 +107,6 @@ class Job:
         before, self.phase = self.phase, TRANSITIONS[self.phase][event]
         if self.phase is before:
             return
-        if event is Event.RECOVER:
-            self._owed = dict(self._hooks)
         if before is Phase.ORPHANED and self._work and self._work is not asyncio.current_task():
             self._work.cancel()
         if self.phase is Phase.CANCELLING:
@@ -160,13 +149,12 @@ class Job:
 
     def start_outside(self) -> None:
         """The job's cgroup is about to be swept, so start no more scripts in it."""
-        for setting in self._settings.values():
-            setting.scope = None
+        self._prologs.scope = self._epilogs.scope = None
 
     async def carry_out(self) -> None:
-        """And move a running Epilog out of it."""
+        """Move a running Epilog out of the job, and start the scripts after it outside."""
         self.start_outside()
-        for run in list(self._runner.running) if self.phase is Phase.EPILOG else ():
+        for run in list(self._epilogs.runner.running) if self._epilogs.runner else ():
             await run.carry_out()
 
     async def bring_timeout_forward(self, due_in: float, to: float) -> None:
@@ -174,37 +162,39 @@ class Job:
 
         Returns when that script has ended or has drained the node, or at once if there is none.
         """
-        for run, (_, rules) in list(self._runner.running.items()):
-            if rules.drains and run.seconds_left <= due_in:
+        runner = self._epilogs.runner
+        for run, (_, rules) in list(runner.running.items()) if runner else ():
+            if runner and rules.drains and run.seconds_left <= due_in:
                 async for _ in Backoff(max(0, to), longest=0.02):
-                    if run not in self._runner.running:
+                    if run not in runner.running:
                         return
-                if run in self._runner.running and not run.has_exited:
-                    self._runner.time_out(run)
+                if run in runner.running and not run.has_exited:
+                    runner.time_out(run)
 
     # The work of each state
 
     async def _allocate(self) -> Result | None:
-        owed = {hook: listed for hook, listed in self._hooks.items() if not TRAITS[hook].is_prolog}
-        if epilog := owed.get(Hook.EPILOG):
-            owed[Hook.EPILOG] = epilog._replace(env={**epilog.env, **epilog_facts(False, None, Usage())})
-        for hook, listed in owed.items():
-            self._door.owe(hook, listed)
+        ledger, owed = (
+            self._context.ledger,
+            [one for one in (self._epilogs, self._ctld_epilogs) if one.scripts],
+        )
+        with nullcontext() if self._door.needs_ledger else ledger.if_possible():
+            for item in [BeforeProlog(), *owed] if owed else []:
+                ledger.put(item)
         self._owed = owed
-        for uid in {listed.job_uid for listed in self._hooks.values() if listed.job_uid is not None}:
-            neighbours.arrive(self._context, uid)
         await self._door.prepare(self._cancel.ending)
-        return await self._run(Hook.CTLD_PROLOG, self._cancel)
+        return await self._ctld_prologs.run(self._context, self._cancel)
 
     async def _prolog(self) -> Result | None:
-        return await self._run(Hook.PROLOG, self._cancel)
+        with closing(self._prologs.spool):
+            return await self._prologs.run(self._context, self._cancel, self._obey)
 
     async def _wait_for_steps(self) -> None:
         await self._door.wait_for_steps()
 
     async def _complete(self) -> None:
-        if (epilog := self._owed.get(Hook.EPILOG)) and epilog.holds_node:
-            context = self._context
+        context = self._context
+        if self._epilogs in self._owed and self._epilogs.holds_node:
             self._holding.enter_context(
                 holding_the_node(context.ledger.state, context.job_id, context.observer)
             )
@@ -220,57 +210,26 @@ class Job:
         await self._door.wait_for_epilog_call()
 
     async def _epilog(self) -> Result | None:
+        ended = self.main_result or self.failure
+        self._epilogs.exit_status, self._epilogs.usage = ended.exit_status if ended else None, self._usage
         with self._holding:
-            if epilog := self._owed.get(Hook.EPILOG):
-                ended = self.main_result or self.failure
-                env = {**epilog_facts(False, ended and ended.exit_status, self._usage), **epilog.env}
-                self._hooks[Hook.EPILOG] = epilog._replace(env=env)
-            failed = await self._run_owed(Hook.EPILOG)
-            reasons = [reason for script, reason in self._runner.drains.items() if script.hook is Hook.EPILOG]
-            if epilog and epilog.holds_node and reasons:
-                # For a job that was placed here meanwhile, and is waiting for us to let go of the node.
-                Drains(self._context.ledger.state, BY_EPILOGS, self._context.observer).add(
-                    Drain("", reasons[0])
-                )
-            return failed
+            return await self._settle(self._epilogs)
 
     async def _clean(self) -> Result | None:
         try:
             await self._door.clean_up()
         finally:
-            failed = await self._run_owed(Hook.CTLD_EPILOG)
+            neighbours.leave(self._context)
+            failed = await self._settle(self._ctld_epilogs)
         self.failure = self.failure or failed
         no_step_ran = self.failure is not None and self.main_result is None
-        self._recorder.finish(self._door.recorded(self.result), self._usage, is_the_jobs=no_step_ran)
-        await neighbours.leave(self._context)
+        self._recorder.finish(self.result, self._usage, is_the_jobs=no_step_ran)
         return failed
 
-    async def _run_owed(self, hook: Hook) -> Result | None:
-        if hook not in self._owed:
-            return None
-        failed = await self._run(hook, None)
-        self._context.ledger.drop(hook)
-        return failed
-
-    async def _run(self, hook: Hook, request: EndRequest | None) -> Result | None:
-        if not (listed := self._hooks.get(hook)):
-            return None
-        cancel = request.ending if request else None
-        async with serial_turn(self._context, cancel) if listed.serial else nullcontext():
-            if cancel and cancel.done():
-                return None
-            scripts, env = expanded(listed.scripts, listed.config_path), dict(listed.env)
-            if listed.job_uid is not None:
-                env |= await neighbours.count(self._context, listed.job_uid, ending=hook is Hook.EPILOG)
-            self._settings[hook].env = lambda _: env
-            if scripts and hook is Hook.PROLOG and (epilog := self._owed.get(Hook.EPILOG)):
-                told = epilog._replace(env={**epilog.env, **epilog_facts(True, None, Usage())})
-                self._owed[Hook.EPILOG] = told
-                self._context.ledger.try_put(Hook.EPILOG, told, durable=True)
-            with closing(Spool()) as spool:
-                reading = Reading(listed.max_output, spool, self._obey)
-                failed = await self._runner.run(scripts, self._settings[hook], request, reading)
-        return failed.result(self._context.job_id) if failed else None
+    async def _settle(self, epilogs: OwedHooks) -> Result | None:
+        if epilogs in self._owed:
+            await settle(self._context, epilogs)
+        return epilogs.failure
 
     async def _obey(self, script: Script, capture: Capture) -> None:
         changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)

@@ -14,7 +14,7 @@ from ..rules.spec import StepSpec
 from .context import Context
 
 
-class Running(Protocol):
+class RunningTask(Protocol):
     ended: asyncio.Future[Outcome]
 
     def signal(self, number: int, *, root_only: bool) -> None: ...
@@ -26,7 +26,7 @@ class Running(Protocol):
     def peak_memory(self) -> int | None: ...
 
 
-class Kind:
+class TaskKind:
     async def prepare(
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
     ) -> None:
@@ -36,7 +36,7 @@ class Kind:
         """More variables for the task and its hooks."""
         return {}
 
-    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
+    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
         """The descriptors in `launch` are closed when this returns."""
         return Process(context, launch, scope)
 

@@ -8,15 +8,17 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from itertools import count
 from typing import Any
 
-from ..procs import linux, marks
-from ..procs.ending import end
-from ..procs.offload import lock, until
+from ..procs import linux
+from ..procs.offload import Cancel, until
 from ..procs.reaper import Reaper
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..store.ledger import RUNNING, Ledger, Running, lock_file, others
+from ..rules.spec import EXTERN
+from ..store.ledger import Head, Ledger, lock_file, others
+from ..store.locks import try_lock
 from ..store.state import State
 from .context import Context
+from .owed import RunningHook
 
 EPILOG_LOCKS = "epilogs"
 QUIET_SECONDS = 2  # a shorter wait is not worth a line
@@ -24,7 +26,13 @@ QUIET_SECONDS = 2  # a shorter wait is not worth a line
 _holds = count()
 
 
-async def _wait(context: Context, fd: int, mode: int, line: str, cancel: asyncio.Future[Any] | None) -> bool:
+async def lock(reaper: Reaper, fd: int, mode: int, cancel: Cancel = None) -> bool:
+    """Take flock(2) without blocking, until `fd` is closed. Returns False if cancelled."""
+    # The lock belongs to the open file, so we keep what the child waited for.
+    return await until(reaper, lambda: try_lock(fd, mode), fd, lambda fd: fcntl.flock(fd, mode), cancel)
+
+
+async def _wait(context: Context, fd: int, mode: int, line: str, cancel: Cancel) -> bool:
     naming = asyncio.get_running_loop().call_later(QUIET_SECONDS, context.observer.notice, line)
     try:
         return await lock(context.reaper, fd, mode, cancel)
@@ -33,7 +41,7 @@ async def _wait(context: Context, fd: int, mode: int, line: str, cancel: asyncio
 
 
 @asynccontextmanager
-async def serial_turn(context: Context, cancel: asyncio.Future[Any] | None) -> AsyncIterator[None]:
+async def serial_turn(context: Context, cancel: Cancel) -> AsyncIterator[None]:
     """No other process with this state directory runs a node hook meanwhile. The lock's text names its holder."""
     with ExitStack() as stack:
         try:
@@ -44,9 +52,9 @@ async def serial_turn(context: Context, cancel: asyncio.Future[Any] | None) -> A
                 )
                 if await _wait(context, fd, fcntl.LOCK_EX, line, cancel):
                     if holder := _holder(fd):  # it was killed, and its script's children were not
-                        await end_running_hooks(
-                            context, Ledger(state, holder[0], holder[1], context.observer)
-                        )
+                        dead = Ledger(state, holder[0], holder[1], context.observer).refresh()
+                        for running in dead.entries([RunningHook]):
+                            await running.undo(context)
                     stack.callback(os.ftruncate, fd, 0)
                     os.ftruncate(fd, 0)
                     os.pwrite(fd, b"%d %d %d" % (context.job_id, context.ledger.owner, os.getpid()), 0)
@@ -65,13 +73,6 @@ def _whose(fd: int) -> str:
         return "Serial: waiting for another job's Prolog or Epilog"
     stopped = ", which is stopped" if linux.is_stopped(holder[2]) else ""
     return f"Serial: waiting for the Prolog or Epilog of job {holder[0]} (pid {holder[2]}{stopped})"
-
-
-async def end_running_hooks(context: Context, dead: Ledger) -> None:
-    if running := dead.get(RUNNING, Running):
-        context.left_behind(
-            marks.describe(await end(lambda: marks.find_anywhere(running.marks.__contains__)))
-        )
 
 
 @contextmanager
@@ -93,27 +94,29 @@ def holding_the_node(state: State | None, job_id: int, log: Observer) -> Iterato
 
 
 async def wait_for_epilogs(context: Context, state: State, cancel: asyncio.Future[Any]) -> None:
-    """Until those that hold the node now have let go."""
+    """Wait until those that hold the node now have let go."""
     locks = state.child(EPILOG_LOCKS)
-    for name in locks.names():
-        fd = locks.open_lock(name)
-        try:
-            line = f"waiting for the Epilog of job {name.partition('-')[0]}"
-            if await _wait(context, fd, fcntl.LOCK_SH, line, cancel):
-                locks.remove(name)
-        finally:
-            os.close(fd)
+    try:
+        for name in locks.names():
+            with open(locks.open_lock(name), "rb") as held:
+                line = f"waiting for the Epilog of job {name.partition('-')[0]}"
+                if await _wait(context, held.fileno(), fcntl.LOCK_SH, line, cancel):
+                    locks.remove(name)
+    except (Problem, OSError) as problem:
+        context.observer.notice(f"cannot wait for earlier Epilogs: {problem}")
 
 
-async def wait_for_steps(reaper: Reaper, state: State, job_id: int, log: Observer) -> None:
-    """Until the steps that the job has now have run their epilogs, or are dead."""
-    for ledger in others(state, log, job_id):
-        if (head := ledger.head()) and head.step:
-            await wait_for_owner(reaper, state, ledger)
+async def wait_for_steps(reaper: Reaper, state: State, job_id: int, node: str) -> bool:
+    """Wait until the steps that the job has now have run their epilogs, or are dead. Returns whether any lived."""
+    heads = {ledger: ledger.get(Head) for ledger in others(state, job_id) if ledger.is_live()}
+    steps = [ledger for ledger, head in heads.items() if head and head.step != EXTERN and head.node == node]
+    for ledger in steps:
+        await wait_for_owner(reaper, state, ledger)
+    return bool(steps)
 
 
 async def wait_for_owner(reaper: Reaper, state: State, ledger: Ledger) -> None:
-    """Until the ledger's owner, or whoever is recovering it, has finished or died."""
+    """Wait until the ledger's owner, or whoever is recovering it, has finished or died."""
 
     def wait(fd: int) -> None:
         fcntl.lockf(fd, fcntl.LOCK_SH, 1, ledger.owner)

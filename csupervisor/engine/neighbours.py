@@ -1,80 +1,76 @@
-"""Counting the node's other jobs that have not begun to end.
+"""Counting the node's other jobs that have not reached their Epilog.
 
-A job says in its ledger's file names whose it is and whether it is ending, so a count reads no file.
+A live job holds an abstract socket whose name has its id and uid. That needs no disk, and is seen from any
+state directory. Anyone can make such a name, so it only ever adds to a count. Ledgers tell of the jobs
+without one, such as dead ones. Any other job that has an extern step here is upstream's, and spoils the count.
 """
 
 import fcntl
 import os
 import re
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import NamedTuple
+import socket
+from contextlib import suppress
+from pathlib import Path
 
-from ..procs.offload import lock
 from ..rules.errors import Problem
-from ..rules.events import Observer
-from ..store.ledger import listing, others
+from ..rules.spec import EXTERN, SOCKETS
+from ..store.ledger import Ending, Head, ledgers
 from ..store.state import State
 from .context import Context
+from .locks import lock
 
-ENDING = "ending"
-MARKS = f"{ENDING}|user-[0-9]+"
-_USER = re.compile(r"user-([0-9]+)\.json")
-
-
-class Mark(NamedTuple):
-    uid: int
+_PRESENCE = re.compile(rb" @(csupervisor-job-([0-9]{1,10})-([0-9]{1,10})-[0-9a-f]+)\n")
 
 
-def arrive(context: Context, uid: int) -> None:
-    context.ledger.try_put(f"user-{uid}", Mark(uid))
+def arrive(job_id: int, uid: int) -> socket.socket | None:
+    """The job counts until the socket is closed. With none, only its ledger tells of it."""
+    with suppress(OSError):
+        presence = socket.socket(socket.AF_UNIX)
+        presence.bind(f"\0csupervisor-job-{job_id}-{uid}-{os.urandom(8).hex()}")
+        return presence
+    return None
+
+
+def leave(context: Context) -> None:
+    if context.presence:
+        context.presence.close()
 
 
 async def count(context: Context, uid: int, *, ending: bool) -> dict[str, str]:
-    """The variables for a node hook. Of jobs that are `ending` together, only the last counts none."""
+    """Returns the variables for a node hook. Of jobs that are `ending` together, only the last counts none."""
     if not (state := context.ledger.state):
         return {}
     try:
-        async with _turn(context, state):
+        with open(state.open_lock("ending.lock"), "rb") as turn:
+            await lock(context.reaper, turn.fileno(), fcntl.LOCK_EX)
             if ending:
-                context.ledger.try_put(ENDING, Mark(uid))
-            uids = [owner for job_id, owner in _present(state).items() if job_id != context.job_id]
+                leave(context)
+                context.ledger.put(Ending())
+            uids = _other_users(context, state)
     except (Problem, OSError) as problem:
         context.observer.notice(f"cannot count the node's other jobs: {problem}")
         return {}
     return {"CRANE_USER_OTHER_JOBS": str(uids.count(uid)), "CRANE_NODE_OTHER_JOBS": str(len(uids))}
 
 
-async def leave(context: Context) -> None:
-    """Close the ledger between counts: with its ending mark gone before the rest, the job would count again."""
-    async with AsyncExitStack() as stack:
-        with suppress(Problem, OSError):  # then nobody can count
-            if (state := context.ledger.state) and ENDING in context.ledger.all_keys():
-                await stack.enter_async_context(_turn(context, state))
-        context.ledger.close()
+def _other_users(context: Context, state: State) -> list[int]:
+    """Returns each job's uid. A job shows in these three places in the reverse order, and leaves the first last."""
+    stored, in_cluster = ledgers(state), set[int]()
+    with suppress(FileNotFoundError):
+        matches = (re.fullmatch(rf"step_([0-9]+)\.{EXTERN}\.sock", name) for name in os.listdir(SOCKETS))
+        in_cluster = {int(match[1]) for match in matches if match}
+    own = context.presence.getsockname()[1:] if context.presence and context.presence.fileno() >= 0 else b""
+    announced = [found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own]
+    uids = [int(uid) for _, _, uid in announced]
 
-
-@asynccontextmanager
-async def _turn(context: Context, state: State) -> AsyncIterator[None]:
-    fd = state.open_lock("ending.lock")
-    try:
-        await lock(context.reaper, fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
-
-
-def _present(state: State) -> dict[int, int]:
-    """Each job's uid. A dead supervisor's job is here until its recovery, whose Epilog counts in its turn."""
-    files = listing(state)
-    ending = {(job_id, owner) for job_id, owner, key in files if key == f"{ENDING}.json"}
-    present = {
-        int(job_id): int(user[1])
-        for job_id, owner, key in files
-        if (user := _USER.fullmatch(key)) and (job_id, owner) not in ending
-    }
-    unmarked = {int(file[0]) for file in files} - present.keys() - {int(job_id) for job_id, _ in ending}
-    for ledger in others(state, Observer()) if unmarked else ():  # with no node hook, or another release's
-        if ledger.job_id in unmarked and (head := ledger.head()):
-            present[ledger.job_id] = head.job.user.uid
-    return present
+    seen = {context.job_id, *(int(job_id) for _, job_id, _ in announced)}
+    seen |= {ledger.job_id for ledger in stored if ledger.keys(Ending)}
+    for ledger in (ledger for ledger in stored if ledger.job_id not in seen):
+        if head := ledger.get(Head):  # a dead job is here until its recovery, whose Epilog counts in its turn
+            uids.append(head.job.user.uid)
+            seen.add(ledger.job_id)
+    if unknown := {
+        job_id for job_id in in_cluster - seen if os.path.exists(f"{SOCKETS}/step_{job_id}.0.sock")
+    }:
+        raise Problem(f"job {min(unknown)} has a supervisor that does not say whose it is")
+    return uids

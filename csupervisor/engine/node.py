@@ -1,10 +1,11 @@
-"""Draining the node that `run` and `alloc` play."""
+"""The node that `run` and `alloc` play: draining it, and recovering its jobs."""
 
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.text import printable
 from ..store.node import Node
 from ..store.state import State
+from .recovery import Recovery
 
 
 class LocalNode(Observer):
@@ -16,3 +17,10 @@ class LocalNode(Observer):
             self._node.drain(printable(reason))
         except Problem as problem:
             self._console.notice(f"the drain could not be stored: {problem}")
+
+
+async def recover_local_jobs(recovery: Recovery) -> list[bool]:
+    """What is owed under craned is left to those who can drain the cluster's node."""
+    return await recovery.run(
+        lambda head: None if head.under_craned else LocalNode(recovery.state, recovery.log)
+    )

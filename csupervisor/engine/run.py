@@ -4,17 +4,14 @@ It is over when the script exits; what that started lives on unless it timed out
 """
 
 import asyncio
-import errno
 import math
-import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import accumulate
 
 import cgroup
-from cgroup import CgroupError, Strain
+from cgroup import CgroupError, LimitHits
 
 from ..procs import linux, marks
 from ..procs.capture import Capture
@@ -24,24 +21,33 @@ from ..procs.lineage import Lineage
 from ..procs.scopes import Scope
 from ..procs.waiting import Backoff, first, resolve
 from ..rules.hooks import GRACE_SECONDS
-from ..rules.outcome import CANCELLED, NotStarted, Outcome, Signalled, TimedOut
+from ..rules.outcome import CANCELLED, Outcome, Signalled, TimedOut
 from ..rules.verdict import Verdict, judge
 from .context import Context
 
 TICK_SECONDS = 0.5
 CARRY_SECONDS = 5
-SAFE_ENV_BYTES = 120_000  # exec takes this much whatever the stack limit
 
 
 class Run:
     def __init__(
-        self, context: Context, scope: Scope, launch: Launch, start: Callable[[Launch], Capture]
+        self,
+        context: Context,
+        scope: Scope,
+        launch: Launch,
+        start: Callable[[Launch], Capture],
+        *,
+        of_task: bool,
     ) -> None:
-        """`start` adds the variables, which may be large, so that they are not held while the script runs."""
-        self._context, self._scope = context, scope
+        """`start` adds the variables, which may be large, so that they are not held while the script runs.
+
+        `of_task` says that the scope is a task's, whose survivors are judged only once its step has been emptied.
+        """
+        self._context, self._scope, self._of_task = context, scope, of_task
         self._launch = scope.place(launch)
         self._lineage = Lineage(scope, self._launch)
-        self._before, self._strain = scope.strain(), Strain()
+        self.beside_leftovers = of_task and bool(self._lineage.earlier)
+        self._before, self._hits_inside = scope.limit_hits(), LimitHits()
         self.capture = start(self._launch)
         self._child = self._lineage.child = self.capture.child
         self.cut_short: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -56,19 +62,19 @@ class Run:
         """Have its timeout come now."""
         resolve(self.cut_short)
 
-    async def wait(self, timeout: float, request: EndRequest | None) -> Verdict:
+    async def wait(self, timeout: float, request: EndRequest | None, *, is_epilog: bool) -> Verdict:
         try:
-            outcome = await self._outcome(timeout, request)
+            outcome = await self._outcome(timeout, request, is_epilog)
         finally:
             self.capture.finish(self._scope.place(Launch(user=self._launch.user, mark=self._launch.mark)))
-        if not judge(outcome, Strain()).failed:
+        if not judge(outcome).failed:
             return Verdict(outcome)
-        strain = max(self._strain, self._scope.strain().since(self._before), key=any)
-        if (verdict := judge(outcome, strain)).excuse:
+        hits = self._hits_inside if any(self._hits_inside) else self._scope.limit_hits().since(self._before)
+        if (verdict := judge(outcome, hits)).interference:
             return verdict
-        return judge(outcome, strain, swept=await self._scope.is_swept(killed=outcome == Signalled(9)))
+        return judge(outcome, hits, swept=await self._scope.is_swept(killed=outcome == Signalled(9)))
 
-    async def _outcome(self, timeout: float, request: EndRequest | None) -> Outcome:
+    async def _outcome(self, timeout: float, request: EndRequest | None, is_epilog: bool) -> Outcome:
         """A timeout counts only time in which the script could run: not frozen, and with us there to read it."""
         ended, cancel = self._child.ended, request.ending if request else None
         stops = [future for future in (ended, cancel, self.cut_short) if future]
@@ -88,8 +94,10 @@ class Run:
             GRACE_SECONDS,
             hurry=request.hurry if request else None,
             leader=ended,
+            kill=self._scope.kill if is_epilog and self.beside_leftovers else None,  # it may be stuck on one
         )
-        self._context.left_behind(marks.describe(survivors))
+        if not self._of_task:
+            self._context.left_behind(marks.describe(survivors))
         return TimedOut(timeout) if self.seconds_left <= 0 or self.cut_short.done() else CANCELLED
 
     async def carry_out(self) -> None:
@@ -109,22 +117,11 @@ class Run:
                 with suppress(CgroupError):  # it has exited
                     target.adopt(pid)
         if not self._child.ended.done():
-            self._strain, self._before = inside.strain().since(self._before), outside.strain()
+            self._hits_inside, self._before = inside.limit_hits().since(self._before), outside.limit_hits()
             inside.forget(self._launch.mark)
             self._scope = self._lineage.scope = outside
 
     @property
     def carried(self) -> bool:
         """Whether it has been outside for its whole life, or since before any limit got in its way."""
-        return self._scope is self._context.outside and not any(self._strain)
-
-
-def fitted(env: Mapping[str, str]) -> dict[str, str]:
-    """Without its largest variables."""
-    smallest_first = sorted(env.items(), key=lambda item: len(item[0]) + len(item[1]))
-    totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)
-    return dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)])
-
-
-def is_too_big(outcome: Outcome) -> bool:
-    return isinstance(outcome, NotStarted) and outcome.errno == errno.E2BIG
+        return self._scope is self._context.outside and not any(self._hits_inside)

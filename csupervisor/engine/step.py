@@ -5,26 +5,24 @@ import math
 import os
 import time
 from contextlib import AsyncExitStack, closing, suppress
-from functools import partial
-from signal import SIGKILL
+from functools import cache, partial
 
 from cgroup import CgroupError, Usage
 
-from ..procs.ending import EndRequest, send
+from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
-from ..procs.spool import Spool
 from ..procs.waiting import first
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, combine, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
 from ..rules.text import duration
 from ..rules.usage import StepPeak
-from ..store.ledger import HookList, step_key
 from .context import Context
+from .epilogs import StepEpilogs
 from .hooks import Runner
-from .kinds import Kind
+from .kinds import TaskKind
 from .streams import Streams
-from .task import Shared, Task
+from .task import StepResources, Task
 
 NEVER_SECONDS = 100 * 365 * 86400
 SUSPENDED_SECONDS = 1  # between looks at a suspended step whose time is up
@@ -35,37 +33,32 @@ def time_limit_reached(first_signal: int, seconds: float) -> Ending:
     return Ending(Status.ExceedTimeLimit, first_signal, TIME_LIMIT_GRACE_SECONDS, reason, figure)
 
 
-def owed_by(context: Context, spec: StepSpec, step: Scope) -> HookList:
-    """The step's task epilogs, for its ledger."""
-    group = step.child("user").group
-    paths, umask = group.paths if group else None, context.inherited.umask
-    return HookList(spec.epilogs, spec.env, spec.job.user, spec.cwd, umask, paths, step_id=spec.id)
-
-
 class Step:
     def __init__(self, context: Context, spec: StepSpec, scope: Scope, request: EndRequest) -> None:
-        """`scope` is the step's own, which exists. `spec` may be replaced until `run`."""
+        """`scope` is the step's own, which exists. The door writes `epilogs` down, and sets the clock."""
         self._context, self.spec, self._request = context, spec, request
         self._scope, self._user = scope, scope.child("user")
-        self._leaves: dict[int, Scope | CgroupError] = {}
+        self.epilogs = StepEpilogs.of(context, spec, scope)
+        self._scope_of = cache(lambda task_id: self._user.child(f"task_{task_id}"))
+        self._made: dict[int, Result | None] = {}  # by task, with why its cgroup could not be
         self._running: set[Task] = set()
         self._timers: list[asyncio.TimerHandle] = []
         self._results: list[Result] = []
         self.usage = Usage()
         self.peak: StepPeak | None = None
 
-    def leaf(self, task_id: int) -> Scope | CgroupError:
-        """A door that waits before the launch can ask for the first, so that its task starts sooner."""
+    def make_cgroups(self, task_id: int) -> Result | None:
+        """Returns why a task cannot have its cgroup. A door that waits before the launch can make the first's."""
         try:
-            if not self._leaves:
+            if not self._made:
                 self._user.create(self.spec.limits, shared=True)
-                self._user.claim_strays()
-            if task_id not in self._leaves:
-                (leaf := self._user.child(f"task_{task_id}")).create(self.spec.tasks[task_id], leaf=True)
-                self._leaves[task_id] = leaf
+                self._user.adopt_strays()
+            if task_id not in self._made:
+                self._scope_of(task_id).create(self.spec.tasks[task_id], leaf=True)
+                self._made[task_id] = None
         except CgroupError as error:
-            self._leaves[task_id] = error
-        return self._leaves[task_id]
+            self._made[task_id] = failure(Code.CGROUP, str(error))
+        return self._made[task_id]
 
     def set_clock(self, start: float, limit: float | None, deadline: float | None) -> None:
         """End the step `limit` seconds after `start`, or at the deadline, which wins a tie."""
@@ -93,36 +86,48 @@ class Step:
         for task in self._running:
             task.signal(warning.number, root_only=warning.root_only)
 
-    async def run(self, streams: Streams, kind: Kind | None = None) -> Result:
+    async def run(self, streams: Streams, kind: TaskKind) -> Result:
         """Returns when every task's epilogs have run and nothing of the step is left."""
-        context, spec, request, kind = self._context, self.spec, self._request, kind or Kind()
+        context, spec, request = self._context, self.spec, self._request
         began = time.monotonic()
-        # The clock runs on afterwards: the door may still be waiting to deliver output.
-        self.set_clock(time.time(), spec.time_limit, spec.deadline)
         request.ending.add_done_callback(lambda _: self._scope.thaw())
         if not spec.argv and not spec.refusal:
             await first(request.ending)
         async with AsyncExitStack() as stack:
-            stack.callback(context.ledger.drop, step_key(spec.id))
+            stack.callback(context.ledger.drop, self.epilogs)
             stack.push_async_callback(self.destroy)
             await self._truncate_shared_files(streams)
             refusal = spec.refusal or await self._prepare(stack, kind)
-            shared = Shared(context, spec, streams, Runner(context), request, kind, Spool(), set())
-            stack.enter_context(closing(shared.spool))
-            async with asyncio.TaskGroup() as tasks:
-                for task_id in sorted(spec.tasks):
-                    tasks.create_task(self._run_task(shared, task_id, refusal))
+            stack.enter_context(closing(self.epilogs.spool))
+            kind = TaskKind() if refusal else kind  # it may not have been prepared
+            resources = StepResources(
+                context, spec, streams, Runner(context), request, kind, self.epilogs, set()
+            )
+            tasks = []
+            for task_id in sorted(spec.tasks):
+                tasks.append(task := Task(resources, task_id, self._scope_of(task_id)))
+                if spec.epilogs and not refusal:
+                    with context.ledger.if_possible():
+                        context.ledger.put(task.epilogs)
+                    await context.reaper.turn()
+            if spec.epilogs and not refusal:
+                with context.ledger.if_possible():
+                    context.ledger.sync()  # once for them all
+            async with asyncio.TaskGroup() as group:
+                for task in tasks:
+                    group.create_task(self._run_task(resources, task, refusal))
                     await context.reaper.turn()
             self.usage = self._user.usage()
             self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0)
         return combine(self._results)
 
     async def destroy(self) -> None:
+        """Only now do survivors count against the node: a process of one task can be stuck on another's."""
         self._context.left_behind(await self._user.destroy())
 
-    async def _prepare(self, stack: AsyncExitStack, kind: Kind) -> Result | None:
-        if isinstance(error := self.leaf(min(self.spec.tasks)), CgroupError):
-            return failure(Code.CGROUP, str(error))
+    async def _prepare(self, stack: AsyncExitStack, kind: TaskKind) -> Result | None:
+        if no_cgroup := self.make_cgroups(min(self.spec.tasks)):
+            return no_cgroup
         try:
             await kind.prepare(stack, self._context, self.spec, self._user, self._request)
         except Refusal as refusal:
@@ -131,26 +136,22 @@ class Step:
 
     async def _truncate_shared_files(self, streams: Streams) -> None:
         if paths := [file.path for file in streams.to_truncate]:
-            child = self._context.reaper.spawn(
-                Launch(user=self.spec.job.user, action=partial(_truncate, paths))
-            )
-            await first(child.ended, self._request.ending)
-            send(child.live, SIGKILL)
+            launch = Launch(user=self.spec.job.user, action=partial(_truncate, paths))
+            await self._context.reaper.spawn(launch).end_within(None, self._request.ending)
 
-    async def _run_task(self, shared: Shared, task_id: int, refusal: Result | None) -> None:
-        scope = self._user if refusal else self.leaf(task_id)
-        if isinstance(scope, CgroupError):
-            refusal, scope = failure(Code.CGROUP, str(scope)), self._user
-        self._running.add(task := Task(shared, task_id, scope))
+    async def _run_task(self, resources: StepResources, task: Task, refusal: Result | None) -> None:
+        self._running.add(task)
         try:
+            refusal = refusal or self.make_cgroups(task.id)
             result = await (task.refuse(refusal) if refusal else task.run())
         except Exception as error:  # one task's misfortune must not cost the others their results
-            result = failure(Code.SPAWN, f"task {task_id}: internal error: {error!r}")
+            result = failure(Code.SPAWN, f"task {task.id}: internal error: {error!r}")
             self._context.observer.notice(result.reason)
-        await shared.kind.task_ended(task_id, result)
+        self._context.ledger.drop(task.epilogs)  # if it was refused
+        await resources.kind.task_ended(task.id, result)
         self._running.remove(task)
         self._results.append(result)
-        shared.streams.finished(task_id, result)
+        resources.streams.finished(task.id, result)
 
 
 def _truncate(paths: list[str]) -> None:

@@ -3,35 +3,36 @@
 import os
 import shlex
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..procs.capture import Capture
-from ..procs.ending import EndRequest, send
+from ..procs.ending import EndRequest
 from ..procs.launch import File, Launch, Stream
 from ..procs.reaper import Child
 from ..procs.scopes import Scope
-from ..procs.spool import Kept, Spool
+from ..procs.spool import Kept
 from ..procs.waiting import first
 from ..rules import text
-from ..rules.directives import changed, pack, parse_directives, unpack
-from ..rules.environment import rank_env, task_hook_env
+from ..rules.directives import pack, parse_directives
+from ..rules.environment import rank_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
 from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
-from ..store.ledger import OwedTask, task_key
 from .context import Context
-from .hooks import Failure, Reading, Runner, Setting
-from .kinds import Kind, Running
+from .epilogs import StepEpilogs, TaskEpilogs, TaskHooks
+from .hooks import Failure, Runner
+from .kinds import RunningTask, TaskKind
+from .owed import settle
 from .streams import Streams
 
 TELL_SECONDS, LAST_WORDS_SECONDS = 30, 2
 OPENED = (Stage.OPEN, Stage.CHDIR, Stage.EXEC)  # a process that failed here has made its files
 
 
-class Shared(NamedTuple):
+class StepResources(NamedTuple):
     """What the tasks of a step have in common."""
 
     context: Context
@@ -39,79 +40,61 @@ class Shared(NamedTuple):
     streams: Streams
     runner: Runner
     request: EndRequest
-    kind: Kind
-    spool: Spool
+    kind: TaskKind
+    epilogs: StepEpilogs
     told: set[tuple[object, str]]  # so that tasks which share a stderr and a fate share one line
 
 
 class Task:
-    def __init__(self, step: Shared, task_id: int, scope: Scope) -> None:
-        self._step, self._context, self._spec, self.id, self._scope = (
-            step,
-            step.context,
-            step.spec,
-            task_id,
-            scope,
-        )
-        spec, umask = step.spec, step.context.inherited.umask
-        self._setting = Setting(spec.job.user, self._hook_env, spec.cwd, umask, scope, spec.id, task_id)
-        self._key = task_key(spec.id, task_id)
-        self._own_env: dict[str, str | None] = {}
-        self._exports: list[Kept] = []
+    def __init__(self, step: StepResources, task_id: int, scope: Scope) -> None:
+        spec = self._spec = step.spec
+        self._step, self._context, self.id, self._scope = step, step.context, task_id, scope
+        own = {**rank_env(spec, task_id), **step.kind.environment(task_id)}
+        self._hooks = TaskHooks(step.runner, spec.job, step.epilogs, task_id, scope, own)
+        self.epilogs = TaskEpilogs(task_id, own, hooks=self._hooks)
+        self.epilogs.ids = (spec.id, task_id)
         self._preamble: list[tuple[int, Kept]] = (
             [(1, lambda: os.fsencode(spec.printed))] if spec.printed else []
         )
-        self._process: Running | None = None
-        self._exit_status: int | None = None
+        self._process: RunningTask | None = None
 
     async def run(self) -> Result:
-        step, spec, ledger = self._step, self._spec, self._context.ledger
         try:
-            self._own_env = {**rank_env(spec, self.id), **step.kind.environment(self.id)}
-            if spec.epilogs:
-                ledger.put_task(self._key, OwedTask(self.id, self._own_env))
             try:
                 result = await self._prologs() or await self._main()
             finally:
-                failed = await step.runner.run(spec.epilogs, self._setting)
-                if spec.epilogs:
-                    ledger.drop(self._key)
-            if failed and result.status is Status.Completed:
-                result = failed.result(spec.job.id)
+                await settle(self._context, self.epilogs)
+            if (failed := self.epilogs.failure) and result.status is Status.Completed:
+                result = failed.result(self._context.job_id)
                 await self._remark(failed.activity.summary(), logged=True)
             return result
         finally:
-            self._context.left_behind(await self._scope.destroy())
+            await self._scope.destroy()  # the step names any survivors
 
     def signal(self, number: int, *, root_only: bool) -> None:
         if self._process:
             self._process.signal(number, root_only=root_only)
 
-    def _env(self) -> dict[str, str]:
-        return changed(self._spec.env, self._own_env | unpack(b"".join(kept() for kept in self._exports)))
-
-    def _hook_env(self, script: Script) -> Mapping[str, str]:
-        return task_hook_env(self._spec.job, script.hook, self._env(), self._exit_status)
-
     async def _obey(self, script: Script, capture: Capture) -> None:
         await self._context.reaper.turn()
         changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
         warned = b"".join(text.message(f"{script.hook} {script.path}: {warning}") for warning in warnings)
+        spool = self._step.epilogs.spool
         self._preamble += [
-            (fd, self._step.spool.keep(data, once=True)) for fd, data in ((2, warned), (1, printed)) if data
+            (fd, spool.keep(data, once=True)) for fd, data in ((2, warned), (1, printed)) if data
         ]
         if packed := pack(changes):
-            self._exports.append(self._step.spool.keep(packed))
+            self._hooks.exports.append(spool.keep(packed))
             if self._spec.epilogs:
-                self._context.ledger.add_exports(self._key, packed)
+                with self._context.ledger.if_possible():
+                    self._context.ledger.add_exports(self.epilogs, packed)
 
     async def _prologs(self) -> Result | None:
-        """The task's result, if it is not to be started."""
+        """Run the prologs. Returns the task's result, if it is not to be started."""
         step, spec = self._step, self._spec
-        reading = Reading(spec.max_output, step.spool, self._obey)
-        if failed := await step.runner.run(spec.prologs, self._setting, step.request, reading):
+        if failed := await self._hooks.run_prologs(spec.prologs, step.request, self._obey):
             return await self._prolog_failed(failed)
-        await self._context.reaper.turn()
+        await self._context.reaper.turn_to_fork()
         if not step.request.ending.done():
             return None
         result = step.request.ending.result().judge(None)
@@ -129,11 +112,13 @@ class Task:
         step, spec, observer = self._step, self._spec, self._context.observer
         activity = Activity(None, shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
         observer.began(activity)
-        outcome, out_of_memory = await self._start_and_wait()
+        outcome, out_of_memory, was_ended = await self._start_and_wait()
         result = natural(outcome, out_of_memory=out_of_memory)
         await step.kind.task_ended(self.id, result)
         ending = step.request.ending.result() if step.request.ending.done() else None
-        self._exit_status = result.exit_status
+        if ending and ending.is_time_limit and not was_ended:  # we were stopped, and it finished meanwhile
+            ending = None
+        self._hooks.exit_status = result.exit_status
         activity.outcome = outcome
         activity.end(result.reason or "ok", failed=result.status is not Status.Completed)
         if ending:
@@ -149,24 +134,28 @@ class Task:
             )
         return result
 
-    async def _start_and_wait(self) -> tuple[Outcome, bool]:
+    async def _start_and_wait(self) -> tuple[Outcome, bool, bool]:
+        """Returns how it ended, whether for want of memory, and whether we had to end it."""
         step, spec = self._step, self._spec
         try:
-            with self._streams(Launch(spec.argv, self._env(), cwd=spec.cwd, search=True)) as launch:
+            with self._streams(Launch(spec.argv, self._hooks.env(), cwd=spec.cwd, search=True)) as launch:
                 launch = launch._replace(session=step.streams.session)
                 process = self._process = await step.kind.start(self._context, self.id, launch, self._scope)
             del launch
         except OSError as error:
-            return NotStarted(Stage.FORK, "", error.errno or 0), False
+            return NotStarted(Stage.FORK, "", error.errno or 0), False, False
         await first(process.ended, step.request.ending)
+        self._context.reaper.reap()
+        was_ended = not process.ended.done()
         if step.request.ending.done():
             await process.end(step.request.ending.result(), step.request.hurry)
             self._context.reaper.reap()
-        return process.ended.result() if process.ended.done() else Signalled(9), process.out_of_memory()
+        outcome = process.ended.result() if process.ended.done() else Signalled(signal.SIGKILL)
+        return outcome, process.out_of_memory(), was_ended
 
     @contextmanager
     def _streams(self, launch: Launch) -> Iterator[Launch]:
-        """The launch, as the user and with the task's streams. A task has these once."""
+        """Yields the launch, as the user and with the task's streams. A task has these once."""
         try:
             stdin, stdout, stderr = self._step.streams.open(self.id)
             yield launch._replace(
@@ -196,10 +185,7 @@ class Task:
         own, shared = spec.tasks[self.id].memory, spec.limits.memory or spec.job_memory
         limit = min(filter(None, (own, shared)), default=0)
         sharers = f" of {len(spec.tasks)} tasks together" if limit == shared and len(spec.tasks) > 1 else ""
-        figures = {
-            f"limit{sharers}": limit,
-            "peak": self._process and self._process.peak_memory(),
-        }
+        figures = {f"limit{sharers}": limit, "peak": self._process and self._process.peak_memory()}
         known = [f"{name} {text.size(count)}" for name, count in figures.items() if count]
         return f" ({', '.join(known)})" if known else ""
 
@@ -228,7 +214,7 @@ class Task:
         return result
 
     async def _tell(self, line: str, quoted: str = "") -> None:
-        """In place of the task's process. It takes one, since only the user may open the user's files."""
+        """Tell the user in place of the task's process. A child does it, since only they may open their files."""
         words = text.message(line) + quoted.encode() if self._is_to_be_told(line) else b""
         if words or self._preamble:
             try:
@@ -240,7 +226,7 @@ class Task:
                 await self._wait_for(child)
 
     async def _remark(self, line: str, failure: NotStarted | None = None, *, logged: bool = False) -> None:
-        """After the task's process."""
+        """Tell the user after the task's process."""
         if not logged:
             self._note(line)
         streams, words = self._step.streams, text.message(line)
@@ -261,12 +247,11 @@ class Task:
 
     async def _wait_for(self, child: Child) -> None:
         await first(child.ended, self._step.request.ending, timeout=TELL_SECONDS)
-        await first(child.ended, timeout=LAST_WORDS_SECONDS)
-        send(child.live, signal.SIGKILL)
+        await child.end_within(LAST_WORDS_SECONDS)
 
 
 def _again(stream: Stream) -> Stream:
-    """To add to what the task wrote. A FIFO may have lost its reader by now."""
+    """Returns the stream for adding to what the task wrote. A FIFO may have lost its reader by now."""
     return (
         stream._replace(flags=stream.flags & ~os.O_TRUNC | os.O_NONBLOCK)
         if isinstance(stream, File)

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,15 +10,14 @@ from cgroup import Cgroup, CgroupError
 from cgroup.bpf import Device
 from cgroup.v2 import CgroupV2
 
-from ..config.document import chosen_path
 from ..config.hooks import Config
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..rules.spec import Job, User
+from ..rules.spec import JobSpec, User
 from ..store import records
-from ..store.ledger import HEAD, Head, Ledger, others
+from ..store.ledger import Head, Ledger, others
 from ..store.node import Node
 from ..store.records import FIRST_JOB_ID
 from ..store.state import State
@@ -29,7 +29,7 @@ NO_CGROUPS = "no cgroup can be made here (that needs root or delegation)"
 
 
 class Admitted(NamedTuple):
-    job: Job
+    job: JobSpec
     scope: Scope
     ledger: Ledger
     recorder: records.Recorder
@@ -60,32 +60,23 @@ async def admit(
         raise Problem(f"{flags} cannot be enforced: {NO_CGROUPS}")
     with Node(state).locked():
         refuse_if_drained(state, request)
-        config_path = chosen_path(request.config, request.env)
-        share = gpus.choose(request.gres, config_path, state, placement.base if placement else None, log)
+        share = gpus.choose(request.gres, config.document, state, placement.base if placement else None, log)
         for job_id in _free_ids(state, request.job_id):
             group = placement.job(job_id) if placement else None
             job = plan.job(job_id, request, config, user, group.directory if group else None, share)
             recorder = records.Recorder.begin(state, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
-            head = Head(
-                job=job,
-                boot=state.owner.boot,
-                families=(state.owner.id,),
-                under_craned=False,
-                cgroup=group.paths if group else {},
-                record=recorder.file,
-                vacated=bool(placement and placement.vacated),
-                process=state.owner.process,
-                annexes=group.parent.paths if group else None,
-                denied=share.denied if isinstance(group, CgroupV2) else (),
-            )
-            if not (placement and group) or _claim(placement, group, ledger, head):
+            denied = share.denied if isinstance(group, CgroupV2) else ()
+            head = Head.of(state.owner, job, group, denied, recorder.file)
+            if placement and group:
+                head = replace(head, vacated=placement.vacated, spare_parent=group.parent.paths)
+            if not (placement and group) or _make_cgroup(placement, group, ledger, head):
                 break
         else:
             raise Problem(f"--job-id: {request.job_id} is taken by a job that has not ended")
         scope = CgroupScope(reaper, group) if group else Scope(reaper)
         try:
-            ledger.put(HEAD, head._replace(inodes=tuple(group.inodes() if group else ())), durable=True)
+            ledger.put(replace(head, inodes=tuple(group.inodes() if group else ())))
             scope.create(limits, shared=True)
             if group:
                 share.confine(group)
@@ -102,22 +93,22 @@ async def admit(
 
 
 def _free_ids(state: State, wanted: int | None) -> Iterator[int]:
-    busy = {ledger.job_id for ledger in others(state, Observer())}
+    busy = {ledger.job_id for ledger in others(state)}
     start = (records.last_job_id(state) or FIRST_JOB_ID - 1) + 1
     candidates = [wanted] if wanted else chain(range(start, 2**32), range(FIRST_JOB_ID, start))
     return (job_id for job_id in candidates if job_id not in busy)
 
 
-def _claim(placement: Placement, group: Cgroup, ledger: Ledger, head: Head) -> bool:
-    """Make the job's cgroup. False if a job of another state directory has the name."""
+def _make_cgroup(placement: Placement, group: Cgroup, ledger: Ledger, head: Head) -> bool:
+    """Returns False if a job of another state directory has the name."""
     if group.inodes():
         return False
-    ledger.put(HEAD, head)
     try:
+        ledger.put(head)
         placement.create(group)
-    except CgroupError as error:
+    except (CgroupError, Problem) as error:
         ledger.close()
-        if error.errno == errno.EEXIST:
+        if getattr(error, "errno", None) == errno.EEXIST:
             return False
         raise Problem(str(error)) from error
     return True

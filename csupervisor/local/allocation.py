@@ -4,8 +4,8 @@ Steps run here and not in the `run` that asks, so that a killed `run` loses noth
 the job's user needs no privilege. See `client` for the other end.
 """
 
-import array
 import asyncio
+import errno
 import json
 import os
 import shlex
@@ -14,12 +14,13 @@ from contextlib import suppress
 
 from ..config.hooks import Flag
 from ..engine.console import Console
+from ..engine.owed import RunningHook
 from ..engine.step import time_limit_reached
 from ..procs.ending import end, send
 from ..procs.launch import Launch
 from ..procs.lineage import Lineage
 from ..procs.linux import peer
-from ..procs.waiting import first, readable
+from ..procs.waiting import first, owned_tasks, race, readable
 from ..rules.environment import job_env, outside_job, submitters_own
 from ..rules.errors import Problem
 from ..rules.events import Activity
@@ -32,6 +33,7 @@ from .request import ALLOCATION_VARIABLE, JOB_OPTIONS, Request
 from .steps import Cancellation, play_step
 
 MAX_REQUEST_BYTES = 64 << 20
+FDS_PER_STEP, OTHER_FDS = 12, 32  # for its connection, its streams and its hooks; and for the job
 
 
 class Allocation:
@@ -52,13 +54,14 @@ class Allocation:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
             listener.bind(f"\0{name}")  # abstract, so no file can be left behind
             listener.listen(socket.SOMAXCONN)
-            self._loop.add_reader(listener, self._accept, listener)
-            try:
-                return await self._run_command(name)
-            finally:
-                self._loop.remove_reader(listener)
-                stop.cancel("the allocation ended")
-                await self._steps_end()
+            async with owned_tasks() as tasks:
+                accepting = tasks.create_task(self._accept(listener, tasks))
+                try:
+                    return await self._run_command(name)
+                finally:
+                    accepting.cancel()
+                    stop.cancel("the allocation ended")
+                    await self._steps_end()
 
     def _steps_end(self) -> asyncio.Future[list[BaseException | None]]:
         return asyncio.gather(*self._steps, return_exceptions=True)
@@ -85,16 +88,15 @@ class Allocation:
             session=caller.session(user),
             search=True,
         )
-        activity, lineage = (
-            Activity(None, shlex.join(request.argv), user.name),
-            Lineage(context.outside, launch),
-        )
+        activity = Activity(None, shlex.join(request.argv), user.name)
+        lineage = Lineage(context.outside, launch)
         context.observer.began(activity)
-        with context.ledger.running(launch.mark):
+        with RunningHook.noted(context, launch.mark):
             child = lineage.child = context.reaper.spawn(launch)
             stop.pass_on = lambda number: send(child.live, number)
             await first(child.ended, stop.ending)
-            if stop.ending.done():
+            context.reaper.reap()  # if we were stopped, it may have finished meanwhile
+            if stop.ending.done() and not (child.ended.done() and stop.ending.result().is_time_limit):
                 ending = stop.ending.result()
                 context.observer.notice(f"job {job.spec.id}: {ending}")
                 # The callers of the steps are among its processes, and wait for their last lines.
@@ -110,30 +112,28 @@ class Allocation:
         context.observer.ended(activity)
         return result
 
-    def _accept(self, listener: socket.socket) -> None:
-        with suppress(OSError):
-            connection, _ = listener.accept()
-            if peer(connection)[1] not in (0, os.geteuid(), self._job.spec.user.uid):
+    async def _accept(self, listener: socket.socket, tasks: asyncio.TaskGroup) -> None:
+        """Serve as many steps at once as there are descriptors for. The rest wait for their turn."""
+        most = max(1, (self._job.context.reaper.fd_limit - OTHER_FDS) // FDS_PER_STEP)
+        while True:
+            while len(self._steps) >= most:
+                await first(*self._steps)
+            try:
+                connection, _ = await self._loop.sock_accept(listener)
+            except OSError:  # wide steps have taken the descriptors
+                await asyncio.sleep(0.1)
+                continue
+            if peer(connection)[1] in (0, os.geteuid(), self._job.spec.user.uid):
+                self._steps.add(task := tasks.create_task(self._serve(connection)))
+                task.add_done_callback(self._steps.discard)
+            else:
                 connection.close()
-                return
-            connection.setblocking(False)
-            task = asyncio.create_task(self._serve(connection))
-            self._steps.add(task)
-            task.add_done_callback(self._steps.discard)
-
-    async def _receive_streams(self, connection: socket.socket) -> list[int]:
-        await readable(connection.fileno(), self._stop.ending)
-        fds = array.array("i")
-        with suppress(OSError):
-            for *_, data in connection.recvmsg(1, socket.CMSG_LEN(3 * fds.itemsize), socket.MSG_CMSG_CLOEXEC)[
-                1
-            ]:
-                fds.frombytes(data)
-        return list(fds)
 
     async def _serve(self, connection: socket.socket) -> None:
-        pid = peer(connection)[0]
-        fds = await self._receive_streams(connection)
+        pid, fds = peer(connection)[0], list[int]()
+        await readable(connection.fileno(), self._stop.ending)
+        with suppress(OSError):  # the caller has gone, or the job has ended
+            fds = socket.recv_fds(connection, 1, 3)[1]
         reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_REQUEST_BYTES)
 
         def reply(**fields: object) -> None:
@@ -145,17 +145,18 @@ class Allocation:
 
         status = EXIT_FAILURE
         try:
-            line = asyncio.create_task(reader.readline())
-            await first(line, self._stop.ending)
-            line.cancel()
-            if self._stop.ending.done():
+            line = await race(reader.readline(), self._stop.ending)
+            if line is None or self._stop.ending.done():
                 raise Problem(f"job {self._job.spec.id} has ended")
-            request = self._check(schema.load(Request, json.loads(line.result())))
+            request = self._check(schema.load(Request, json.loads(line)))
+            if len(fds) != 3:
+                raise Problem(f"the allocation cannot take this step's streams: {os.strerror(errno.EMFILE)}")
             stdin, stdout, stderr = fds
             console = Console(say, verbose=request.verbose, terminal=os.isatty(stderr))
             status = await self._play(request, plan.Caller(pid, (stdin, stdout, stderr)), console, reader)
-        except (Problem, ValueError, OSError, RecursionError) as problem:
-            Console(say).notice(str(problem))
+        except Exception as error:  # whatever it was, the job's other steps go on
+            expected = isinstance(error, Problem | ValueError | OSError)
+            Console(say).notice(str(error) if expected else f"internal error: {error!r}")
         finally:
             for fd in fds:
                 os.close(fd)
@@ -196,12 +197,10 @@ class Allocation:
             await first(self._stop.hurry)
             stop.hasten()
 
-        helpers = [asyncio.create_task(listen()), asyncio.create_task(follow_job())]
-        try:
+        async with owned_tasks() as tasks:
+            tasks.create_task(listen())
+            tasks.create_task(follow_job())
             result = await play_step(self._job, request, caller, console, stop, self._request)
-        finally:
-            for helper in helpers:
-                helper.cancel()
         if result is self._job.job.failure:  # its details went to alloc's own stderr
             console.notice(f"job {self._job.spec.id} has failed; this step was not started")
         return result.exit_status

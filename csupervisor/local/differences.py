@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from ..config.companions import read_head
 from ..config.hooks import HOOK_KEYS, Config
-from ..engine.hooks import read_head
 from ..rules.environment import HOOK_VARIABLES
 from ..rules.header import KEYWORD, rule_lines
 from ..rules.hooks import NODE_HOOKS
@@ -14,7 +14,7 @@ ADVICE = "; see csupervisor-prolog in the docs, or set PrologFlags: RunInJob"
 
 
 def differences(config: Config, *, verbose: bool) -> Iterator[str]:
-    """Unless `verbose`, a script is named only if its text shows that it relies on the difference."""
+    """Unless `verbose`, a script is named only if its text shows that it relies on the difference. It can block."""
     for hook in HOOK_KEYS:
         for script, runner in config.scripts(hook):
             if runner == "csupervisor":
@@ -23,9 +23,12 @@ def differences(config: Config, *, verbose: bool) -> Iterator[str]:
             named = dict.fromkeys(map(bytes.decode, re.findall(rb"\b(?:CRANE|SLURM)_[A-Z_]+", head)))
             # cranectld gives its hooks none of the job's variables, and crun's get none here either.
             lost = {"craned": [name for name in named if name in HOOK_VARIABLES], "cranectld": list(named)}
-            uses = [KEYWORD] * bool(rule_lines(head)) + lost.get(runner, [])
+            uses = ([KEYWORD] if rule_lines(head) else []) + lost.get(runner, [])
             if uses or (verbose and runner in lost):
-                what, advice = ", ".join(uses) or "csupervisor's variables", ADVICE * (runner == "craned")
+                what, advice = (
+                    ", ".join(uses) or "csupervisor's variables",
+                    ADVICE if runner == "craned" else "",
+                )
                 yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{advice}"
     if os.geteuid() and any(map(config.scripts, NODE_HOOKS)):
         yield f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from cgroup import Cgroup, CgroupError, bpf
 
-from ..config import document
+from ..config.document import Document
 from ..config.gres import VISIBLE_VARIABLES, Gpu, gpus
 from ..rules.devices import GPU, gpu_numbers
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..store.ledger import others
+from ..store.ledger import Head, others
 from ..store.state import State
 
 BLOCK, CHARACTER, ANY_ACCESS = 1, 2, 7  # as the kernel's device programs number them
@@ -33,12 +33,12 @@ class Share(NamedTuple):
             raise Problem(f"--gres: cannot keep the job from the node's other GPUs: {error}") from error
 
 
-def choose(gres: str, config_path: str | None, state: State, base: Cgroup | None, log: Observer) -> Share:
+def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: Observer) -> Share:
     """`gres` is `gpu:N` or `gpu:TYPE:N`. `base` is where the job's cgroup goes."""
     if not gres:
         return Share()
     _, *kind, wanted = gres.split(":")
-    config, host, count = document.load(config_path), os.uname().nodename, int(wanted)
+    host, count = os.uname().nodename, int(wanted)
     if node := gpus(config, host):
         held = _held(state)
         fit = [gpu for gpu in node if kind in ([], [gpu.type])]
@@ -69,8 +69,8 @@ def choose(gres: str, config_path: str | None, state: State, base: Cgroup | None
 
 
 def _held(state: State, *, only_clusters: bool = False) -> set[str]:
-    """By the cluster's jobs too: a rehearsed Epilog must not reset one of theirs."""
-    heads = filter(None, (ledger.head() for ledger in others(state, Observer())))
+    """Returns the GPUs that jobs hold, the cluster's too: a rehearsed Epilog must not reset one of theirs."""
+    heads = filter(None, (ledger.get(Head) for ledger in others(state)))
     jobs = (head.job for head in heads if head.under_craned or not only_clusters)
     return {path for job in jobs for path in job.devices.get(GPU, ())}
 

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from itertools import count
 from typing import Any
 
 from cgroup import CgroupError, Usage
 
 from ..config.hooks import Config, Flag
+from ..engine import neighbours
 from ..engine.context import Context
+from ..engine.hooks import HookList
 from ..engine.job import Door, Job
 from ..engine.node import LocalNode
 from ..procs import users
@@ -25,7 +27,6 @@ from ..rules.events import Observer, Observers
 from ..rules.hooks import NODE_HOOKS, Hook
 from ..rules.lifecycle import Event
 from ..rules.spec import Inherited
-from ..store.ledger import HookList
 from ..store.state import State
 from .admission import Admitted
 
@@ -33,6 +34,8 @@ JOB_HOOKS = (Hook.CTLD_PROLOG, Hook.PROLOG, Hook.EPILOG, Hook.CTLD_EPILOG)
 
 
 class LocalJob(Door):
+    needs_ledger = True
+
     def __init__(
         self,
         reaper: Reaper,
@@ -45,10 +48,12 @@ class LocalJob(Door):
         self.spec, self.scope, ledger, self._recorder, denied = admitted
         self.state, self.config, self.step_ids = state, config, count(1)
         self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
-        outside = Outside(reaper, annexes=self.scope.group and self.scope.group.parent, denied=denied)
-        self.context = Context(
-            self.spec.id, reaper, Observers(console, *self._keepers), ledger, outside, inherited
+        outside = Outside(reaper, spare_parent=self.scope.group and self.scope.group.parent, denied=denied)
+        observer, presence = (
+            Observers(console, *self._keepers),
+            neighbours.arrive(self.spec.id, self.spec.user.uid),
         )
+        self.context = Context(reaper, observer, ledger, outside, inherited, presence)
         self._steps_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._inside = self.scope.child("step_0").child(
             "system" if Flag.RUN_IN_JOB in config.flags else "user"
@@ -56,7 +61,7 @@ class LocalJob(Door):
         flags = {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}
         inside = {hook: self._inside for hook, flag in flags.items() if flag in config.flags}
         hooks = {hook: self._hook_list(hook, inside.get(hook)) for hook in JOB_HOOKS}
-        self.job = Job(self.context, self, self._recorder, hooks, inside)
+        self.job = Job(self.context, self, self._recorder, hooks)
 
     def _hook_list(self, hook: Hook, inside: Scope | None) -> HookList:
         account = users.ourselves()
@@ -70,26 +75,26 @@ class LocalJob(Door):
             config_path=self.config.path,
             job_uid=self.spec.user.uid if hook in NODE_HOOKS else None,
             max_output=self.config.hooks.max_output,
+            scope=inside,
         )
 
     def context_for(self, console: Observer, inherited: Inherited) -> Context:
-        """For a step, which may have another caller."""
+        """Returns the context for a step, which may have another caller."""
         return self.context._replace(observer=Observers(console, *self._keepers), inherited=inherited)
 
     @asynccontextmanager
     async def life(self, request: EndRequest) -> AsyncIterator[Job]:
         """The job's steps are played inside this. `request` cancels it."""
-        async with self.job.life():
-            request.ending.add_done_callback(lambda _: self.job.tell(Event.RELEASE))
-            request.hurry.add_done_callback(lambda _: self.job.hasten())
-            try:
-                yield self.job
-            finally:
-                resolve(self._steps_over)
-        self._recorder.prune()
-
-    def owe(self, hook: Hook, hooks: HookList) -> None:
-        self.context.ledger.put(hook, hooks, durable=True)
+        request.ending.add_done_callback(lambda _: self.job.tell(Event.RELEASE))
+        request.hurry.add_done_callback(lambda _: self.job.hasten())
+        with ExitStack() as afterwards:
+            afterwards.callback(self._recorder.file_away)
+            afterwards.callback(self.context.ledger.close)
+            async with self.job.life():
+                try:
+                    yield self.job
+                finally:
+                    resolve(self._steps_over)
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         try:

@@ -8,13 +8,12 @@ import cgroup
 from cgroup import Cgroup, CgroupError
 from cgroup.v2 import CgroupV2
 
+from ..procs import systemd
 from ..procs.base import JOBS, leave_base, vacate
-from ..procs.capture import Capture
-from ..procs.launch import Launch
+from ..procs.offload import NoAnswer
 from ..procs.reaper import Reaper
-from ..procs.waiting import Backoff, first
+from ..procs.waiting import Backoff
 from ..rules.errors import Problem
-from ..rules.outcome import OK
 
 CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct")
 SYSTEMD_SECONDS = 10
@@ -47,7 +46,7 @@ class Placement:
 
 
 async def find(reaper: Reaper, option: str, *, devices: bool) -> Placement | None:
-    """None if no cgroup can be made."""
+    """Returns None if no cgroup can be made."""
     controllers = (*CONTROLLERS, "devices") if devices else CONTROLLERS
     if option:
         base = _writable(cgroup.locate(option, controllers))
@@ -66,7 +65,7 @@ async def find(reaper: Reaper, option: str, *, devices: bool) -> Placement | Non
     ):
         if placement := _vacate(own):
             return placement
-        if scope := await _scope_from_systemd(reaper):
+        if systemd.is_running() and (scope := await _scope_from_systemd(reaper)):
             own = scope
             if placement := _vacate(scope):
                 return placement
@@ -84,19 +83,10 @@ def _vacate(own: Cgroup) -> Placement | None:
 
 
 async def _scope_from_systemd(reaper: Reaper) -> Cgroup | None:
-    if not os.path.isdir("/run/systemd/system"):
-        return None
     unit = f"csupervisor-{reaper.marks.owner:x}.scope"
-    manager = ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
-    properties = f"3 PIDs au 1 {os.getpid()} Delegate b true CollectMode s inactive-or-failed".split()
-    bus = "--user" if os.geteuid() else "--system"
-    argv = ["busctl", bus, f"--timeout={SYSTEMD_SECONDS}", "call", *manager, "StartTransientUnit"]
-    argv += ["ssa(sv)a(sa(sv))", unit, "fail", *properties, "0"]
-    env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
-    capture = Capture(reaper, Launch(argv, env, search=True))
-    await first(capture.child.ended, timeout=2 * SYSTEMD_SECONDS)
-    capture.finish()
-    if capture.child.ended.done() and capture.child.ended.result() == OK:
+    properties = {"PIDs": f"au 1 {os.getpid()}", "Delegate": "b true", "CollectMode": "s inactive-or-failed"}
+    with suppress(NoAnswer):  # we then stay where we are
+        await systemd.start_transient_unit(reaper, unit, properties)
         async for _ in Backoff(SYSTEMD_SECONDS):  # the call only queues the move
             if (own := cgroup.current()) and own.directory.endswith(unit):
                 return own

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cgroup import Limits
 
 from ..config.hooks import Config
-from ..engine.kinds import Kind
+from ..engine.kinds import TaskKind
 from ..engine.streams import Stdio, Streams, output_file
 from ..mpi.layout import Layout
 from ..mpi.settings import is_asked_for
@@ -20,10 +20,10 @@ from ..rules.devices import GPU
 from ..rules.environment import UNLIMITED_SECONDS, step_env
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
-from ..rules.spec import MAX_TASKS, Job, StepSpec, User, with_memory_floor
+from ..rules.spec import MAX_TASKS, JobSpec, StepSpec, User, with_memory_floor
 from ..rules.text import size
 from .gpus import Share
-from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, Request
+from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, STEP_OPTIONS, Request
 from .terminal import have_terminal
 
 
@@ -65,18 +65,19 @@ def job_user(name: str) -> User:
 
 
 def as_user(request: Request, user: User) -> Request:
-    """The request as that user would have made it."""
+    """Returns the request as that user would have made it."""
     names = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "SHELL": user.shell}
     return request._replace(env={**request.env, **names}) if request.user else request
 
 
 def limits(request: Request) -> Limits:
-    memory = request.mem or 0
     cpus = (request.cpus_per_task or 0) * (request.ntasks or 1)
-    return with_memory_floor(Limits(cpus=cpus, memory=memory, memory_and_swap=memory))
+    return with_memory_floor(Limits(cpus, (), request.mem, request.mem)) if request.mem else Limits(cpus)
 
 
-def job(job_id: int, request: Request, config: Config, user: User, cgroup: str | None, gpus: Share) -> Job:
+def job(
+    job_id: int, request: Request, config: Config, user: User, cgroup: str | None, gpus: Share
+) -> JobSpec:
     host, ntasks, cpus = os.uname().nodename, request.ntasks or 1, request.cpus_per_task or 1
     mebibytes = (limits(request).memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) >> 20
     name = request.job_name or os.path.basename(request.argv[0])
@@ -108,35 +109,25 @@ def job(job_id: int, request: Request, config: Config, user: User, cgroup: str |
         env |= {"SLURM_JOBID": str(job_id), "SLURM_JOB_ID": str(job_id), "SLURM_NODEID": "0"}
         env |= {"SLURMD_NODENAME": host, "SLURM_NODELIST": host, "SLURM_WORKING_DIR": request.cwd}
     array = None if request.array is None else (job_id, request.array)
-    for prefix in ("CRANE", "SLURM")[: 1 + config.slurm_names] if array else ():
+    prefixes = ("CRANE", "SLURM") if config.slurm_names else ("CRANE",)
+    for prefix in prefixes if array else ():
         env |= {f"{prefix}_ARRAY_JOB_ID": str(job_id), f"{prefix}_ARRAY_TASK_ID": str(request.array)}
     devices = {GPU: tuple(gpu.path for gpu in gpus.own)} if gpus.own else {}
     work_dir = request.chdir or request.cwd
-    return Job(job_id, name, user, work_dir, env, config.slurm_names, cgroup, array, devices, request.comment)
+    return JobSpec(
+        job_id, name, user, work_dir, env, config.slurm_names, cgroup, array, devices, request.comment
+    )
 
 
 def within(step: Request, allocation: Request) -> Request:
-    """A step's request with its allocation's options as defaults. It came over a socket, so it is checked."""
+    """Returns a step's request with its allocation's options as defaults. It came over a socket, so it is checked."""
     bounds = {"ntasks": MAX_TASKS, "cpus_per_task": MAX_CPUS, "mem": MAX_MEMORY, "time": MAX_SECONDS}
     numbers_fit = all(
         getattr(step, key) is None or 0 < getattr(step, key) <= most for key, most in bounds.items()
     )
     if not (step.argv and numbers_fit):
         raise Problem("the step's request is malformed")
-    inherited = [
-        "ntasks",
-        "cpus_per_task",
-        "job_name",
-        "chdir",
-        "output",
-        "err",
-        "prolog",
-        "epilog",
-        "task_prolog",
-        "task_epilog",
-        "mpi",
-    ]
-    step = step._replace(**{key: getattr(step, key) or getattr(allocation, key) for key in inherited})
+    step = step._replace(**{key: getattr(step, key) or getattr(allocation, key) for key in STEP_OPTIONS})
     asked, held = limits(step), limits(allocation)
     if 0 < held.cpus < asked.cpus - 1e-9:
         raise Problem(f"-n and -c ask for {asked.cpus:g} CPUs, but the allocation holds {held.cpus:g}")
@@ -150,7 +141,9 @@ def crun_scripts(hook: Hook, request: Request, config: Config) -> tuple[Script, 
     return config.hooks.user_script(hook, path) or config.hooks.scripts(hook)
 
 
-def step(job: Job, step_id: int, request: Request, config: Config, caller: Caller, held: Request) -> StepSpec:
+def step(
+    job: JobSpec, step_id: int, request: Request, config: Config, caller: Caller, held: Request
+) -> StepSpec:
     tasks = dict.fromkeys(range(request.ntasks or 1), Limits(cpus=request.cpus_per_task or 0))
     return StepSpec(
         job=job,
@@ -171,12 +164,12 @@ def step(job: Job, step_id: int, request: Request, config: Config, caller: Calle
     )
 
 
-def kind(spec: StepSpec, request: Request) -> Kind:
+def kind(spec: StepSpec, request: Request) -> TaskKind:
     if is_asked_for(request.mpi, spec.env):
         from ..mpi.kind import Mpi  # with no template to pay for it, it would slow every other `run`
 
         return Mpi(request.mpi, Layout([spec.host], [0] * len(spec.tasks)))
-    return Kind()
+    return TaskKind()
 
 
 def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:

@@ -1,17 +1,22 @@
 """`run` and `alloc`, from the command line to the exit status."""
 
 import os
+import re
+from contextlib import suppress
+from functools import partial
 
-from ..config import document
+from ..config.document import DEFAULT_PATH, READ_SECONDS, chosen_path, load
 from ..config.hooks import Config, InRun, interpret
 from ..engine.console import Console, Stderr
 from ..engine.context import open_state
-from ..engine.node import LocalNode
+from ..engine.node import LocalNode, recover_local_jobs
 from ..engine.recovery import Recovery
+from ..procs.offload import NoAnswer, compute
 from ..procs.reaper import Reaper
 from ..procs.signals import job_signals
 from ..rules.errors import Problem
-from ..rules.outcome import Code, failure
+from ..rules.outcome import Code, TimedOut, failure
+from ..store.state import State
 from . import placement, plan
 from .admission import NO_CGROUPS, admit, refuse_if_drained
 from .allocation import Allocation
@@ -21,9 +26,22 @@ from .request import Request
 from .steps import Cancellation, play_step
 from .terminal import foreground_kept
 
+ADVICE_SECONDS = 2
 
-def _load_config(request: Request, console: Console) -> Config:
-    config = interpret(document.load(document.chosen_path(request.config, request.env)))
+
+async def _load_config(reaper: Reaper, state: State, request: Request, console: Console) -> Config:
+    path, document = chosen_path(request.config, request.env), None
+    try:
+        if re.match("/dev/stdin$|/dev/fd/|/proc/self/fd/", path or ""):  # which a child would not have
+            document = load(path)
+        document = document or await compute(reaper, lambda: load(path), READ_SECONDS)
+        config = await compute(reaper, partial(interpret, document), READ_SECONDS)
+    except NoAnswer as error:
+        what = "list the scripts of" if document else "read"
+        reason = error.words or f"cannot {what} {path or DEFAULT_PATH}: {error}"
+        if document and isinstance(error.outcome, TimedOut):
+            LocalNode(state, console).drain(reason)
+        raise Problem(reason) from error
     fatal = [finding for finding in config.findings if finding.in_run is InRun.STOP]
     for finding in [f for f in config.findings if f.in_run is InRun.WARN] + fatal[:-1]:
         console.notice(str(finding))
@@ -43,24 +61,24 @@ async def play_job(request: Request, *, hold: bool) -> int:
 
 
 async def _play(request: Request, console: Console, hold: bool) -> int:
-    config = _load_config(request, console)
     user = plan.job_user(request.user)
     request = plan.as_user(request, user)
     state = open_state(request.state_dir, request.env)
 
     reaper, caller = Reaper(state.owner.id), plan.Caller(os.getpid())
+    config = await _load_config(reaper, state, request, console)
     cancellation = Cancellation(caller.stop_signal)
     for number in job_signals():
         reaper.signals.handle(number, cancellation.on_signal)
-    # What is owed under craned is left to its next job, which can drain the cluster's node.
-    recovery = Recovery(reaper, state, request.inherited, console)
-    await recovery.run(lambda head: None if head.under_craned else LocalNode(state, console))
+    await recover_local_jobs(Recovery(reaper, state, request.inherited, console))
     refuse_if_drained(state, request)
     if cancellation.ending.done():
         return cancellation.judge(None).exit_status
 
-    for difference in differences(config, verbose=request.verbose):
-        console.notice(f"rehearsal: {difference}")
+    with suppress(NoAnswer):  # a script that cannot be read is named when its turn comes
+        advice = differences(config, verbose=request.verbose)
+        for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
+            console.notice(f"rehearsal: {line}")
     place = await placement.find(reaper, request.cgroup_root, devices=bool(request.gres))
     try:
         admitted = await admit(reaper, state, place, request, config, user, console)

@@ -47,13 +47,7 @@ class Request(NamedTuple):
     comment: str = ""
 
 
-JOB_OPTIONS: tuple[str, ...] = (
-    "config",
-    "account",
-    "partition",
-    "user",
-    "job_id",
-    "state_dir",
-    "cgroup_root",
-)
-JOB_OPTIONS += ("gres", "array", "qos", "comment")
+JOB_OPTIONS = Request._fields[Request._fields.index("config") :]
+# A step has these from its allocation, unless it gives its own.
+STEP_OPTIONS = ["ntasks", "cpus_per_task", "job_name", "chdir", "output", "err", "mpi"]
+STEP_OPTIONS += ["prolog", "epilog", "task_prolog", "task_epilog"]

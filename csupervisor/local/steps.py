@@ -1,16 +1,20 @@
 """One step of a local job: what crun does around it."""
 
+import os
 import time
 from collections.abc import Callable
 
 from cgroup import CgroupError
 
 from ..engine.context import Context
-from ..engine.hooks import Runner, Setting
-from ..engine.kinds import Kind
-from ..engine.step import Step, owed_by
+from ..engine.epilogs import CrunEpilog, JobHooks, StepEpilogs
+from ..engine.kinds import TaskKind
+from ..engine.owed import settle
+from ..engine.step import Step
 from ..engine.streams import Streams
+from ..procs import users
 from ..procs.ending import EndRequest
+from ..procs.offload import NoAnswer, compute
 from ..procs.scopes import Scope
 from ..procs.signals import PASSED_ON
 from ..rules.errors import Problem
@@ -18,7 +22,6 @@ from ..rules.events import Observer
 from ..rules.hooks import GRACE_SECONDS, Hook
 from ..rules.outcome import Code, Ending, Result, Status, failure, signal_name
 from ..rules.spec import StepSpec, Warn
-from ..store.ledger import HookList, crun_key, step_key
 from . import plan
 from .job import LocalJob
 from .request import Request
@@ -49,7 +52,7 @@ class Cancellation(EndRequest):
             self.hasten()
 
     def judge(self, result: Result | None) -> Result:
-        """With None, the result of having been ended before there was a task."""
+        """Given None, returns the result of having been ended before there was a task."""
         result = result or self.ending.result().judge(None)
         if self._cause and result.status is Status.Cancelled:
             return result._replace(exit_status=128 + self._cause)
@@ -67,37 +70,32 @@ async def play_step(
     """`held` is the request that made the job."""
     context = local.context_for(console, request.inherited)
     spec = plan.step(local.spec, next(local.step_ids), request, local.config, caller, held)
-    streams, runner = plan.streams(spec, request, caller), Runner(context)
-    epilogs = plan.crun_scripts(Hook.CRUN_EPILOG, request, local.config)
-    owed = HookList(
-        epilogs, request.env, spec.job.user, request.cwd, request.inherited.umask, step_id=spec.id
+    streams, scope = plan.streams(spec, request, caller), local.scope.child(f"step_{spec.id}")
+    as_caller = request.env, spec.job.user, request.cwd, request.inherited.umask
+    prologs, epilogs = (
+        plan.crun_scripts(hook, request, local.config) for hook in (Hook.CRUN_PROLOG, Hook.CRUN_EPILOG)
     )
-    if spec.epilogs and (
-        refusal := _owe(context, step_key(spec.id), owed_by(context, spec, _scope(local, spec)))
-    ):
+    owed = CrunEpilog(epilogs, *as_caller, step_id=spec.id)
+    owed.ids = (spec.id,)
+    if refusal := _write_down(context, StepEpilogs.of(context, spec, scope)):
         return refusal
-    prologs = plan.crun_scripts(Hook.CRUN_PROLOG, request, local.config)
-    if failed := await runner.run(prologs, Setting.of(owed, None), cancellation):
-        return failed.result(context.job_id)
+    if failed := await JobHooks(prologs, *as_caller, step_id=spec.id).run(context, cancellation):
+        return failed
     if cancellation.ending.done():
         return cancellation.judge(None)
     try:
-        refusal = _owe(context, crun_key(spec.id), owed) if epilogs else None
-        result = refusal or await _run(local, context, spec, streams, plan.kind(spec, request), cancellation)
+        refusal, kind = _write_down(context, owed), plan.kind(spec, request)
+        result = refusal or await _run(local, context, spec, scope, streams, kind, cancellation)
     finally:
-        failed = await runner.run(epilogs, Setting.of(owed, None))
-        context.ledger.drop(crun_key(spec.id))
-    return failed.result(context.job_id) if failed and result.status is Status.Completed else result
+        await settle(context, owed)
+    return owed.failure if owed.failure and result.status is Status.Completed else result
 
 
-def _scope(local: LocalJob, spec: StepSpec) -> Scope:
-    return local.scope.child(f"step_{spec.id}")
-
-
-def _owe(context: Context, key: str, hooks: HookList) -> Result | None:
+def _write_down(context: Context, epilogs: StepEpilogs | CrunEpilog) -> Result | None:
     """A step whose epilogs cannot be written down is refused."""
     try:
-        context.ledger.put(key, hooks)
+        if epilogs.scripts:
+            context.ledger.put(epilogs)
     except Problem as problem:
         context.observer.notice(str(problem))
         return failure(Code.PREPARATION, str(problem))
@@ -107,24 +105,40 @@ def _owe(context: Context, key: str, hooks: HookList) -> Result | None:
 async def _run(
     local: LocalJob,
     context: Context,
-    spec: StepSpec,
+    planned: StepSpec,
+    scope: Scope,
     streams: Streams,
-    kind: Kind,
+    kind: TaskKind,
     cancellation: Cancellation,
 ) -> Result:
-    refusal, scope = await local.job.admit(cancellation.ending), _scope(local, spec)
+    refusal = await local.job.admit(cancellation.ending)
     if cancellation.ending.done() and not local.job.failure:
         return cancellation.judge(None)
     if refusal:
         return refusal
-    spec = spec.provided(local.job.provision)
-    if spec.epilogs and local.job.provision.changes:
-        context.ledger.try_put(step_key(spec.id), owed_by(context, spec, scope))
+    job, user = planned.job, planned.job.user
     try:
+        if user.uid != os.geteuid():  # the Prolog may have changed their groups
+            groups = await compute(
+                context.reaper,
+                lambda: os.getgrouplist(user.name, user.gid),
+                users.SECONDS,
+                cancellation.ending,
+            )
+            job = job._replace(user=user._replace(groups=tuple(dict.fromkeys([user.gid, *groups]))))
         scope.create()
+    except NoAnswer as error:
+        refusal = failure(Code.PERMISSION_DENIED, f"cannot look the groups of {user.name} up: {error}")
     except CgroupError as error:
-        spec = spec._replace(refusal=failure(Code.CGROUP, str(error)))
+        refusal = failure(Code.CGROUP, str(error))
+    if cancellation.ending.done():
+        refusal = cancellation.ending.result().judge(None)
+    spec = planned.provided(local.job.provision)._replace(job=job, refusal=refusal)
     step = Step(context, spec, scope, cancellation)
+    if spec.epilogs and (spec.env, job) != (planned.env, planned.job):
+        with context.ledger.if_possible():
+            context.ledger.put(step.epilogs)
+    step.set_clock(time.time(), spec.time_limit, None)
     cancellation.pass_on = lambda number: step.warn(Warn(number, 0, root_only=True))
     result = cancellation.judge(await step.run(streams, kind))
     if step.peak:

@@ -11,11 +11,11 @@ from contextlib import AsyncExitStack
 from cgroup import CgroupError
 
 from ..engine.context import Context
-from ..engine.kinds import Kind, Running
+from ..engine.kinds import RunningTask, TaskKind
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
-from ..procs.waiting import first
+from ..procs.waiting import first, race
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, failure
 from ..rules.spec import StepSpec
 from ..rules.text import message
@@ -32,7 +32,7 @@ ROOT_SECONDS = 5  # for the root node to say why the step ends, before we go by 
 IF_REQUEUED = f"if the job was requeued: with {settings.TYPE_VARIABLE}, cranectld keeps its first run's ports"
 
 
-class Mpi(Kind):
+class Mpi(TaskKind):
     def __init__(self, option: str, layout: Layout, relay: tree.Relay | None = None) -> None:
         """`option` is the value of `--mpi`. Several nodes need a relay."""
         self._option, self._layout, self._relay = option, layout, relay
@@ -81,9 +81,7 @@ class Mpi(Kind):
             else:
                 await first(self._exchange.barrier(Fence.JOINED))
 
-        async with asyncio.TaskGroup() as group:
-            await first(joining := group.create_task(join()), self._request.ending)
-            joining.cancel()
+        await race(join(), self._request.ending)
 
     async def _wait_for_other_nodes(self, error: object, *_: object) -> None:
         """They may yet need our ranks' data, or our place in the tree."""
@@ -94,7 +92,7 @@ class Mpi(Kind):
         pmi = {"PMI_FD": str(PMI_FD), "PMI_RANK": str(task_id), "PMI_SIZE": str(self._layout.size)}
         return self._pmix.environment(task_id) | pmi
 
-    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> Running:
+    async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
         if (why := self._pmix.unavailable.result()) and task_id == self._layout.local_ranks()[0]:
             line = (
                 f"no PMIx on {self._layout.host} ({why}): MPICH works, but Open MPI needs libpmix 3 or newer"

@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 from enum import IntEnum
 
 from ..engine.context import Context
-from ..engine.scratch import scratch
+from ..engine.owed import Scratch, owe
 from ..procs.ending import end
 from ..procs.launch import Launch
 from ..procs.linux import memory_file
@@ -58,7 +58,7 @@ class Pmix:
         """`scope` is the server's own, and is destroyed with `stack`."""
         directory = f"/dev/shm/{self._name}.{os.urandom(8).hex()}"
         self._for_open_mpi = settings.for_open_mpi(spec, directory)
-        await stack.enter_async_context(scratch(context, spec, directory))
+        await stack.enter_async_context(owe(context, Scratch(directory, spec.job.user)))
         ours, theirs = socket.socketpair()
         self._link = Messages(ours, self._receive, self._lost)
         stack.callback(self._link.close)
@@ -81,7 +81,7 @@ class Pmix:
         async def stop() -> None:
             server.ended.remove_done_callback(self._died)
             await end(lambda: server.live)
-            context.left_behind(await scope.destroy())
+            await scope.destroy()  # the step names any survivors
 
         ranks = " ".join(map(str, sorted(self._local)))
         job = (self._name, directory, self._layout.host, *self._layout.pmix_maps(), ranks)

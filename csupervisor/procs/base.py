@@ -5,8 +5,10 @@ that is alone in its cgroup vacates it, for the child `supervisor`.
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+import cgroup
 from cgroup import Cgroup, CgroupError
 from cgroup.v2 import CgroupV2
 
@@ -24,6 +26,27 @@ def vacate(base: Cgroup) -> bool:
         leave_base(base, vacated=True)
         return False
     return True
+
+
+@contextmanager
+def spare_parent(stored: dict[str, str] | None, home: Cgroup | None) -> Iterator[Cgroup | None]:
+    """Lend a recovery the parent of its spare cgroups. After a reboot it is made again, if need be beneath us."""
+    parent = cgroup.reopen(stored) if stored else home and home.parent
+    if not (parent and parent.parent.inode()):
+        parent = own.child(JOBS) if (own := cgroup.current(["memory"])) else None
+    if not parent or parent.inode():
+        yield parent
+        return
+    base, vacated = parent.parent, False
+    with suppress(CgroupError):  # epilogs then run with no limit
+        vacated = isinstance(base, CgroupV2) and not base.delegated() and vacate(base)
+        parent.create(exist_ok=True)
+        parent.delegate(["memory"])
+    try:
+        yield parent
+    finally:
+        if parent.directory.endswith(f"/{JOBS}"):
+            leave_base(base, vacated=vacated)
 
 
 def leave_base(base: Cgroup, *, vacated: bool) -> None:

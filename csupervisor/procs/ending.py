@@ -13,8 +13,9 @@ from ..rules.outcome import Ending
 from .waiting import Backoff, first, resolve
 
 KILL_WAIT_SECONDS = 10
+SECOND_WAIT_SECONDS = 0.5  # for one that has outlasted that: what it waited for may have been killed since
 
-_unkillable: set[int] = set()  # waited for once; the step and the job around them do not wait again
+_unkillable: set[int] = set()
 
 
 class EndRequest:
@@ -77,7 +78,7 @@ async def end(
             kill()
         else:
             send(left, SIGKILL)
-        if left <= _unkillable:
+        if left <= _unkillable and time.monotonic() - min(killed_at.values()) > SECOND_WAIT_SECONDS:
             return left
     # One that has only just appeared says nothing about the node, and any user can make those.
     long_ago = time.monotonic() - KILL_WAIT_SECONDS / 2

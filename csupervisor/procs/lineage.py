@@ -10,7 +10,7 @@ class Lineage:
     def __init__(self, scope: Scope, launch: Launch) -> None:
         """Made just before the launch, and then told its `child`."""
         self.scope, self.mark = scope, launch.mark
-        self._earlier = scope.pids() if scope.group else set()
+        self.earlier = scope.pids()
         self.child: Child
         self.leaving = False  # its processes are being moved out of the scope, one by one
 
@@ -22,7 +22,7 @@ class Lineage:
     def in_cgroup(self) -> set[int]:
         """One script runs at a time in a cgroup, so there it is all that is new and not an older one's child."""
         inside = self.scope.pids(self.child.live)
-        return inside - marks.descendants_among(inside, self._earlier)
+        return inside - marks.descendants_among(inside, self.earlier)
 
     def _tree(self) -> set[int]:
         return marks.find(

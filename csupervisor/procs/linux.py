@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from .environ import environment_of
+
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 PF_EXITING, PF_FORKNOEXEC = 0x4, 0x40
@@ -154,15 +156,4 @@ def set_title(title: str) -> None:
 
 @cache
 def original_environment() -> dict[str, str]:
-    """The environment as we were given it, without the LC_CTYPE that Python may have added."""
-    return environment_of("self") if os.access("/proc/self/environ", os.R_OK) else dict(os.environ)
-
-
-def environment_of(pid: int | str) -> dict[str, str]:
-    """As the process was given it. Empty if that cannot be read."""
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
-    except OSError:
-        return {}
-    return {name: value for name, equals, value in entries if name and equals}
+    return environment_of("self")

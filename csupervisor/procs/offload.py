@@ -1,12 +1,14 @@
 """What could block, or must be done as the user, goes to a child."""
 
 import asyncio
-import fcntl
+import os
+import pickle
 import signal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from ..rules.outcome import OK
+from ..rules.errors import Problem
+from ..rules.outcome import CANCELLED, OK, Outcome, TimedOut
 from .capture import Capture
 from .ending import send
 from .launch import Launch, write_all
@@ -14,47 +16,69 @@ from .reaper import Reaper
 from .waiting import Backoff, first
 
 BRIEF_SECONDS = 0.5
+MAX_ANSWER_BYTES = 64 << 20
+
+T = TypeVar("T")
+Cancel = asyncio.Future[Any] | None
 
 
-async def call(
-    reaper: Reaper,
-    function: Callable[[], bytes],
-    launch: Launch,
-    timeout: float,
-    cancel: asyncio.Future[Any] | None = None,
-) -> bytes:
-    """What `function` returns in a child made as `launch` says. OSError tells why there is no answer."""
+class NoAnswer(OSError, Problem):
+    """A child has failed, in the words that it gave or else in those of its `outcome`."""
 
-    def action() -> None:
-        try:
-            write_all(1, function())
-        except OSError as error:
-            write_all(2, str(error).encode(errors="replace"))
-            raise
+    def __init__(self, words: str, outcome: Outcome) -> None:
+        super().__init__(words or str(outcome))
+        self.words, self.outcome = words, outcome
 
-    capture = Capture(reaper, launch._replace(action=action), keep=1 << 20)
+
+async def output_of(reaper: Reaper, launch: Launch, timeout: float | None, cancel: Cancel = None) -> bytes:
+    """Run a child to its end, and return its stdout. It is killed at the timeout or the cancel."""
+    capture = Capture(reaper, launch, keep=MAX_ANSWER_BYTES)
     child = capture.child
     try:
         await first(child.ended, cancel, timeout=timeout)
         reaper.reap()  # it may be we who were stopped
     finally:
         send(child.live, signal.SIGKILL)
-        capture.finish()
+        capture.finish(Launch(user=launch.user) if child.ended.done() else None)
     if not child.ended.done():
-        raise OSError(f"no answer in {timeout:g} s")
+        raise NoAnswer("", CANCELLED if cancel and cancel.done() else TimedOut(timeout or 0))
     if child.ended.result() != OK:
-        raise OSError(capture.error_tail.decode(errors="replace") or str(child.ended.result()))
+        raise NoAnswer(os.fsdecode(capture.stdout() or capture.errors).strip(), child.ended.result())
     return capture.stdout()
 
 
-async def until(
+async def call(
     reaper: Reaper,
-    is_met: Callable[[], bool],
-    fd: int,
-    wait: Callable[[int], object],
-    cancel: asyncio.Future[Any] | None = None,
+    function: Callable[[], bytes | None],
+    launch: Launch,
+    timeout: float | None,
+    cancel: Cancel = None,
+) -> bytes:
+    """Returns what `function` does in a child that is made as `launch` says."""
+
+    def action() -> None:
+        try:
+            write_all(1, function() or b"")
+        except (OSError, Problem, ValueError) as error:
+            write_all(1, os.fsencode(getattr(error, "strerror", None) or str(error)))
+            raise
+
+    return await output_of(reaper, launch._replace(action=action), timeout, cancel)
+
+
+async def compute(
+    reaper: Reaper, function: Callable[[], T], timeout: float | None, cancel: Cancel = None
+) -> T:
+    """Like `call`, for any value. The child stays who we are, or its answer could not be trusted."""
+    return cast(
+        T, pickle.loads(await call(reaper, lambda: pickle.dumps(function()), Launch(), timeout, cancel))
+    )
+
+
+async def until(
+    reaper: Reaper, is_met: Callable[[], bool], fd: int, wait: Callable[[int], object], cancel: Cancel = None
 ) -> bool:
-    """False if cancelled. `wait` blocks until it is worth looking again, in a child that shares the open file.
+    """Returns False if cancelled. `wait` blocks until it is worth looking again, in a child that shares the file.
 
     Most waits are brief, and a few looks cost less than that child.
     """
@@ -65,25 +89,9 @@ async def until(
             return True
         if brief.left > 0:
             await brief.pause()
-            continue
-        await anext(again)
-        child = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0)))
-        try:
-            await first(child.ended, cancel)
-        finally:
-            send(child.live, signal.SIGKILL)
+        else:
+            await anext(again)
+            await reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0))).end_within(
+                None, cancel
+            )
     return False
-
-
-def try_lock(fd: int, mode: int) -> bool:
-    try:
-        fcntl.flock(fd, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-async def lock(reaper: Reaper, fd: int, mode: int, cancel: asyncio.Future[Any] | None = None) -> bool:
-    """flock(2) without blocking. False if cancelled; the lock lasts until `fd` is closed."""
-    # The lock belongs to the open file, so we keep what the child waited for.
-    return await until(reaper, lambda: try_lock(fd, mode), fd, lambda fd: fcntl.flock(fd, mode), cancel)

@@ -1,6 +1,6 @@
 """Where hooks run when they are not inside their job."""
 
-import os
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import count
@@ -8,14 +8,16 @@ from itertools import count
 import cgroup
 from cgroup import Cgroup, CgroupError, Limits, bpf
 
-from ..rules.verdict import ANNEX_MEMORY
+from ..rules.verdict import SPARE_MEMORY
 from .launch import Launch
 from .reaper import Reaper
 from .scopes import CgroupScope, Scope
 
+MOST_SPARE_CGROUPS = 8  # at once
+
 
 class Outside(Scope):
-    """Not the job's: what a hook leaves here lives on."""
+    """This scope is not the job's: what a hook leaves here lives on."""
 
     has_all_devices = True
 
@@ -23,37 +25,38 @@ class Outside(Scope):
         self,
         reaper: Reaper,
         home: Cgroup | None = None,
-        annexes: Cgroup | None = None,
+        spare_parent: Cgroup | None = None,
         denied: Sequence[bpf.Device] = (),
     ) -> None:
-        """Hooks run in `home`, or else beside us. Annexes are made in `annexes`, and lack the `denied` devices."""
+        """Hooks run in `home`, or else beside us. Spare cgroups go in `spare_parent`, without `denied` devices."""
         super().__init__(reaper)
-        self.home, self.annexes, self.denied = home, annexes, tuple(denied)
-        self._serials = count()
+        self.home, self.spare_parent, self.denied = home, spare_parent, tuple(denied)
+        self._serials, self._room = count(), asyncio.Semaphore(MOST_SPARE_CGROUPS)
 
     def place(self, launch: Launch) -> Launch:
         return launch._replace(join=self.home.join_files() if self.home else ())
 
     @asynccontextmanager
-    async def annex(self, task: Scope | None, left_behind: Callable[[str], None]) -> AsyncIterator[Scope]:
-        """A little memory outside the job, with the task's devices, for one of its epilogs."""
-        scope = Scope(self._reaper)
-        scope.has_all_devices = True
-        with suppress(CgroupError):  # an epilog is owed even where no cgroup can be made
-            scope = self._make_annex(task) or scope
-        try:
-            yield scope
-        finally:
-            left_behind(await scope.destroy())
+    async def spare_cgroup(
+        self, task: Scope | None, left_behind: Callable[[str], None]
+    ) -> AsyncIterator[Scope]:
+        """Lend one of a task's epilogs a little memory outside the job, with the task's devices."""
+        async with self._room:
+            scope = Scope(self._reaper)
+            scope.has_all_devices = True
+            with suppress(CgroupError):  # an epilog is owed even where no cgroup can be made
+                scope = self._make_spare(self.spare_parent, task) if self.spare_parent else scope
+            try:
+                yield scope
+            finally:
+                left_behind(await scope.destroy())
 
-    def _make_annex(self, task: Scope | None) -> Scope | None:
-        if not self.annexes:
-            return None
-        group = self.annexes.child(f"epilog_{self._reaper.marks.owner:x}_{next(self._serials)}")
+    def _make_spare(self, parent: Cgroup, task: Scope | None) -> Scope:
+        group = parent.child(f"epilog_{self._reaper.marks.owner:x}_{next(self._serials)}")
         devices = task.group.paths.get("devices") if task and task.group and not task.lost else None
         group.create()
         try:
-            group.limit(Limits(memory=ANNEX_MEMORY, memory_and_swap=ANNEX_MEMORY))
+            group.limit(Limits(memory=SPARE_MEMORY, memory_and_swap=SPARE_MEMORY))
             if self.denied:
                 bpf.deny(group.directory, self.denied)
         except CgroupError:
@@ -64,11 +67,10 @@ class Outside(Scope):
         scope.has_all_devices = not (beside or self.denied)
         return scope
 
-    def annexes_of(self, owners: Sequence[int]) -> list[Scope]:
-        """Those that killed supervisors have left."""
+    def spare_cgroups_of(self, owners: Sequence[int]) -> list[Scope]:
+        """Returns the spare cgroups that killed supervisors have left."""
         prefixes = tuple(f"epilog_{owner:x}_" for owner in owners)
-        with suppress(OSError):
-            if parent := self.annexes:
-                names = [name for name in os.listdir(parent.directory) if name.startswith(prefixes)]
-                return [CgroupScope(self._reaper, parent.child(name)) for name in names]
-        return []
+        children = self.spare_parent.children() if self.spare_parent else {}
+        return [
+            CgroupScope(self._reaper, group) for name, group in children.items() if name.startswith(prefixes)
+        ]

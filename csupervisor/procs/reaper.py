@@ -12,14 +12,19 @@ import resource
 import signal
 import socket
 from contextlib import suppress
+from typing import Any
 
 from ..rules.outcome import Exited, NotStarted, Outcome, Signalled, Stage
 from ..rules.spec import User
 from . import linux, marks
+from .ending import send
 from .inheritance import ALL_SIGNALS
 from .launch import Launch, become
 from .signals import Signals
+from .waiting import Backoff, first
 
+# A child that has not yet run its program, as while it opens a FIFO or is frozen, holds a copy of our pages.
+MOST_UNSTARTED, UNSTARTED_MEMORY = 512, 4 << 20
 FDS_PER_HOOK = 2
 OWN_FDS = 16  # kept free, so that we can always hear a cancel and act on it
 _STAGES = {stage.encode(): stage for stage in Stage}
@@ -35,6 +40,13 @@ class Child:
         """Its pid while that is still ours to signal."""
         return set() if self.ended.done() else {self.pid}
 
+    async def end_within(self, seconds: float | None, cancel: asyncio.Future[Any] | None = None) -> None:
+        """Wait for it, and kill it if the time runs out or the cancel comes first."""
+        try:
+            await first(self.ended, cancel, timeout=seconds)
+        finally:
+            send(self.live, signal.SIGKILL)
+
 
 class Reaper:
     def __init__(self, owner: int) -> None:
@@ -43,7 +55,8 @@ class Reaper:
         linux.reset_reserved_signals()
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-        self._fd_limit, self._turns = limit, asyncio.Lock()
+        self.fd_limit, self._turns, self._forks = limit, asyncio.Lock(), asyncio.Lock()
+        self._unstarted: set[int] = set()  # as far as we have looked
         # Hooks wait their turn rather than run us out of descriptors.
         self.hook_slots = asyncio.Semaphore(max(1, (limit - 32) // (2 * FDS_PER_HOOK)))
         self._children: dict[int, Child] = {}
@@ -63,10 +76,19 @@ class Reaper:
         async with self._turns:
             await asyncio.sleep(0)
 
+    async def turn_to_fork(self) -> None:
+        """Take a turn, once there is memory for another child."""
+        async with self._forks:
+            async for _ in Backoff(longest=0.5):
+                if len(self._unstarted) < MOST_UNSTARTED:
+                    break
+                self._unstarted = set(filter(linux.is_before_exec, self._unstarted))
+            await self.turn()
+
     def pipe(self, user: User | None, *, leaving: int = 0) -> tuple[int, int]:
-        """A pipe for a child, if that is `leaving` so many descriptors for others."""
+        """Make a pipe for a child, if that is `leaving` so many descriptors for others."""
         ends = os.pipe()
-        if max(ends) >= self._fd_limit - OWN_FDS - leaving:
+        if max(ends) >= self.fd_limit - OWN_FDS - leaving:
             for end in ends:
                 os.close(end)
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
@@ -89,11 +111,12 @@ class Reaper:
             return unborn(error)
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._unstarted.add(pid)
         child = self._children[pid] = Child(pid)
         return child
 
     def orphans(self) -> set[int]:
-        """Our children that we did not start."""
+        """Returns our children that we did not start."""
         try:
             with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
                 children = set(map(int, file.read().split()))
@@ -111,6 +134,7 @@ class Reaper:
         with suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                self._unstarted.discard(pid)
                 if child := self._children.pop(pid, None):
                     if status:
                         self._read_reports()
@@ -119,7 +143,7 @@ class Reaper:
 
 
 def unborn(error: OSError) -> Child:
-    """A child that could not be forked."""
+    """Returns a child that could not be forked."""
     child = Child(0)
     child.ended.set_result(NotStarted(Stage.FORK, "", error.errno or 0))
     return child

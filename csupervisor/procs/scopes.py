@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 import cgroup
-from cgroup import Cgroup, CgroupError, Limits, Strain, Usage
+from cgroup import Cgroup, CgroupError, LimitHits, Limits, Usage
 
 from . import marks
 from .ending import KILL_WAIT_SECONDS, end, send
@@ -32,7 +32,7 @@ class Scope:
         self._chain: list[Scope] = [self, *(parent._chain if parent else ())]
         self._marks: set[int] = set()
         # Orphans with no mark could be any running step's, so the last of those takes them.
-        self._claimants: set[Scope] = parent._claimants if parent else set()
+        self._adopters: set[Scope] = parent._adopters if parent else set()
         self._older_strays: set[int] = set()
 
     def child(self, name: str) -> "Scope":
@@ -59,18 +59,18 @@ class Scope:
 
     def pids(self, roots: set[int] | None = None) -> set[int]:
         """All that is in it. `roots` are our running children in it, which may not have entered yet."""
-        last = self._claimants == {self}
+        last = self._adopters == {self}
         orphans = self._reaper.orphans() if self._marks or last else set()
         if not roots and not orphans:
             return set()
         strays = filter(self._reaper.marks.is_unmarked, orphans - self._chain[-1]._older_strays)
         return marks.find(self._marks.__contains__, [*(roots or ()), *(strays if last else ())])
 
-    def claim_strays(self) -> None:
+    def adopt_strays(self) -> None:
         """From now on, an orphan that comes to us without a mark counts as being in here."""
-        if not self._claimants:
+        if not self._adopters:
             self._chain[-1]._older_strays = self._reaper.orphans()
-        self._claimants.add(self)
+        self._adopters.add(self)
 
     def kill(self) -> None:
         pids = self.pids()
@@ -83,10 +83,18 @@ class Scope:
     def thaw(self) -> None:
         """All that is in it and, if it is frozen itself, its whole job: nothing can end in a frozen one."""
 
-    def strain(self) -> Strain:
+    def limit_hits(self) -> LimitHits:
         """How often, so far, the limits that hold here have been in the way."""
         own = _own_cgroup()
-        return Strain(refused_forks=own.refused_forks() if own else 0)
+        return LimitHits(refused_forks=own.refused_forks() if own else 0)
+
+    async def wait_for_processes(self) -> bool:
+        """Wait while others use nearly all the processes that our own cgroup allows. Returns whether they did."""
+        own, pauses, waited = _own_cgroup(), Backoff(shortest=0.05, longest=1), False
+        while own and own.is_short_of_processes():
+            waited = True
+            await pauses.pause()
+        return waited
 
     async def is_swept(self, *, killed: bool) -> bool:
         """Whether its cgroup is gone or, after a SIGKILL that was not ours, is about to go."""
@@ -104,7 +112,7 @@ class Scope:
         try:
             return await self.empty()
         finally:
-            self._claimants.discard(self)
+            self._adopters.discard(self)
 
 
 @cache
@@ -186,13 +194,15 @@ class CgroupScope(Scope):
         if self._is_ours:
             (self._top if self.frozen else self).group.thaw()
 
-    def strain(self) -> Strain:
+    def limit_hits(self) -> LimitHits:
         groups = [scope.group for scope in self._chain if scope.group]
-        return Strain(
+        return LimitHits(
             oom_kills=self.group.oom_kills(),
             memory_stalls=sum(group.memory_stalls() for group in groups),
             throttled_seconds=sum(group.throttled_seconds() for group in groups),
-            refused_forks=self.group.refused_forks() + super().strain().refused_forks,
+            refused_forks=sum(
+                group.refused_forks() for group in (self.group, self._beside, _own_cgroup()) if group
+            ),
         )
 
     async def is_swept(self, *, killed: bool) -> bool:
@@ -229,4 +239,4 @@ class CgroupScope(Scope):
         except CgroupError as error:
             return str(error)
         finally:
-            self._claimants.discard(self)
+            self._adopters.discard(self)

@@ -3,12 +3,42 @@
 import asyncio
 import math
 import time
-from typing import Any
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def first(*futures: asyncio.Future[Any] | None, timeout: float | None = None) -> None:
     """Wait for any one of them, cancelling none."""
     await asyncio.wait(filter(None, futures), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+
+
+class _BlockEnded(Exception):
+    pass
+
+
+@asynccontextmanager
+async def owned_tasks() -> AsyncIterator[asyncio.TaskGroup]:
+    """Tasks in this group are cancelled when the block ends. An error is raised as itself, not in a group."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+            raise _BlockEnded
+    except BaseExceptionGroup as ended:
+        for error in ended.exceptions:
+            if not isinstance(error, _BlockEnded):
+                raise error from error.__cause__
+
+
+async def race(
+    work: Coroutine[Any, Any, T], *stops: asyncio.Future[Any] | None, timeout: float | None = None
+) -> T | None:
+    """Returns the work's result, or cancels it and returns None if a stop or the timeout comes first."""
+    async with owned_tasks() as tasks:
+        await first(task := tasks.create_task(work), *stops, timeout=timeout)
+    return None if task.cancelled() else task.result()
 
 
 def resolve(future: asyncio.Future[None]) -> None:

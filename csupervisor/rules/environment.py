@@ -4,16 +4,21 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 
 from cgroup import Limits, Usage
 
 from .devices import device_files, gpu_numbers
 from .directives import changed
 from .hooks import TRAITS, Hook
-from .spec import Job, StepSpec, User
+from .spec import JobSpec, StepSpec, User
 from .text import duration
 
 MAX_TOLD_BYTES = 100_000
+SAFE_ENV_BYTES, MAX_ENV_BYTES = (
+    120_000,
+    6 << 20,
+)  # exec takes the first whatever the stack limit, and never more than the second
 UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
 
 # What only csupervisor gives a hook.
@@ -42,7 +47,7 @@ _OF_A_RANK = re.compile(
 SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
 
 
-def job_env(job: Job) -> dict[str, str]:
+def job_env(job: JobSpec) -> dict[str, str]:
     """craned's variables, and the other names that its newer releases have for them."""
     others = {"CRANE_NODELIST": job.env.get("CRANE_JOB_NODELIST")}
     if job.slurm_names:
@@ -53,7 +58,7 @@ def job_env(job: Job) -> dict[str, str]:
     return changed({}, {**others, **job.env})
 
 
-def submitters_own(job: Job, submitted: Mapping[str, str]) -> dict[str, str]:
+def submitters_own(job: JobSpec, submitted: Mapping[str, str]) -> dict[str, str]:
     """Without what describes the job, task or hook from which this one was submitted."""
     env = {
         name: value
@@ -67,7 +72,7 @@ def submitters_own(job: Job, submitted: Mapping[str, str]) -> dict[str, str]:
 
 
 def step_env(
-    job: Job,
+    job: JobSpec,
     step_id: int,
     submitted: Mapping[str, str],
     time_limit: float | None,
@@ -100,7 +105,7 @@ def rank_env(step: StepSpec, task_id: int) -> dict[str, str]:
     return env
 
 
-def _told(job: Job, hook: Hook) -> dict[str, str | None]:
+def _told(job: JobSpec, hook: Hook) -> dict[str, str | None]:
     user, traits = job.user, TRAITS[hook]
     on_node = hook not in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
     devices = job.devices if on_node else {}
@@ -133,12 +138,12 @@ def _fit_for_exec(env: Mapping[str, str | None]) -> dict[str, str | None]:
 
 
 def task_hook_env(
-    job: Job, hook: Hook, env: Mapping[str, str], exit_status: int | None = None
+    job: JobSpec, hook: Hook, env: Mapping[str, str], exit_status: int | None = None
 ) -> dict[str, str]:
     return changed(env, _told(job, hook) | {"CRANE_TASK_EXIT_CODE": _text(exit_status)})
 
 
-def node_hook_env(job: Job, hook: Hook, account: User) -> dict[str, str]:
+def node_hook_env(job: JobSpec, hook: Hook, account: User) -> dict[str, str]:
     """For node and controller hooks: no PATH, and nothing that the submitter chose."""
     return changed(
         {"HOME": account.home, "USER": account.name}, _fit_for_exec(job_env(job)) | _told(job, hook)
@@ -148,6 +153,13 @@ def node_hook_env(job: Job, hook: Hook, account: User) -> dict[str, str]:
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     """Devices are numbered from 0 within a job, so outside it those numbers would name another job's."""
     return {name: value for name, value in env.items() if not name.endswith("_VISIBLE_DEVICES")}
+
+
+def fitted(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns an environment without its largest variables, so that exec takes it."""
+    smallest_first = sorted(env.items(), key=lambda item: len(item[0]) + len(item[1]))
+    totals = accumulate(len(os.fsencode(name + value)) + 10 for name, value in smallest_first)
+    return dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)])
 
 
 def epilog_facts(prolog_ran: bool, exit_status: int | None, usage: Usage) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Activity:
         return f"{self.hook} {printable(self.script)}" + ("" if self.task is None else f" (task {self.task})")
 
     def _verdict_and_cause(self) -> str:
-        return self.verdict + ": it did not fit in the job's limits" * self.over_limits
+        return f"{self.verdict}: it did not fit in the job's limits" if self.over_limits else self.verdict
 
     def summary(self) -> str:
         return f"{self.title}: {self._verdict_and_cause()}" + (f"; {self.effect}" if self.effect else "")

@@ -11,7 +11,7 @@ GRACE_SECONDS = 5
 
 
 class Hook(StrEnum):
-    """In running order."""
+    """The hooks, in running order."""
 
     CRUN_PROLOG = "CrunProlog"
     CTLD_PROLOG = "CranectldProlog"
@@ -62,6 +62,7 @@ class Script(NamedTuple):
     path: str
     timeout: float = DEFAULT_TIMEOUT  # 0 is none
     from_user: bool = False  # named on a command line, not by the site
+    may_go: bool = False  # a glob or a directory listed it, so its removal is no fault
 
 
 class Header(NamedTuple):
@@ -82,12 +83,12 @@ class Policy(NamedTuple):
     directives: bool = False  # its stdout is read for them
 
     def effect(self, hook: Hook) -> str:
-        effects = [f"{TRAITS[hook].fails} failed"] * self.fails + ["node drained"] * self.drains
-        return ", ".join(effects) or "only logged"
+        effects = {f"{TRAITS[hook].fails} failed": self.fails, "node drained": self.drains}
+        return ", ".join(effect for effect, applies in effects.items() if applies) or "only logged"
 
 
 def policy(script: Script, header: Header) -> Policy:
-    """The guide's rules for a script, as its header changes them. A user's can only ask for less."""
+    """Returns the guide's rules for a script, as its header changes them. A user's can only ask for less."""
     traits = TRAITS[script.hook]
     timeout, on_failure = header.timeout, header.on_failure
     if script.from_user:
@@ -109,10 +110,13 @@ def policy(script: Script, header: Header) -> Policy:
 
 
 def misplaced(script: Script, header: Header) -> list[str]:
-    """Root's rules in a script that is not root's."""
-    asked = {"--outside-job": header.outside_job, "--directives": header.directives}
-    spare = ["--directives"] * policy(script, header).directives  # a task prolog has that anyway
-    rules = [rule for rule, given in asked.items() if given and rule not in spare]
+    """Returns a fault for each of root's rules in a script that is not root's."""
+    has_directives_anyway = policy(script, header).directives
+    asked = {
+        "--outside-job": header.outside_job,
+        "--directives": header.directives and not has_directives_anyway,
+    }
+    rules = [rule for rule, given in asked.items() if given]
     return [] if script.hook in ROOT_HOOKS else [f"{rule} is for root's hooks only" for rule in rules]
 
 
@@ -124,12 +128,14 @@ class HookConfig(NamedTuple):
     epilog_timeout: float = DEFAULT_TIMEOUT
     both_timeout: float = 0
     max_output: int = DEFAULT_MAX_OUTPUT
+    matched: frozenset[str] = frozenset()  # the paths that a glob gave
 
     def timeout(self, hook: Hook) -> float:
         return self.both_timeout or (self.prolog_timeout if TRAITS[hook].is_prolog else self.epilog_timeout)
 
     def scripts(self, hook: Hook) -> tuple[Script, ...]:
-        return tuple(Script(hook, path, self.timeout(hook)) for path in self.paths.get(hook, ()))
+        paths, timeout = self.paths.get(hook, ()), self.timeout(hook)
+        return tuple(Script(hook, path, timeout, may_go=path in self.matched) for path in paths)
 
     def user_script(self, hook: Hook, path: str) -> tuple[Script, ...]:
         return (Script(hook, path, self.timeout(hook), from_user=True),) if path else ()
@@ -142,7 +148,7 @@ class HookConfig(NamedTuple):
 
 
 def parse_seconds(text: str) -> float:
-    """A timeout as people write it. ValueError says what is wrong with it."""
+    """Read a timeout as people write it. ValueError says what is wrong with it."""
     digits = text[text.startswith(("+", "-")) :].replace(".", "", 1)
     if not (digits.isascii() and digits.isdigit()):
         raise ValueError("is not a number of seconds")

@@ -1,10 +1,12 @@
-"""A job's life on a node: its states, and what each event does in each.
+"""The life of a job on a node, and of a step under craned: their states, and what each event does in each.
 
 `engine/job.py` does the work of a state, and says DONE or FAILED at the end of it. Every other event comes
 from a door. docs/internals.md has the diagram.
 """
 
 from enum import Enum, auto
+
+from .outcome import Status
 
 
 class Phase(Enum):
@@ -31,7 +33,6 @@ class Event(Enum):
     RELEASE = auto()  # ShutdownSupervisor, a cancel, or the end of the command
     FRONT_LOST = auto()
     CGROUP_LOST = auto()
-    RECOVER = auto()  # the job is a dead supervisor's
 
 
 def _row(phase: Phase, **moves: Phase) -> tuple[Phase, dict[Event, Phase]]:
@@ -50,7 +51,7 @@ def _then(to: Phase) -> dict[str, Phase]:
 P = Phase
 TRANSITIONS = dict(
     [
-        _row(P.NEW, ALLOCATE=P.ALLOCATING, STEP=P.ALLOCATING, RECOVER=P.COMPLETING, **_over(P.COMPLETING)),
+        _row(P.NEW, ALLOCATE=P.ALLOCATING, STEP=P.ALLOCATING, **_over(P.COMPLETING)),
         _row(P.ALLOCATING, DONE=P.ALLOCATED, FAILED=P.FAILED, **_over(P.CANCELLING)),
         _row(P.ALLOCATED, STEP=P.PROLOG, **_over(P.COMPLETING)),
         _row(P.PROLOG, DONE=P.RUNNING, FAILED=P.FAILED, **_over(P.CANCELLING)),
@@ -68,3 +69,32 @@ TRANSITIONS = dict(
 
 # A step that asks in one of these waits. In RUNNING it starts, and in any other it is refused.
 UNDECIDED = {P.NEW, P.ALLOCATING, P.ALLOCATED, P.PROLOG, P.CANCELLING}
+
+
+class StepPhase(Enum):
+    """Each value is a name, and the status that craned is told in that state."""
+
+    AT_GATE = "at the gate", Status.Configuring
+    CALLED_AT_GATE = "called at the gate", Status.Configuring
+    DISMISSED_AT_GATE = "dismissed at the gate", Status.Configuring
+    READY = "ready", Status.Starting
+    RUNNING = "running", Status.Running  # the only state in which tasks start
+    DISMISSED = "dismissed", Status.Starting
+
+
+class StepEvent(Enum):
+    PASS = auto()  # the gate has answered, with a refusal or with none
+    EXECUTE = auto()
+    DISMISS = auto()  # no ExecuteStep will come after this
+
+
+# A pair that is not named leaves the step where it is.
+STEP_TRANSITIONS = {
+    (StepPhase.AT_GATE, StepEvent.PASS): StepPhase.READY,
+    (StepPhase.AT_GATE, StepEvent.EXECUTE): StepPhase.CALLED_AT_GATE,
+    (StepPhase.AT_GATE, StepEvent.DISMISS): StepPhase.DISMISSED_AT_GATE,
+    (StepPhase.CALLED_AT_GATE, StepEvent.PASS): StepPhase.RUNNING,
+    (StepPhase.DISMISSED_AT_GATE, StepEvent.PASS): StepPhase.DISMISSED,
+    (StepPhase.READY, StepEvent.EXECUTE): StepPhase.RUNNING,
+    (StepPhase.READY, StepEvent.DISMISS): StepPhase.DISMISSED,
+}

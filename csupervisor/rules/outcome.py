@@ -138,7 +138,7 @@ class Refusal(Exception):
 
 
 def natural(outcome: Outcome, *, out_of_memory: bool = False) -> Result:
-    """The result of a task's process, when nothing of ours ended it."""
+    """Returns the result of a task's process, when nothing of ours ended it."""
     if outcome == OK:
         return SUCCESS
     status = Status.OutOfMemory if out_of_memory else Status.Failed
@@ -173,8 +173,12 @@ class Ending(NamedTuple):
     def __str__(self) -> str:
         return f"{self.reason} ({self.figure})" if self.figure else self.reason
 
+    @property
+    def is_time_limit(self) -> bool:
+        return self.status in (Status.ExceedTimeLimit, Status.Deadline)
+
     def judge(self, own: Result | None) -> Result:
-        """The result of a task that this ended. `own` is None if it never had a process."""
+        """Returns the result of a task that this ended. `own` is None if it never had a process."""
         if self.result:
             return self.result
         if self.status is Status.ExceedTimeLimit:
@@ -189,7 +193,7 @@ class Ending(NamedTuple):
 
 
 def combine(results: Sequence[Result]) -> Result:
-    """A step's result from its tasks', in order of ending: the highest code, and the last bad status."""
+    """Returns a step's result from its tasks', in order of ending: the highest code, and the last bad status."""
     failed = [result for result in results if result.status is not Status.Completed]
     worst = max(failed or results, key=lambda result: result.code, default=SUCCESS)
     return worst._replace(

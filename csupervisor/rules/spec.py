@@ -9,6 +9,9 @@ from .directives import changed
 from .hooks import DEFAULT_MAX_OUTPUT, Script
 from .outcome import Result
 
+EXTERN = 0  # the id of the step that lives as long as the job, on each of its nodes
+PRIMARY = 1  # the id of the step that the job starts with, and whose result is the job's
+SOCKETS = "/tmp/crane"  # where craned looks for the supervisors of steps
 MAX_TASKS = 65536
 MEMORY_FLOOR = 50 << 20
 TIME_LIMIT_GRACE_SECONDS = 30
@@ -46,7 +49,7 @@ class Owner(NamedTuple):
     boot: str
 
 
-class Job(NamedTuple):
+class JobSpec(NamedTuple):
     """What hooks are told of a job."""
 
     id: int
@@ -77,7 +80,7 @@ class Warn(NamedTuple):
 
 
 class StepSpec(NamedTuple):
-    job: Job
+    job: JobSpec
     id: int
     name: str
     argv: tuple[str, ...]  # empty for calloc's placeholder, which only waits
@@ -104,7 +107,7 @@ class StepSpec(NamedTuple):
 
 
 def with_memory_floor(limits: Limits) -> Limits:
-    """craned's rule for a job or step: less than this cannot start a shell reliably."""
-    if 0 < limits.memory < MEMORY_FLOOR:
+    """Apply craned's rule for a job or step: less than this cannot start a shell reliably."""
+    if limits.memory < MEMORY_FLOOR:
         return limits._replace(memory=MEMORY_FLOOR, memory_and_swap=MEMORY_FLOOR)
     return limits

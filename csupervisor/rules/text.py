@@ -17,11 +17,6 @@ def _escape(char: str) -> str:
     return " " if char == "\t" else char.encode("unicode_escape").decode()
 
 
-def lines(output: bytes, limit: int = 2000) -> list[str]:
-    """The lines of some output that are not blank, each made printable."""
-    return [printable(line.rstrip(), limit) for line in output.split(b"\n") if line.strip()]
-
-
 def message(text: str) -> bytes:
     """A line of our own, for a task's stderr."""
     return f"csupervisor: {printable(text)}\n".encode()

@@ -8,17 +8,20 @@ import errno
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cgroup import Strain
+from cgroup import LimitHits
 
-from .hooks import TRAITS, Hook, Policy, Script
+from .hooks import TRAITS, Header, Hook, Policy, Script, policy
 from .outcome import CANCELLED, OK, NotStarted, Outcome, Stage, TimedOut
 
-ANNEX_MEMORY = 64 << 20
+SPARE_MEMORY = 64 << 20
+NO_HITS = LimitHits()
 THROTTLED_SHARE = 0.1  # of the timeout
 NO_ROOM = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-class Excuse(Enum):
+class Interference(Enum):
+    """What other than the script can account for its failure."""
+
     MEMORY = "out of memory"
     CPU = "throttled"
     PROCESSES = "out of processes"
@@ -26,11 +29,17 @@ class Excuse(Enum):
     SWEEP = "its cgroup was removed"
     DIRECTORY = "the user's directory is missing"
     SHUTDOWN = "the machine is shutting down"
+    LEFTOVERS = "beside what its task had left"
+    REMOVED = "it has been removed"
+
+
+LIMITS = (Interference.MEMORY, Interference.CPU, Interference.PROCESSES, Interference.NO_ROOM)
 
 
 class Verdict(NamedTuple):
     outcome: Outcome
-    excuse: Excuse | None = None
+    interference: Interference | None = None
+    emptied: bool = False  # what its task had left has been killed since
 
     @property
     def failed(self) -> bool:
@@ -38,57 +47,78 @@ class Verdict(NamedTuple):
 
     @property
     def over_limits(self) -> bool:
-        return self.excuse in (Excuse.MEMORY, Excuse.CPU, Excuse.PROCESSES, Excuse.NO_ROOM)
+        return self.interference in LIMITS
 
     def __str__(self) -> str:
-        if self.excuse and not isinstance(self.outcome, NotStarted):
-            return f"{self.excuse.value} ({self.outcome})"
+        if self.interference is Interference.REMOVED:
+            return f"not started: {self.interference.value}"
+        if self.interference and not isinstance(self.outcome, NotStarted):
+            return f"{self.interference.value} ({self.outcome})"
         return str(self.outcome)
 
 
-def judge(outcome: Outcome, strain: Strain, *, swept: bool = False) -> Verdict:
-    """`strain` is what the kernel counted during the run; `swept`, that its cgroup went from under it."""
-    return Verdict(outcome, None if outcome in (OK, CANCELLED) else _excuse(outcome, strain, swept))
+def judge(outcome: Outcome, hits: LimitHits = NO_HITS, *, swept: bool = False) -> Verdict:
+    """`hits` is what the kernel counted during the run; `swept`, that its cgroup went from under it."""
+    return Verdict(outcome, None if outcome in (OK, CANCELLED) else _interference(outcome, hits, swept))
 
 
-def _excuse(outcome: Outcome, strain: Strain, swept: bool) -> Excuse | None:
+def _interference(outcome: Outcome, hits: LimitHits, swept: bool) -> Interference | None:
     match outcome:
         case NotStarted(stage=Stage.CHDIR):
-            return Excuse.DIRECTORY
+            return Interference.DIRECTORY
         case NotStarted(stage=Stage.CGROUP, errno=errno.ENOENT | errno.ENODEV):
-            return Excuse.SWEEP
+            return Interference.SWEEP
         case NotStarted(stage=Stage.EXEC, errno=errno.ENOMEM):  # by then it is inside its limits
-            return Excuse.MEMORY
+            return Interference.MEMORY
         case NotStarted(errno=code):
-            return Excuse.NO_ROOM if code in NO_ROOM else None
-        case _ if strain.oom_kills:
-            return Excuse.MEMORY
-        case TimedOut() if strain.memory_stalls:
-            return Excuse.MEMORY
-        case TimedOut(seconds=seconds) if strain.throttled_seconds >= seconds * THROTTLED_SHARE:
-            return Excuse.CPU
-        case _ if strain.refused_forks:
-            return Excuse.PROCESSES
-    return Excuse.SWEEP if swept else None
+            return Interference.NO_ROOM if code in NO_ROOM else None
+        case _ if hits.oom_kills:
+            return Interference.MEMORY
+        case TimedOut() if hits.memory_stalls:
+            return Interference.MEMORY
+        case TimedOut(seconds=seconds) if hits.throttled_seconds >= seconds * THROTTLED_SHARE:
+            return Interference.CPU
+        case _ if hits.refused_forks:
+            return Interference.PROCESSES
+    return Interference.SWEEP if swept else None
 
 
 class Place(Enum):
     JOB = auto()
-    ANNEX = auto()  # as the user, with the job's devices and ANNEX_MEMORY of its own
+    SPARE_CGROUP = auto()  # as the user, with the job's devices and SPARE_MEMORY of its own
     OUTSIDE = auto()
 
 
+def beside_leftovers(rules: Policy, verdict: Verdict) -> Verdict:
+    """Judge a task epilog that failed before its task's cgroup was emptied. A stall or an effect needs a fair run."""
+    matters = isinstance(verdict.outcome, TimedOut) or rules.fails or rules.drains
+    suspect = Interference.LEFTOVERS if matters and not isinstance(verdict.outcome, NotStarted) else None
+    return Verdict(verdict.outcome, verdict.interference or suspect, emptied=True)
+
+
+def unread(script: Script, outcome: Outcome) -> Policy:
+    """Returns the rules for a script that could not be read. A node that cannot read its own in time is sick."""
+    rules = policy(script, Header())
+    on_node = script.hook in (Hook.PROLOG, Hook.EPILOG, Hook.TASK_PROLOG, Hook.TASK_EPILOG)
+    return rules._replace(drains=on_node and isinstance(outcome, TimedOut))
+
+
 def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
-    """Where a script runs again, if it does. An epilog with NO_ROOM has not run yet, and waits instead."""
-    if not verdict.excuse or TRAITS[script.hook].is_prolog or script.from_user:
+    """Returns where a script runs again, if it does. An epilog with NO_ROOM has not run yet, and waits instead."""
+    cause = verdict.interference
+    if cause in (None, Interference.REMOVED) or TRAITS[script.hook].is_prolog:
         return None
+    if script.from_user or cause is Interference.LEFTOVERS:
+        return place if verdict.emptied else None
     if place is Place.JOB:
-        return Place.ANNEX if script.hook is Hook.TASK_EPILOG else Place.OUTSIDE
-    return place if verdict.excuse in (Excuse.PROCESSES, Excuse.SWEEP) else None
+        return Place.SPARE_CGROUP if script.hook is Hook.TASK_EPILOG else Place.OUTSIDE
+    return place if cause in (Interference.PROCESSES, Interference.SWEEP) else None
 
 
 def consequences(script: Script, rules: Policy, verdict: Verdict) -> Policy:
-    """What this run does, of all that a failure of the script could."""
-    blamed = verdict.failed and not verdict.excuse
-    stops = verdict.failed and TRAITS[script.hook].is_prolog
+    """Returns what this run does, of all that a failure of the script could."""
+    blamed = verdict.failed and not verdict.interference
+    stops = (
+        verdict.failed and TRAITS[script.hook].is_prolog and verdict.interference is not Interference.REMOVED
+    )
     return rules._replace(fails=rules.fails and (blamed or stops), drains=rules.drains and blamed)

@@ -1,22 +1,24 @@
 """Totals since the state directory was made, for `csupervisor metrics`. Pruning does not touch them.
 
-A process adds to the first file `counters/<n>.json` that no other is adding to, so none ever waits.
-The totals are the sum of those files.
+A process adds to the first file `counters/<n>.lines` that no other is adding to, so none ever waits. It
+appends that file's new totals as a line, so that with no sync a power cut loses only the newest. The totals are
+the sum of each file's last whole line, and of the files `<n>.json` of release 0.2.0.
 """
 
 import re
 from bisect import bisect_left
 from collections import Counter
+from contextlib import suppress
 from itertools import zip_longest
 from typing import NamedTuple
 
 from ..rules.errors import Problem
-from .directory import Directory
+from .directory import Blank, Damaged, Directory, decode, encode
 from .locks import if_free
 
 BUCKET_SECONDS = (0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30, 60, 300)
 USER_SCRIPT, OTHER_SCRIPT = "user", "other"
-MAX_FILES = 256
+MAX_FILES, MAX_FILE_BYTES = 256, 256 << 10
 MAX_SCRIPTS = 200  # in one file; any more count as OTHER_SCRIPT
 
 
@@ -67,8 +69,16 @@ class Counters:
         directory = state.child("counters")
         for number in range(MAX_FILES):
             with if_free(directory, f"{number}.lock") as held:
-                if held and (stored := _unless_damaged(directory, f"{number}.json")):
-                    directory.write(f"{number}.json", self._added_to(stored))
+                try:
+                    stored, size = _read(directory, file := f"{number}.lines")
+                except Problem:  # it is kept, and `totals` names it
+                    continue
+                if held:
+                    line = encode(self._added_to(stored))
+                    if size < MAX_FILE_BYTES:
+                        directory.append(file, b"\n" + line)
+                    else:
+                        directory.write_bytes(file, line, durable=True)
                     self.runs, self.jobs, self.drains = {}, Counter(), 0
                     return
 
@@ -81,20 +91,25 @@ class Counters:
         return Stored(tuple(total.runs.values()), dict(total.jobs + self.jobs), total.drains + self.drains)
 
 
-def _unless_damaged(directory: Directory, file: str) -> Stored | None:
-    try:
-        return directory.read(file, Stored) or Stored()
-    except Problem:  # it is kept, and `totals` names it
-        return None
+def _read(directory: Directory, file: str) -> tuple[Stored, int]:
+    """Returns the file's totals and its size."""
+    content = directory.read_bytes(file) or b""
+    first, *appended = content.split(b"\n") if file.endswith(".lines") else [content]
+    for line in reversed(appended):
+        with suppress(Damaged):  # torn by a full disk or a power cut
+            return decode(f"{directory.path}/{file}", line, Stored), len(content)
+    with suppress(Blank):
+        return decode(f"{directory.path}/{file}", first, Stored), len(content)
+    return Stored(), len(content)
 
 
 def totals(state: Directory) -> tuple[Counters, list[Problem]]:
-    """The sum of the files that can be read, and what is wrong with the others."""
+    """Returns the sum of the files that can be read, and what is wrong with the others."""
     total, problems, directory = Counters(), [], state.child("counters")
     for file in directory.names():
         try:
-            if re.fullmatch(r"[0-9]+\.json", file):
-                total.add(directory.read(file, Stored) or Stored())
+            if re.fullmatch(r"[0-9]+\.(lines|json)", file):
+                total.add(_read(directory, file)[0])
         except Problem as problem:
             problems.append(problem)
     return total, problems

@@ -1,126 +1,171 @@
-"""A directory that only we can change, and versioned files written atomically in it.
+"""A directory that only we can change, and versioned files in it.
 
-Everything goes through the directory's descriptor, so what was checked is what is used.
+Everything goes through the directory's descriptor, so what was checked is what is used. A directory is made
+at its first write, so reading works on a disk that is full or read-only.
 """
 
+import errno
 import json
 import os
 import stat
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ..rules.errors import Problem
 from . import schema
 
 FORMAT = 1
+
 T = TypeVar("T")
+
+
+class Damaged(Problem):
+    """A file that no release would have written."""
+
+
+class Blank(Damaged):
+    """A file with nothing in it, which is how a power cut leaves one that was not synced."""
 
 
 class Directory:
     def __init__(self, path: str, parent: "Directory | None" = None) -> None:
-        """Open it, making it if need be."""
         self.path: str = os.path.join(parent.path, path) if parent else path
+        self._name, self._parent = path, parent
         self._children: dict[str, Directory] = {}
-        at = parent.fd if parent else None
+
+    @cached_property
+    def fd(self) -> int:
+        """The open directory, which is made if need be."""
+        at = self._parent.fd if self._parent else None
         try:
-            if not parent:
-                os.makedirs(os.path.dirname(path), 0o755, exist_ok=True)
+            if not self._parent:
+                os.makedirs(os.path.dirname(self.path), 0o755, exist_ok=True)
             with suppress(FileExistsError):
-                os.mkdir(path, 0o700, dir_fd=at)
-            link_owner = os.lstat(path, dir_fd=at).st_uid
-            self.fd: int = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=at)
+                os.mkdir(self._name, 0o700, dir_fd=at)
+            link_owner = os.lstat(self._name, dir_fd=at).st_uid
+            fd = os.open(self._name, os.O_RDONLY | os.O_DIRECTORY, dir_fd=at)
         except OSError as error:
             raise Problem(f"cannot use the state directory {self.path}: {error.strerror}") from error
-        us, found = os.geteuid(), os.fstat(self.fd)
+        us, found = os.geteuid(), os.fstat(fd)
         # Whoever can write here chooses what recovery runs as us. A user's own group is commonly private.
         shared = stat.S_IWOTH | (0 if us and found.st_gid == os.getegid() else stat.S_IWGRP)
         if found.st_uid != us or link_owner not in (0, us):
             raise Problem(f"the state directory {self.path} belongs to another user; choose one of your own")
         if found.st_mode & shared:
             raise Problem(f"others can write to the state directory {self.path}; run: chmod go-w {self.path}")
+        return fd
 
     def child(self, name: str) -> "Directory":
-        if name not in self._children:
-            self._children[name] = Directory(name, self)
-        return self._children[name]
+        return self._children.setdefault(name, Directory(name, self))
 
-    def _problem(self, action: str, name: str, error: OSError) -> Problem:
-        return Problem(f"cannot {action} {self.path}/{name}: {error.strerror}")
+    def _exists(self) -> bool:
+        return not self._parent or bool(self._parent.status(self._name))
+
+    @contextmanager
+    def _doing(self, action: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Problem(f"cannot {action} {self.path}/{name}: {error.strerror}") from error
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self.fd)
 
     def names(self) -> list[str]:
-        return sorted(os.listdir(self.fd))
+        with self._doing("list", ""):
+            return sorted(os.listdir(self.fd)) if self._exists() else []
 
-    def modified(self, name: str) -> int:
-        try:
-            return os.lstat(name, dir_fd=self.fd).st_mtime_ns
-        except OSError:
-            return 0
+    def status(self, name: str) -> os.stat_result | None:
+        """Returns None if there is no such file."""
+        with self._doing("look at", name), suppress(FileNotFoundError):
+            return os.lstat(name, dir_fd=self.fd)
+        return None
 
     def open_lock(self, name: str) -> int:
-        try:
-            return os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=self.fd)
-        except OSError as error:
-            raise self._problem("open", name, error) from error
+        """Open a file that may be locked, or on a read-only disk at least asked about."""
+        with self._doing("open", name):
+            try:
+                return self._open(name, os.O_RDWR | os.O_CREAT)
+            except OSError as error:
+                if error.errno != errno.EROFS or not self.status(name):
+                    raise
+            return self._open(name, os.O_RDONLY)
+
+    def touch(self, name: str) -> None:
+        """Make an empty file, for which even a full disk has room."""
+        os.close(self.open_lock(name))
 
     def remove(self, name: str) -> None:
-        with suppress(OSError):
+        with suppress(OSError, Problem):  # it then stays, as if we had been killed
             os.unlink(name, dir_fd=self.fd)
 
-    def write(self, name: str, value: NamedTuple, *, durable: bool = False) -> None:
+    def sync(self, name: str = ".") -> None:
+        """Put a file's content on the disk or, with no name, the names of all the files."""
+        with self._doing("sync", name):
+            fd = self._open(name, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def write(self, name: str, value: object, *, durable: bool = False) -> None:
+        self.write_bytes(name, encode(value), durable=durable)
+
+    def write_bytes(self, name: str, data: bytes, *, durable: bool = False) -> None:
         """Replace a file whole, or not at all. Each name has one writer at a time."""
-        data = json.dumps({"format": FORMAT, **schema.dump(value)}).encode()
         draft = f"{name}.tmp"
         try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-            with open(os.open(draft, flags, 0o600, dir_fd=self.fd), "wb") as file:
-                file.write(data)
+            with self._doing("write", name):
+                with open(self._open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
+                    file.write(data)
                 if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.rename(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
-            if durable:
-                os.fsync(self.fd)
-        except OSError as error:
+                    self.sync(draft)
+                os.rename(draft, name, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        except Problem:
             self.remove(draft)
-            raise self._problem("write", name, error) from error
+            raise
+        if durable:
+            self.sync()
 
-    def append(self, name: str, header: bytes, data: bytes) -> None:
-        """A new file begins with `header`."""
-        try:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-            with open(os.open(name, flags, 0o600, dir_fd=self.fd), "ab") as file:
-                file.write(data if file.tell() else header + data)
-        except OSError as error:
-            raise self._problem("write", name, error) from error
+    def append(self, name: str, data: bytes, header: bytes = b"") -> None:
+        """Add to a file. A new one begins with `header`."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        with self._doing("write", name), open(self._open(name, flags), "ab") as file:
+            file.write(data if file.tell() else header + data)
 
     def read_bytes(self, name: str) -> bytes | None:
-        """None if there is no such file."""
-        try:
-            with open(
-                os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.fd), "rb"
-            ) as file:
-                if os.fstat(file.fileno()).st_uid != os.geteuid():
-                    raise Problem(
-                        f"{self.path}/{name} belongs to another user and is not trusted; move it away"
-                    )
-                return file.read()
-        except FileNotFoundError:
+        """Returns None if there is no such file."""
+        if not self._exists():
             return None
-        except OSError as error:
-            raise self._problem("read", name, error) from error
+        with self._doing("read", name), suppress(FileNotFoundError):
+            with open(self._open(name, os.O_RDONLY), "rb") as file:
+                if os.fstat(file.fileno()).st_uid == os.geteuid():
+                    return file.read()
+            raise Problem(f"{self.path}/{name} belongs to another user and is not trusted; move it away")
+        return None
 
     def read(self, name: str, kind: type[T]) -> T | None:
-        """None if there is no such file. A damaged one is a Problem, and is left as it is."""
-        path = f"{self.path}/{name}"
-        if (content := self.read_bytes(name)) is None:
-            return None
-        try:
-            data = json.loads(content)
-            version = data.get("format") if isinstance(data, dict) else None
-            if type(version) is not int or version < 1:
-                raise ValueError("it has no format version")
-            if version > FORMAT:
-                raise Problem(f"{path} has format {version}, which needs a newer csupervisor")
-            return schema.load(kind, data)
-        except (ValueError, RecursionError) as error:
-            raise Problem(f"{path} is damaged ({error}); it is kept: mend it or move it away") from error
+        """Returns None if there is no such file. One that cannot be read is a Problem, and is left as it is."""
+        content = self.read_bytes(name)
+        return None if content is None else decode(f"{self.path}/{name}", content, kind)
+
+
+def encode(value: object) -> bytes:
+    return json.dumps({"format": FORMAT, **schema.dump(value)}).encode()
+
+
+def decode(path: str, content: bytes, kind: type[T]) -> T:
+    if not content.strip(b"\0"):
+        raise Blank(f"{path} is damaged (it is empty)")
+    try:
+        data: Any = json.loads(content)
+        version = data.get("format") if isinstance(data, dict) else None
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no format version")
+        if version > FORMAT:
+            raise Problem(f"{path} has format {version}, which needs a newer csupervisor")
+        return schema.load(kind, data)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged ({error}); mend it or move it away") from error

@@ -1,6 +1,9 @@
 """Drains of the cluster's node that still matter: one file each, in one of two directories."""
 
+import os
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from ..rules.errors import Problem
@@ -9,6 +12,7 @@ from .state import State
 
 OWED = "drains"  # until cranectld has taken them
 BY_EPILOGS = "epilog-drains"  # until a job finds that the node has been resumed
+STRUCK = "/run/csupervisor/taken-"  # and the name of a file that has been struck out but must stay
 
 
 class Drain(NamedTuple):
@@ -18,37 +22,47 @@ class Drain(NamedTuple):
 
 class Drains:
     def __init__(self, state: State | None, directory: str, log: Observer) -> None:
-        self._state, self._directory, self._log = state, directory, log
+        self._directory, self._log = state and state.child(directory), log
         self.unstored: dict[str, Drain] = {}  # these die with us
+        self._struck: set[str] = set()
 
     def add(self, drain: Drain) -> None:
-        name = f"{time.monotonic_ns():020}.json"
+        """It comes after all that are stored, whatever has happened to the clock."""
+        last = max((int(name.removesuffix(".json")) for name in self._stored()), default=0)
+        name = f"{max(time.time_ns(), last + os.getpid()):020}.json"
         try:
-            if self._state:
-                return self._state.child(self._directory).write(name, drain, durable=True)
+            if self._directory:
+                return self._directory.write(name, drain, durable=True)
         except Problem as problem:
             self._log.notice(str(problem))
         self.unstored[name] = drain
 
     def pending(self) -> dict[str, Drain]:
-        """Oldest first, since cranectld keeps the first reason. One that cannot be read still drains."""
+        """Returns the oldest first, since cranectld keeps the first reason. An unreadable one still drains."""
         found = dict(self.unstored)
-        for name in self._stored():
+        for name in set(self._stored()) - self._struck:
             try:
-                drain = self._state.child(self._directory).read(name, Drain) if self._state else None
+                drain = self._directory and self._directory.read(name, Drain)
             except Problem as problem:
                 drain = Drain("", str(problem))
-            if drain:
+            if drain and not os.path.exists(STRUCK + name):
                 found[name] = drain
         return dict(sorted(found.items()))
 
     def _stored(self) -> list[str]:
-        try:
-            names = self._state.child(self._directory).names() if self._state else []
-        except Problem:  # `add` has told of it
-            return []
-        return [name for name in names if name.removesuffix(".json").isdecimal()]
+        with suppress(Problem):  # `add` tells of it
+            names = self._directory.names() if self._directory else []
+            return [name for name in names if name.removesuffix(".json").isdecimal()]
+        return []
 
     def strike(self, name: str) -> None:
-        if not self.unstored.pop(name, None) and self._state:
-            self._state.child(self._directory).remove(name)
+        """A file that cannot be read, or removed, stays. It is then passed over until the next boot."""
+        self.unstored.pop(name, None)
+        self._struck.add(name)
+        with suppress(Problem):
+            if self._directory and self._directory.read(name, Drain):
+                self._directory.remove(name)
+        if name in self._stored():
+            with suppress(OSError):  # the next process then sends it once more
+                Path(STRUCK).parent.mkdir(0o700, exist_ok=True)
+                Path(STRUCK + name).touch()

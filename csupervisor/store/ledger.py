@@ -1,18 +1,19 @@
 """What a supervisor would leave undone if it were killed now.
 
-Each supervisor owns the files `owed/<job>-<owner>.<key>.json`, and holds a lock on the byte of `owed.lock`
-that its id numbers. The lock proves that it lives, and keeps two from recovering it at once. A free lock
-proves nothing, since the file may have been removed or copied: only the process itself says that it is dead.
+Each supervisor owns the files `owed/<job>-<owner>.<kind>[-<id>...].json`, and holds a lock on the byte of
+`owed.lock` that its id numbers. The lock proves that it lives, and keeps two from recovering it at once. A free
+lock proves nothing, since the file may have been removed or copied: only the process itself says that it is dead.
 """
 
 import fcntl
 import os
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 import cgroup
 from cgroup import Cgroup
@@ -20,42 +21,55 @@ from cgroup.bpf import Device
 
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..rules.hooks import DEFAULT_MAX_OUTPUT, Script
-from ..rules.spec import Job, User
-from . import records
-from .directory import FORMAT
+from ..rules.spec import EXTERN, JobSpec, Owner
+from .directory import FORMAT, Blank, Damaged
 from .state import State
 
-T = TypeVar("T")
-HEAD, RUNNING = "job", "running"
 EXPORTS_HEADER = b"format %d\0" % FORMAT
-_FILE = re.compile(r"/([0-9]+)-([0-7]?[0-9a-f]{1,15})\.([^/]*)")
+_FILE = re.compile(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})\.(.*)")
+_KEY = re.compile(r"([A-Za-z]+)((?:-[0-9]+)*)\.json")
 
 
-class Leftover(NamedTuple):
-    """A file to remove, unless a later job has made another of that name."""
+class Item:
+    """A file of a ledger. Each kind is a dataclass, whose fields are stored unless they are keyword-only."""
 
-    path: str
-    modified_ns: int
-    touchable: bool = False  # by its user, so that its time says nothing
+    KIND: ClassVar[str]
+    NAME_IS_ENOUGH: ClassVar[bool] = False  # its fields' defaults can stand in for a damaged file
+    ids: tuple[int, ...] = ()  # tell it from others of its kind
+    durable = False  # it is still owed after a reboot, and so is synced
 
 
-class Head(NamedTuple):
-    job: Job
+T = TypeVar("T", bound=Item)
+
+
+@dataclass
+class Head(Item):
+    """Says whose ledger this is, and where that owner's processes are."""
+
+    KIND = "job"
+    job: JobSpec
     boot: str
-    families: tuple[int, ...]  # owners' ids: its own, and of those who have tried to recover it
-    under_craned: bool
+    owners: tuple[int, ...]  # its own id, and the ids of those who have tried to recover it
+    under_craned: bool | None  # None if the first head was lost, and nothing else tells
     cgroup: dict[str, str]  # the job's; under craned, the step's
     inodes: tuple[int, ...] = ()  # of the cgroup; empty until it has been made
     record: str = ""
-    files: tuple[Leftover, ...] = ()
     vacated: bool = False  # see procs.base
     process: str = ""  # the owner's
-    step: int = 0  # 0 if it owns the job
+    step: int = EXTERN  # which owns the whole job
     node: str = ""  # the cluster's name for this one
-    annexes: dict[str, str] | None = None  # these two are for procs.outside
+    spare_parent: dict[str, str] | None = None  # these two are for procs.outside
     denied: tuple[Device, ...] = ()
     stderr: str = ""  # a batch script's file, in which its user is told of our death
+
+    @classmethod
+    def of(
+        cls, owner: Owner, job: JobSpec, group: Cgroup | None, denied: tuple[Device, ...], record: str
+    ) -> "Head":
+        paths, inodes = (group.paths, tuple(group.inodes())) if group else ({}, ())
+        return cls(
+            job, owner.boot, (owner.id,), False, paths, inodes, record, process=owner.process, denied=denied
+        )
 
     @property
     def base(self) -> Cgroup | None:
@@ -63,203 +77,181 @@ class Head(NamedTuple):
         return None if self.under_craned or not self.cgroup else cgroup.reopen(self.cgroup).parent.parent
 
 
-class Running(NamedTuple):
-    marks: tuple[int, ...]  # of hooks and commands outside tasks
+class Note(Item):
+    """An empty file, which says all by being there and leaves nothing to undo."""
 
 
-class HookList(NamedTuple):
-    """A hook's scripts, with all that is needed to run them."""
+class Ending(Note):
+    """The job has reached its Epilog."""
 
-    scripts: tuple[Script, ...]
-    env: Mapping[str, str]
-    user: User
-    cwd: str = "/"
-    umask: int = 0o022
-    cgroup: dict[str, str] | None = None  # to run in; for a step, the parent of its tasks'
-    serial: bool = False
-    step_id: int | None = None
-    holds_node: bool = False  # the next job's Prolog waits for it
-    config_path: str = ""  # beside which a companion's directory is
-    job_uid: int | None = None  # for node hooks, which are told of the user's other jobs
-    max_output: int = DEFAULT_MAX_OUTPUT
+    KIND = "ending"
 
 
-class OwedTask(NamedTuple):
-    """A task that is owed its step's epilogs. What its prologs export is in a file beside it."""
+class BeforeProlog(Note):
+    """No Prolog script has been started. Taking this back needs no room on the disk."""
 
-    task_id: int
-    changes: dict[str, str | None]
-
-
-class Scratch(NamedTuple):
-    """A directory of a user's, to be removed with all that is in it."""
-
-    path: str
-    user: User
+    KIND = "unstarted"
 
 
-def step_key(step_id: int) -> str:
-    return f"step-{step_id}"
+_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, "user")  # the last is a note of release 0.2.0
 
 
-def task_key(step_id: int, task_id: int) -> str:
-    return f"task-{step_id}-{task_id}"
-
-
-def crun_key(step_id: int) -> str:
-    return f"crun-{step_id}"
+def _name(kind: str, ids: Iterable[int], suffix: str = "json") -> str:
+    return "-".join([kind, *map(str, ids)]) + f".{suffix}"
 
 
 class Ledger:
     def __init__(self, state: State | None, job_id: int, owner: int, log: Observer) -> None:
-        """With no state directory nothing is stored."""
+        """With no state directory, nothing is stored."""
         self.state, self._owed, self._log = state, state and state.child("owed"), log
-        self.job_id, self.owner = job_id, owner
+        self.job_id, self.owner, self._prefix = job_id, owner, f"{job_id}-{owner:x}."
+        self.names: set[str] = set()  # of its files, without the prefix
         self.unreadable: dict[str, Problem] = {}
-        self._prefix = f"{job_id}-{owner:x}."
-        self._running: set[int] = set()
-        self._complained = False
+        self._warned = False
 
     @classmethod
     def begin(cls, state: State, job_id: int, log: Observer) -> "Ledger":
         ledger = cls(state, job_id, state.owner.id, log)
-        if not ledger._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            raise Problem(f"cannot lock {state.path}/owed.lock; the file system must support locks")
+        ledger._lock()
         return ledger
 
-    def put(self, key: str, value: NamedTuple, *, durable: bool = False) -> None:
-        if self._owed:
-            self._owed.write(f"{self._prefix}{key}.json", value, durable=durable)
-
-    def try_put(self, key: str, value: NamedTuple, *, durable: bool = False) -> None:
-        """For a job that is under way, which a full disk must not stop."""
+    def put(self, item: Item, *, durable: bool = False) -> None:
+        self.names.add(name := _name(item.KIND, item.ids))
+        if not self._owed:
+            return
         try:
-            self.put(key, value, durable=durable)
-        except Problem as problem:
-            self._complain(problem)
-
-    def put_task(self, key: str, task: OwedTask) -> None:
-        """On a full disk an empty file, which takes no room, still tells recovery of the task."""
-        try:
-            self.put(key, task)
-        except Problem as problem:
-            self._complain(problem)
-            with suppress(Problem, OSError):
-                if self._owed:
-                    os.close(self._owed.open_lock(f"{self._prefix}{key}.json"))
-
-    def _complain(self, problem: Problem) -> None:
-        if not self._complained:
-            self._log.notice(f"{problem}; if this process is killed, epilogs may not be run")
-        self._complained = True
-
-    def add_exports(self, key: str, packed: bytes) -> None:
-        """Kept as bytes: JSON would let a user's output take six times its size."""
-        try:
-            if self._owed:
-                self._owed.append(f"{self._prefix}{key}.exports", EXPORTS_HEADER, packed)
-        except Problem as problem:
-            self._complain(problem)
-
-    def exports(self, key: str) -> bytes:
-        """Empty if they are absent, or have been noted as `unreadable`."""
-        data = None
-        try:
-            data = self._owed.read_bytes(f"{self._prefix}{key}.exports") if self._owed else None
-        except Problem as problem:
-            self.unreadable[key] = problem
-        return (data or b"").removeprefix(EXPORTS_HEADER)
-
-    def get(self, key: str, kind: type[T]) -> T | None:
-        """None if it is absent, or has been noted as `unreadable`."""
-        try:
-            return self._owed.read(f"{self._prefix}{key}.json", kind) if self._owed else None
-        except Problem as problem:
-            self.unreadable[key] = problem
-            return None
-
-    def head(self) -> Head | None:
-        """With the fields that the first release did not store worked out from those that it did."""
-        head = self.get(HEAD, Head)
-        if not head or head.process or not self.state:
-            return head
-        step = re.search(r"/step_([0-9]+)$", next(iter(head.cgroup.values()), ""))
-        return head._replace(
-            process=records.writer_of(self.state, head.record) or "unknown",
-            step=int(step[1]) if step else 0,
-            files=tuple(file._replace(touchable=file.path.endswith(".sh")) for file in head.files),
-        )
-
-    def drop(self, key: str) -> None:
-        self.unreadable.pop(key, None)
-        for suffix in ("json", "exports"):
-            if self._owed:
-                self._owed.remove(f"{self._prefix}{key}.{suffix}")
-
-    def _files(self) -> list[str]:
-        return [name for name in self._owed.names() if name.startswith(self._prefix)] if self._owed else []
-
-    def all_keys(self) -> list[str]:
-        names = (name.removeprefix(self._prefix) for name in self._files())
-        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
-
-    def keys_like(self, pattern: str) -> list[re.Match[str]]:
-        matches = (re.fullmatch(rf"[^.]*\.({pattern})\.json", name) for name in self._files())
-        return list(filter(None, matches))
+            if not isinstance(item, Note):
+                self._owed.write(self._prefix + name, item, durable=durable or item.durable)
+        finally:
+            if isinstance(item, Note) or item.NAME_IS_ENOUGH:  # this fits on a full disk
+                self._owed.touch(self._prefix + name)
+        if item.durable and self._owed.status(head := self._prefix + _name(Head.KIND, ())):
+            self._owed.sync(head)
 
     @contextmanager
-    def running(self, mark: int) -> Iterator[None]:
-        """Note a hook or command that no cgroup of the job may hold."""
-        if not mark:
-            yield
-            return
-        self._running.add(mark)
-        self.try_put(RUNNING, Running(tuple(self._running)))
+    def if_possible(self) -> Iterator[None]:
+        """Writes in this block may fail, since a full disk must not stop a job that is under way."""
         try:
             yield
-        finally:
-            self._running.discard(mark)
-            if self._running:
-                self.try_put(RUNNING, Running(tuple(self._running)))
-            else:
-                self.drop(RUNNING)
+        except Problem as problem:
+            if not self._warned:
+                self._log.notice(f"{problem}; if this process is killed, epilogs may not be run")
+            self._warned = True
+
+    def sync(self) -> None:
+        """Put on the disk which items there are."""
+        if self._owed:
+            self._owed.sync()
+
+    def add_exports(self, item: Item, packed: bytes) -> None:
+        """Store bytes beside an item, on the disk. JSON would let a user's output take six times its size."""
+        if self._owed:
+            self.names.add(name := _name(item.KIND, item.ids, "exports"))
+            self._owed.append(self._prefix + name, packed, EXPORTS_HEADER)
+            self._owed.sync(self._prefix + name)
+            self._owed.sync()
+
+    def exports(self, item: Item) -> bytes:
+        data = self._owed and self._owed.read_bytes(self._prefix + _name(item.KIND, item.ids, "exports"))
+        return (data or b"").removeprefix(EXPORTS_HEADER)
+
+    def drop(self, item: Item) -> None:
+        self._remove(_name(item.KIND, item.ids), _name(item.KIND, item.ids, "exports"))
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            if self._owed and name in self.names:
+                self._owed.remove(self._prefix + name)
+            self.names.discard(name)
+
+    def keys(self, *kinds: type[Item]) -> list[tuple[str, tuple[int, ...]]]:
+        """Returns the kind and ids of each item of these kinds or, with none given, of all that is owed."""
+        matches = filter(None, map(_KEY.fullmatch, sorted(self.names)))
+        found = [(match[1], tuple(map(int, match[2].split("-")[1:]))) for match in matches]
+        if kinds:
+            return [key for key in found if any(key[0] == kind.KIND for kind in kinds)]
+        return [key for key in found if key[0] not in _NOT_OWED]
+
+    def get(self, kind: type[T], *ids: int) -> T | None:
+        """Returns None if it is absent, or has been noted as `unreadable`."""
+        name = _name(kind.KIND, ids)
+        try:
+            item = self._owed.read(self._prefix + name, kind) if self._owed else None
+        except Problem as problem:
+            self.unreadable[name] = problem
+            item = kind() if kind.NAME_IS_ENOUGH and isinstance(problem, Damaged) else None
+        if item:
+            item.ids = ids
+        return item
+
+    def entries(self, kinds: Iterable[type[T]]) -> list[T]:
+        """Returns all of these kinds that can be read."""
+        return [item for kind in kinds for _, ids in self.keys(kind) if (item := self.get(kind, *ids))]
+
+    def drop_blank_files(self, kinds: Iterable[type[Item]]) -> None:
+        """Give up the files that a power cut has emptied, unless their names are enough."""
+        for kind in (kind for kind in kinds if not kind.NAME_IS_ENOUGH):
+            self._remove(*(_name(*key) for key in self.keys(kind) if self.is_lost(kind, *key[1])))
+
+    def is_lost(self, kind: type[Item], *ids: int) -> bool:
+        """Returns whether that file is absent or blank, so that nobody can mend it."""
+        name = _name(kind.KIND, ids)
+        return not self.get(kind, *ids) and (
+            name not in self.unreadable or isinstance(self.unreadable[name], Blank)
+        )
+
+    def still_owed(self) -> str:
+        return ", ".join(_name(*key).removesuffix(".json") for key in self.keys())
 
     def close(self) -> None:
-        """Nothing more is owed, but for what could not be read. The head goes last: the rest needs it."""
-        if self._owed and not self.unreadable:
-            for name in sorted(self._files(), key=lambda name: name == f"{self._prefix}{HEAD}.json"):
-                self._owed.remove(name)
+        """Remove it. The head goes after all that needs it, and before the note that keeps it from counting."""
+        last = [_name(Head.KIND, ()), _name(Ending.KIND, ())]
+        self._remove(*self.names.difference(last), *last)
         self.unlock()
 
-    def _lock(self, how: int) -> bool:
-        with suppress(OSError):
-            if self.state:
-                fcntl.lockf(lock_file(self.state), how, 1, self.owner)
-                return True
-        return False
+    def _lock(self) -> None:
+        assert self.state
+        try:
+            fcntl.lockf(lock_file(self.state), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.owner)
+        except OSError as error:
+            why = "the file system must be writable, and support locks"
+            raise Problem(f"cannot lock {self.state.path}/owed.lock: {why}") from error
 
     def unlock(self) -> None:
-        self._lock(fcntl.LOCK_UN)
+        if self.state:
+            fcntl.lockf(lock_file(self.state), fcntl.LOCK_UN, 1, self.owner)
 
     def take_over(self) -> bool:
-        """True if its owner is dead. It is then ours alone until `close` or `unlock`."""
-        if not self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            return False
+        """Returns whether its owner is dead. It is then ours alone until `close` or `unlock`."""
+        try:
+            self._lock()
+        except Problem as problem:
+            if isinstance(problem.__cause__, BlockingIOError | PermissionError):
+                return False
+            raise
         if alive := self._owner_is_alive():
             self.unlock()
         return not alive
 
     def _owner_is_alive(self) -> bool:
-        return bool(self.state and (head := self.head()) and self.state.is_alive(head.process))
+        return bool(self.state and (head := self.get(Head)) and self.state.is_alive(head.process))
 
     def is_live(self) -> bool:
-        """Whether its owner lives, or another process is recovering it."""
-        if not self.state:
-            return False
+        """Returns whether its owner lives, or another process is recovering it."""
         # Taking the lock to find out would put off a recovery.
         query = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, self.owner, 1, 0)
-        held = struct.unpack("hhqqi", fcntl.fcntl(lock_file(self.state), fcntl.F_GETLK, query))[0]
-        return held != fcntl.F_UNLCK or self._owner_is_alive()
+        with suppress(Problem):  # a lock that cannot be opened is nobody's
+            answer = fcntl.fcntl(lock_file(self.state), fcntl.F_GETLK, query)
+            if struct.unpack("hhqqi", answer)[0] != fcntl.F_UNLCK:
+                return True
+        return self._owner_is_alive()
+
+    def refresh(self) -> "Ledger":
+        """List its files again, since its owner may have worked on after the last look."""
+        names = self._owed.names() if self._owed else []
+        self.names = {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
+        self.unreadable.clear()
+        return self
 
 
 @cache
@@ -267,34 +259,25 @@ def lock_file(state: State) -> int:
     return state.open_lock("owed.lock")  # never closed: that would drop every lock that we hold on it
 
 
-def listing(state: State) -> list[tuple[str, str, str]]:
-    """The job, owner and key, with its suffix, of every ledger's files. Each job lists them all, so it is one scan."""
-    return _FILE.findall("/" + "/".join(state.child("owed").names()))
+def ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
+    found: dict[tuple[int, int], Ledger] = {}
+    for match in filter(None, map(_FILE.fullmatch, state.child("owed").names())):
+        job_id, owner = key = int(match[1]), int(match[2], 16)
+        if only_job in (None, job_id):
+            found.setdefault(key, Ledger(state, job_id, owner, Observer())).names.add(match[3])
+    return [found[key] for key in sorted(found)]
 
 
-def others(state: State, log: Observer, only_job: int | None = None) -> list[Ledger]:
-    """Every ledger but our own, live or not."""
-    found = sorted((int(job_id), int(owner, 16)) for job_id, owner in {file[:2] for file in listing(state)})
-    return [
-        Ledger(state, job_id, owner, log)
-        for job_id, owner in found
-        if owner != state.owner.id and only_job in (None, job_id)
-    ]
+def others(state: State, only_job: int | None = None) -> list[Ledger]:
+    """Returns every ledger but our own, live or not."""
+    return [ledger for ledger in ledgers(state, only_job) if ledger.owner != state.owner.id]
 
 
-def census(state: State) -> tuple[set[int], set[int]]:
-    """The jobs that have a live supervisor other than us, and those that have a dead one."""
-    live: set[int] = set()
-    dead: set[int] = set()
-    for ledger in others(state, Observer()):
-        if ledger.is_live():
-            live.add(ledger.job_id)
-        elif ledger.all_keys():  # or it finished as we looked
-            dead.add(ledger.job_id)
-    return live, dead
+def live_jobs(state: State) -> set[int]:
+    """Returns the jobs that have a live supervisor other than us."""
+    return {ledger.job_id for ledger in others(state) if ledger.is_live()}
 
 
-def leftover(path: str, *, touchable: bool = False) -> tuple[Leftover, ...]:
-    with suppress(OSError):
-        return (Leftover(path, os.lstat(path).st_mtime_ns, touchable),)
-    return ()
+def dead_ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
+    # One with no file left was closed as we looked.
+    return [ledger for ledger in others(state, only_job) if not ledger.is_live() and ledger.refresh().names]

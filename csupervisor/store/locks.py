@@ -8,17 +8,19 @@ from contextlib import contextmanager
 from .directory import Directory
 
 
+def try_lock(fd: int, mode: int) -> bool:
+    try:
+        fcntl.flock(fd, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
 def if_free(directory: Directory, name: str) -> Iterator[bool]:
-    """Whether we hold the lock."""
+    """Yields whether we hold the lock."""
     fd = directory.open_lock(name)
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            held = False
-        else:
-            held = True
-        yield held
+        yield try_lock(fd, fcntl.LOCK_EX)
     finally:
         os.close(fd)

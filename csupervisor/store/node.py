@@ -11,7 +11,7 @@ from .directory import Directory
 
 MAX_REASONS = 10
 FILE = "node.json"
-MARK = "drained."  # and the start of a reason: an empty file, which fits on a full disk
+UNWRITTEN = "drained."  # and the start of a reason: an empty file, which fits on a full disk
 
 
 class Reason(NamedTuple):
@@ -42,11 +42,11 @@ class Node:
 
     def reasons(self) -> list[str]:
         """Empty unless drained."""
-        marked = [name.removeprefix(MARK).replace("|", "/") for name in self._marks()]
-        return [reason.text for reason in self._load()] + marked
+        unwritten = [name.removeprefix(UNWRITTEN).replace("|", "/") for name in self._unwritten()]
+        return [reason.text for reason in self._load()] + unwritten
 
-    def _marks(self) -> list[str]:
-        return [name for name in self._state.names() if name.startswith(MARK)]
+    def _unwritten(self) -> list[str]:
+        return [name for name in self._state.names() if name.startswith(UNWRITTEN)]
 
     def drain(self, text: str, *, by_administrator: bool = False) -> None:
         with self.locked():
@@ -56,11 +56,11 @@ class Node:
                 self._state.write(FILE, NodeState(tuple(ordered[:MAX_REASONS])), durable=True)
             except Problem:
                 name = text.replace("/", "|").encode()[:240].decode(errors="ignore")
-                os.close(self._state.open_lock(MARK + name))
+                self._state.touch(UNWRITTEN + name)
 
     def resume(self) -> None:
         with self.locked():
             if self._load():
                 self._state.write(FILE, NodeState(()), durable=True)
-            for name in self._marks():
+            for name in self._unwritten():
                 self._state.remove(name)

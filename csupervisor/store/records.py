@@ -17,19 +17,21 @@ from cgroup import Usage
 from ..rules.errors import Problem
 from ..rules.events import Activity, Observer
 from ..rules.outcome import NotStarted, Result, Status
-from ..rules.spec import Job
+from ..rules.spec import EXTERN, PRIMARY, JobSpec
 from ..rules.text import printable
 from .counters import USER_SCRIPT, Counters
-from .directory import Directory
-from .index import Index
+from .directory import Blank, Damaged, Directory
+from .index import OPEN_BYTES, Index
 from .locks import if_free
 from .state import State
 
 MAX_ENTRIES = 2000  # past this, only failures and hooks outside tasks, up to a quarter more
 MAX_OUTPUT_CHARS = 1 << 17
 SAVE_DELAY_SECONDS = 0.1
-WHOLE_JOB, EXTERN, PRIMARY = "job", "0", "1"
-FIRST_PARTS = (WHOLE_JOB, EXTERN)  # each begins a job, so a requeued job is a new one
+KEPT_JOBS, KEPT_BYTES = 10_000, 1 << 30
+BLOCK = 4096  # a record takes whole ones, and less than a quarter more for its name and its line in the index
+WHOLE_JOB, EXTERN_PART, PRIMARY_PART = "job", str(EXTERN), str(PRIMARY)
+FIRST_PARTS = (WHOLE_JOB, EXTERN_PART)  # each begins a job, so a requeued job is a new one
 FILE = re.compile(r"([0-9]{20})-([0-9]{1,10})-([0-9]{1,10}|job|epilog)\.json")
 # Far above a cluster's own, so that a rehearsed epilog never cleans up after a real job.
 FIRST_JOB_ID = 4000000001
@@ -86,7 +88,7 @@ class Record(NamedTuple):
         return time.time() if self.booted is None else self.booted + _uptime()
 
     def interrupted(self) -> "Record":
-        """As it stands once its writer is known to be dead."""
+        """Returns the record as it stands once its writer is known to be dead."""
         entries = [e._replace(verdict="lost", failed=True) if e.running else e for e in self.entries]
         return self._replace(entries=tuple(entries))
 
@@ -117,24 +119,54 @@ def boot_of(record: Record) -> str:
 
 
 def listing(state: State) -> list[Name]:
-    """Oldest first. Too slow for a step's start or end."""
+    """Returns the oldest first. It is too slow for a step's start or end."""
     matches = filter(None, map(FILE.fullmatch, state.child("jobs").names()))
     return [Name(match[0], int(match[2]), match[3]) for match in matches]
 
 
 def read(state: State, file: str) -> Record | None:
-    record = state.child("jobs").read(file, Record)
+    """Returns None if there is no such record, or a power cut has emptied it."""
+    record = None
+    with suppress(Blank):
+        record = state.child("jobs").read(file, Record)
     if record and record.drained is None:
         return record._replace(drained=any(e.effect.endswith("node drained") for e in record.entries))
     return record
 
 
-def writer_of(state: State, file: str) -> str:
-    """The process that last wrote a record, or nothing if that cannot be read."""
-    with suppress(Problem):
-        if file and (record := read(state, file)):
-            return record.writer
-    return ""
+def enter_in_index(state: State, name: Name, record: Record) -> None:
+    if found := state.child("jobs").status(name.file):
+        Index(state).add(name.file, name.part in FIRST_PARTS, found.st_size, record.summary())
+
+
+def prune(state: State) -> None:
+    """Remove the records of all but the last jobs. What `jobs/` itself holds decides, and never the index."""
+    jobs, kept, older = state.child("jobs"), dict[str, int](), dict[str, int]()
+    count, size = 0, 2 * OPEN_BYTES  # room for what comes before the next pruning
+    for name in reversed(listing(state)):
+        if found := jobs.status(name.file):
+            size += -(-found.st_size // BLOCK) * BLOCK + BLOCK // 4
+            (kept if count < KEPT_JOBS and size <= KEPT_BYTES else older)[name.file] = found.st_mtime_ns
+            count += name.part in FIRST_PARTS
+    first_end = min(kept.values(), default=0)
+    for file, ended in list(older.items()):
+        if ended <= first_end and _may_go(
+            state, file
+        ):  # a long job is among the last, however early it began
+            jobs.remove(file)
+            jobs.remove(f"{file}.tmp")
+            del older[file]
+    Index(state).close(kept | older)
+
+
+def _may_go(state: State, file: str) -> bool:
+    """A record that is still being written stays, as does one of a newer format and a file that is not ours."""
+    try:
+        return not ((record := read(state, file)) and record.live(state))
+    except Problem as problem:
+        return isinstance(problem, Damaged) and b'{"format": ' in (
+            state.child("jobs").read_bytes(file) or b""
+        )
 
 
 def _last(state: Directory, file: str, otherwise: Callable[[], int]) -> int:
@@ -147,14 +179,14 @@ def _last(state: Directory, file: str, otherwise: Callable[[], int]) -> int:
 
 
 def _set_last(state: Directory, file: str, number: int) -> None:
-    """Whoever else has the lock is writing much the same."""
+    """Store it unless another has the lock, who is then writing much the same."""
     with suppress(Problem), if_free(state, f"{file}.lock") as held:
         if held:
             state.write(file, Last(number))
 
 
 def last_job_id(state: State) -> int | None:
-    """That of the last `run` or `alloc` to have had one in their own range."""
+    """Returns the id of the last `run` or `alloc` to have had one in their own range."""
 
     def from_records() -> int:
         return next((name.job_id for name in reversed(listing(state)) if name.job_id >= FIRST_JOB_ID), 0)
@@ -163,7 +195,7 @@ def last_job_id(state: State) -> int | None:
 
 
 def next_order(state: State) -> int:
-    """Higher than any before it."""
+    """Returns a number that is higher than any before it."""
 
     def from_records() -> int:
         return max((name.order for name in listing(state)), default=0)
@@ -173,7 +205,7 @@ def next_order(state: State) -> int:
     return order
 
 
-def _new_record(job: Job) -> Record:
+def _new_record(job: JobSpec) -> Record:
     now = time.time()
     name, user = printable(job.name, 200), printable(job.user.name)
     return Record(job.id, name, user, now, "", drained=False, booted=now - _uptime())
@@ -194,14 +226,14 @@ class Recorder(Observer):
         self._saved = self._complained = False
 
     @classmethod
-    def begin(cls, state: State | None, job: Job, part: str, log: Observer) -> "Recorder":
+    def begin(cls, state: State | None, job: JobSpec, part: str, log: Observer) -> "Recorder":
         if state and part == WHOLE_JOB and job.id >= FIRST_JOB_ID:
             _set_last(state, LAST_JOB_ID, job.id)
         file = f"{next_order(state) if state else 0:020}-{job.id}-{part}.json"
         return cls(state, Name(file, job.id, part), _new_record(job), log)
 
     @classmethod
-    def resume(cls, state: State, file: str, job: Job, log: Observer) -> "Recorder":
+    def resume(cls, state: State, file: str, job: JobSpec, log: Observer) -> "Recorder":
         """Take over the record of a supervisor that was killed."""
         if not (match := FILE.fullmatch(file)):
             return cls.begin(state, job, WHOLE_JOB, log)
@@ -281,22 +313,21 @@ class Recorder(Observer):
                 cpu_seconds=usage.cpu_seconds,
                 max_memory=usage.peak_memory,
             )
-            if is_the_jobs or self._name.part in (WHOLE_JOB, PRIMARY):
+            if is_the_jobs or self._name.part in (WHOLE_JOB, PRIMARY_PART):
                 self._counters.jobs[result.status.name] += 1
         self._record = self._record._replace(ended=self._record.now())
         self.save()
 
-    def prune(self) -> None:
+    def file_away(self) -> None:
         """Enter the finished record in the history, and drop what that pushes out."""
         if self._state is None:
             return
         if not self._saved:  # a full disk may have room now that the ledger is gone
             self.save()
         try:
-            index = Index(self._state)
-            index.add(self.file, self._name.part in FIRST_PARTS, self._record.summary())
-            with index.if_free() as held:
-                if held:
-                    index.prune()
+            enter_in_index(self._state, self._name, self._record)
+            with if_free(self._state.child("index"), "lock") as held:
+                if held and Index(self._state).is_full():
+                    prune(self._state)
         except (Problem, OSError) as problem:
             self._complain(problem)

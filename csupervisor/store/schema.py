@@ -1,6 +1,7 @@
-"""Named tuples to JSON values and back. Loading checks every value, so damage is found when a file is read."""
+"""Named tuples and dataclasses to JSON and back. Loading checks every value, so damage is found at once."""
 
 from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from enum import Enum
 from types import UnionType
 from typing import Any, TypeVar, Union, cast, get_args, get_origin
@@ -10,11 +11,14 @@ T = TypeVar("T")
 LARGEST = {int: 1 << 64, float: 1 << 34}
 
 
+# Fields whose key in the files is another word.
+STORED_AS = {"owners": "families", "spare_parent": "annexes"}
+
+
 def dump(value: Any) -> Any:
-    if not isinstance(value, tuple):
-        return value
-    items = [dump(item) if isinstance(item, tuple) else item for item in value]
-    return dict(zip(value._fields, items, strict=True)) if hasattr(value, "_fields") else items
+    if names := getattr(value, "__match_args__", None):
+        return {STORED_AS.get(name, name): dump(getattr(value, name)) for name in names}
+    return [dump(item) for item in value] if isinstance(value, tuple) else value
 
 
 def load(kind: type[T], data: Any) -> T:
@@ -36,11 +40,15 @@ def _load(kind: Any, data: Any, key: str) -> Any:
             return tuple(_load(part, item, key) for part, item in zip(kinds, data, strict=True))
     if origin in (dict, Mapping) and isinstance(data, dict):
         return {name: _load(arguments[1], item, key) for name, item in data.items()}
-    if hasattr(kind, "_fields") and isinstance(data, dict):
-        if missing := set(kind._fields) - set(data) - set(kind._field_defaults):
-            raise ValueError(f"'{min(missing)}' is missing")
-        fields = kind.__annotations__.items()
-        return kind(**{name: _load(part, data[name], name) for name, part in fields if name in data})
+    if hasattr(kind, "__match_args__") and isinstance(data, dict):
+        types = {f.name: f.type for f in fields(kind)} if is_dataclass(kind) else kind.__annotations__
+        defaults, values = getattr(kind, "_field_defaults", None), {}
+        for name in kind.__match_args__:
+            if (stored := STORED_AS.get(name, name)) in data:
+                values[name] = _load(types[name], data[stored], stored)
+            elif name not in (dir(kind) if defaults is None else defaults):
+                raise ValueError(f"'{stored}' is missing")
+        return kind(**values)
     if origin is None and issubclass(kind, Enum):
         return kind(data)
     raise ValueError(f"'{key}' is of the wrong type: {str(data)[:40]!r}")

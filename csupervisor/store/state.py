@@ -21,3 +21,4 @@ class State(Directory):
         """`owner` owns the files that we write. `is_alive` judges the `Owner.process` of any other."""
         super().__init__(path)
         self.owner, self.is_alive = owner, is_alive
+        os.fstat(self.fd)  # one that cannot be used is refused now

@@ -5,44 +5,52 @@ from contextlib import AsyncExitStack
 from ...engine.context import Context
 from ...procs.ending import EndRequest
 from ...rules.errors import Problem
-from ...rules.outcome import Code, Refusal, Result, failure
 from ...rules.spec import StepSpec
 from ...rules.text import message
-from ..wire.frame import Frame
-from .inbox import Inbox
+from ..setup import Worker
+from ..wire.frame import X11, Frame, Io
+from . import x11
+from .inbox import Inbox, Sink
 from .link import Link
 from .outbox import Outbox, Type
 from .tasks import ForwardedStreams
-from .x11 import set_up
 
 
 class Crun:
-    def __init__(self, stack: AsyncExitStack, context: Context, frame: Frame, request: EndRequest) -> None:
-        """Begins to register with cfored. Leaving `stack` flushes the streams and unregisters."""
-        self._stack, self._context, self._x11 = stack, context, frame.io.x11
-        self._outbox, self._inbox = Outbox(), Inbox(self._complain)
-        self.refusal: Result | None = None  # why the step cannot run
-        reaper, spec, io = context.reaper, frame.spec, frame.io
-        try:
-            self.streams = ForwardedStreams(reaper, spec, io, self._outbox, self._inbox)
-        except Problem as problem:
-            self.refusal = failure(Code.PREPARATION, str(problem))
-            plain = io._replace(input="", output="", error="")
-            self.streams = ForwardedStreams(reaper, spec, plain, self._outbox, self._inbox)
-        self.link = Link(context, spec, io, frame.node, request, self._outbox, self._inbox)
-        stack.push_async_callback(self.link.close)
-        stack.push_async_callback(self.streams.flushed)
+    def __init__(self, worker: Worker, frame: Frame, request: EndRequest) -> None:
+        """Begin to register with cfored, which may send input before the step has its streams."""
+        self._worker, self._outbox, self._inbox = (
+            worker,
+            Outbox(),
+            Inbox(self._complain, has_eof=not frame.io.pty),
+        )
+        self._inbox.tasks = {task_id: Sink(self._inbox) for task_id in frame.spec.tasks}
+        self._streams: ForwardedStreams | None = None
+        self.link = Link(worker, frame, request, self._outbox, self._inbox)
 
     def _complain(self, text: str) -> None:
-        self._context.observer.notice(text)
+        self._worker.log.notice(text)
         self._outbox.write(Type.STDERR, 0, message(text))
 
-    async def set_up_x11(self, spec: StepSpec) -> dict[str, str]:
-        """Returns variables for the tasks, or raises Refusal. It needs the home that a Prolog may mount."""
-        if not self._x11 or spec.refusal:
-            return {}
-        reaper, user = self._context.reaper, spec.job.user
+    def streams(self, spec: StepSpec, io: Io) -> ForwardedStreams:
+        self._streams = ForwardedStreams(self._worker, spec, io, self._outbox, self._inbox)
+        return self._streams
+
+    async def set_up_x11(
+        self, stack: AsyncExitStack, context: Context, spec: StepSpec, asked: X11
+    ) -> dict[str, str]:
+        """Returns variables for the tasks. Leaving `stack` closes the display and removes the cookie."""
         try:
-            return await set_up(self._stack, reaper, user, self._x11, self._outbox, self._inbox)
+            display = None
+            if asked.forwarded:
+                display = x11.Display(self._worker.tasks, self._outbox, self._inbox)
+                stack.push_async_callback(display.close)
+            return await x11.authorize(stack, context, spec.job.user, asked, display)
         except (OSError, ValueError) as error:
-            raise Refusal(failure(Code.PREPARATION, f"cannot set up X11: {error}")) from error
+            raise Problem(f"cannot set up X11: {error}") from error
+
+    async def close(self) -> None:
+        """Flush the streams, and unregister."""
+        if self._streams:
+            await self._streams.flushed()
+        await self.link.close()

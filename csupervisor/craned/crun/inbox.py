@@ -94,11 +94,10 @@ class Sink:
 
 
 class Inbox:
-    def __init__(self, complain: Callable[[str], None]) -> None:
+    def __init__(self, complain: Callable[[str], None], *, has_eof: bool) -> None:
         self.tasks: dict[int, Sink] = {}
         self.x11: dict[int, Sink] = {}
-        self.honours_eof = True  # a terminal has none
-        self._complain = complain
+        self._complain, self._has_eof = complain, has_eof  # a terminal has no end of file
         self._bytes = 0
         self.progress = asyncio.Event()
         self._file: int | None = None
@@ -118,7 +117,7 @@ class Inbox:
 
     async def to_tasks(self, task_id: int | None, data: bytes, eof: bool) -> None:
         sinks = self.tasks.values() if task_id is None else [self.tasks.get(task_id)]
-        await self._deliver(sinks, data, eof and self.honours_eof)
+        await self._deliver(sinks, data, eof and self._has_eof)
 
     async def to_x11(self, connection_id: int, data: bytes, eof: bool) -> None:
         await self._deliver([self.x11.get(connection_id)], data, eof or not data)  # crun closes with no data
@@ -157,7 +156,7 @@ class Inbox:
         return True
 
     def _append(self, data: bytes) -> int | None:
-        """The file's descriptor, if there was room in it."""
+        """Returns the file's descriptor, if there was room in it."""
         try:
             if self._file is None:
                 self._file = os.open(FILE_DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600)

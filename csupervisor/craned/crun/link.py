@@ -13,17 +13,16 @@ from typing import Any
 from grpclib.client import Stream
 from grpclib.const import Cardinality
 
-from ...engine.context import Context
 from ...procs.ending import EndRequest
-from ...procs.waiting import Backoff, first, resolve
+from ...procs.waiting import Backoff, first, owned_tasks, resolve
 from ...rules.hooks import GRACE_SECONDS
 from ...rules.outcome import Ending, Status
-from ...rules.spec import StepSpec
+from ..setup import Worker
 from ..wire import rpc
 from ..wire.dial import dial
-from ..wire.frame import Io
+from ..wire.frame import Frame
 from ..wire.messages import kind, make
-from ..wire.settings import CFORED_LOST, NodeSettings, retry_seconds
+from ..wire.settings import CFORED_LOST, retry_seconds
 from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 
@@ -51,16 +50,9 @@ def _attempts() -> Backoff:
 
 class Link:
     def __init__(
-        self,
-        context: Context,
-        spec: StepSpec,
-        io: Io,
-        node: NodeSettings,
-        request: EndRequest,
-        outbox: Outbox,
-        inbox: Inbox,
+        self, worker: Worker, frame: Frame, request: EndRequest, outbox: Outbox, inbox: Inbox
     ) -> None:
-        self._context, self._spec, self._io, self._node = context, spec, io, node
+        self._worker, self._spec, self._io, self._node = worker, frame.spec, frame.io, frame.node
         self._request, self._outbox, self._inbox = request, outbox, inbox
         self._last_heard = time.monotonic()  # when cfored last took something
         self._registered = self._leaving = self.given_up = False
@@ -68,8 +60,8 @@ class Link:
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
         self._lingering, self._released = loop.create_future(), loop.create_future()
-        self._running = asyncio.create_task(self._run())
-        self._guard = asyncio.create_task(self._guard_against_stall())
+        self._running = worker.tasks.create_task(self._run())
+        self._guard = worker.tasks.create_task(self._guard_against_stall())
 
     async def wait_for_registration(self, cancel: asyncio.Future[Any]) -> None:
         """Returns when cfored has taken this node as one of the step's, or has been given up."""
@@ -82,14 +74,14 @@ class Link:
         self._guard.cancel()
 
     async def leave_late(self) -> None:
-        """After the step's last report; see `_send`."""
+        """Unregister after the step's last report, if that was put off; see `_send`."""
         if self._lingering.done():
             await first(self._running, timeout=LINGER_SECONDS)
             self._released.set_result(None)
             await first(self._running, timeout=0.2)
 
     async def _run(self) -> None:
-        notice, attempts = self._context.observer.notice, _attempts()
+        notice, attempts = self._worker.log.notice, _attempts()
         try:
             while True:
                 try:
@@ -122,12 +114,10 @@ class Link:
                 waiting_since = time.monotonic()
         if self._running.cancel():
             self.given_up = not self._leaving
-            self._context.observer.notice(
-                f"cfored took nothing for {STALL_SECONDS} s; its output is abandoned"
-            )
+            self._worker.log.notice(f"cfored took nothing for {STALL_SECONDS} s; its output is abandoned")
 
     async def _connection(self) -> None:
-        channel = await dial(self._context.reaper, self._io.cfored, PORT, self._node.tls)
+        channel = await dial(self._worker.reaper, self._io.cfored, PORT, self._node.tls)
         try:
             async with (
                 asyncio.timeout(REPLY_SECONDS) as limit,
@@ -146,20 +136,13 @@ class Link:
                 self._registered = True
                 self._registrations += 1
                 resolve(self._joined)
-                receiver = asyncio.create_task(self._receive(stream, until=Reply.UNREGISTERED))
-                sender = asyncio.create_task(self._send(stream))
-                try:
-                    await first(receiver, sender)
+                async with owned_tasks() as tasks:
+                    receiver = tasks.create_task(self._receive(stream, until=Reply.UNREGISTERED))
+                    await first(receiver, sender := tasks.create_task(self._send(stream)))
                     if not sender.done():
-                        receiver.result()
                         raise ConnectionError("cfored ended the stream")
-                    sender.result()
                     limit.reschedule(asyncio.get_running_loop().time() + REPLY_SECONDS)
                     await receiver
-                finally:
-                    for task in (sender, receiver):
-                        if not task.cancel() and not task.cancelled():
-                            task.exception()  # seen, so that it is not logged as a stray
         finally:
             with suppress(Exception):
                 channel.close()

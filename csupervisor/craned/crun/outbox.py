@@ -84,13 +84,13 @@ class Outbox:
                 if not data:
                     return
                 self.write(type, id, data)
-                allowance -= len(data) * over.done()
+                allowance -= len(data) if over.done() else 0
                 await asyncio.sleep(0)
         finally:
             os.close(fd)
 
     async def peek(self) -> Item | None:
-        """The next to be sent, which may still grow; None when there will be no more."""
+        """Returns the next to be sent, which may still grow; None when there will be no more."""
         while not self.items and not self.closed:
             self._changed.clear()
             await self._changed.wait()

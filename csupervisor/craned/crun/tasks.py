@@ -6,13 +6,13 @@ import termios
 
 from ...engine.streams import Stdio, Streams, input_file, output_file
 from ...procs.launch import Session, Stream
-from ...procs.reaper import Reaper
 from ...rules import patterns
 from ...rules.outcome import Code, Result
 from ...rules.patterns import Route
 from ...rules.spec import StepSpec
+from ..setup import Worker
 from ..wire.frame import Io
-from .inbox import Inbox, Sink
+from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 
 HOOK_FDS = 8  # so that the tasks which hold the rest can have their epilogs
@@ -20,9 +20,9 @@ WINDOW = (24, 80)  # crun sends no size
 
 
 class ForwardedStreams(Streams):
-    def __init__(self, reaper: Reaper, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
+    def __init__(self, worker: Worker, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
         self._spec, self._pty, self._outbox, self._inbox = spec, io.pty, outbox, inbox
-        self._reaper, self._total_tasks = reaper, io.total_tasks
+        self._reaper, self._tasks, self._total_tasks = worker.reaper, worker.tasks, io.total_tasks
         self._last_words: dict[int, bytes] = {}
         self._forwarded: dict[int, list[bool]] = {}
         plan: dict[int, Stdio] = {}
@@ -36,8 +36,8 @@ class ForwardedStreams(Streams):
             )
             plan[task_id] = (stdin, stdout, stdout if routes[2] is Route.NULL else stderr)
         super().__init__(plan, Session.TERMINAL if io.pty else Session.NEW)
-        inbox.tasks = {task_id: Sink(inbox) for task_id in spec.tasks if self._forwarded[task_id][0]}
-        inbox.honours_eof = not io.pty
+        for task_id in (task_id for task_id in spec.tasks if not self._forwarded[task_id][0]):
+            inbox.tasks.pop(task_id).close()
         loop = asyncio.get_running_loop()
         self._over = {task_id: loop.create_future() for task_id in spec.tasks}
         self._pumps: dict[int, list[asyncio.Task[None]]] = {task_id: [] for task_id in spec.tasks}
@@ -54,7 +54,7 @@ class ForwardedStreams(Streams):
 
     def _pump(self, task_id: int, fd: int, type: Type) -> None:
         pump = self._outbox.pump(fd, type, task_id if type is Type.STDOUT else 0, self._over[task_id])
-        self._pumps[task_id].append(asyncio.create_task(pump))
+        self._pumps[task_id].append(self._tasks.create_task(pump))
 
     def open(self, task_id: int) -> Stdio:
         if self._pty:
@@ -97,7 +97,7 @@ class ForwardedStreams(Streams):
         if sink := self._inbox.tasks.get(task_id):
             sink.close()
         self._over[task_id].set_result(None)
-        self._statuses.append(asyncio.create_task(self._send_status(task_id, result)))
+        self._statuses.append(self._tasks.create_task(self._send_status(task_id, result)))
 
     async def _send_status(self, task_id: int, result: Result) -> None:
         await asyncio.gather(*self._pumps.pop(task_id))
@@ -108,5 +108,5 @@ class ForwardedStreams(Streams):
         self._outbox.put(Item(Type.EXIT, task_id, result.exit_status, signalled))
 
     async def flushed(self) -> None:
-        """Until the last exit status is in the outbox."""
+        """Wait until the last exit status is in the outbox."""
         await asyncio.gather(*self._statuses)

@@ -6,9 +6,10 @@ import socket
 from contextlib import AsyncExitStack, ExitStack, suppress
 from itertools import count
 
+from ...engine.context import Context
+from ...engine.owed import Scratch, owe
 from ...procs.launch import Launch, write_all
 from ...procs.offload import call
-from ...procs.reaper import Reaper
 from ...rules.spec import Inherited, User
 from ..wire.frame import X11
 from .inbox import Inbox, Sink
@@ -21,36 +22,27 @@ HOME_SECONDS = 30
 FAMILY_LOCAL, FAMILY_ANY = 256, 65535
 
 
-async def set_up(
-    stack: AsyncExitStack, reaper: Reaper, user: User, x11: X11, outbox: Outbox, inbox: Inbox
+async def authorize(
+    stack: AsyncExitStack, context: Context, user: User, x11: X11, display: "Display | None"
 ) -> dict[str, str]:
-    """The tasks' variables. Leaving `stack` closes the display and removes the file."""
-    if x11.forwarded:
-        display = _Display(outbox, inbox)
-        stack.push_async_callback(display.close)
+    """Write the cookie, until `stack` is left. Returns the tasks' variables."""
+    if display:
         host, number, family, address = "", display.number, FAMILY_LOCAL, os.uname().nodename
     else:
         host, number, family, address = x11.target, x11.port - BASE_PORT, FAMILY_ANY, ""
     parts = (address.encode(), b"%d" % number, b"MIT-MAGIC-COOKIE-1", _cookie(x11.cookie))
     entry = family.to_bytes(2) + b"".join(len(part).to_bytes(2) + part for part in parts)
     path = f"{user.home}/.crane/xauth/.Xauthority-{os.urandom(3).hex()}"
-    as_user = Launch(user=user, inherited=Inherited(0o077))
 
-    def write() -> bytes:
+    def write() -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         write_all(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), entry)
-        return b""
 
-    def unlink() -> bytes:
-        os.unlink(path)
-        return b""
-
-    async def remove() -> None:
-        with suppress(OSError):
-            await call(reaper, unlink, as_user, HOME_SECONDS)
-
-    await call(reaper, write, as_user, HOME_SECONDS)
-    stack.push_async_callback(remove)
+    await stack.enter_async_context(owe(context, Scratch(path, user, durable=True)))
+    try:
+        await call(context.reaper, write, Launch(user=user, inherited=Inherited(0o077)), HOME_SECONDS)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error}") from error
     return {"DISPLAY": f"{host}:{number}", "XAUTHORITY": path}
 
 
@@ -67,9 +59,9 @@ class _SocketSink(Sink):
             connection.shutdown(socket.SHUT_RDWR)  # the reading side has its own descriptor
 
 
-class _Display:
-    def __init__(self, outbox: Outbox, inbox: Inbox) -> None:
-        self._outbox, self._inbox = outbox, inbox
+class Display:
+    def __init__(self, tasks: asyncio.TaskGroup, outbox: Outbox, inbox: Inbox) -> None:
+        self._tasks, self._outbox, self._inbox = tasks, outbox, inbox
         self._loop = asyncio.get_running_loop()
         self._over = self._loop.create_future()
         self._ids = count()
@@ -81,7 +73,7 @@ class _Display:
     def _accept(self, listener: socket.socket) -> None:
         with suppress(OSError), listener.accept()[0] as connection:
             if len(self._connections) < MAX_CONNECTIONS and not self._outbox.full:
-                task = asyncio.create_task(self._serve(os.dup(connection.fileno()), connection.detach()))
+                task = self._tasks.create_task(self._serve(os.dup(connection.fileno()), connection.detach()))
                 self._connections.add(task)
                 task.add_done_callback(self._connections.discard)
 

@@ -9,16 +9,17 @@ import os
 from contextlib import ExitStack, suppress
 
 from ...config import document
-from ...config.companions import NAMES, is_companion
-from ...config.hooks import interpret
+from ...config.document import READ_SECONDS
+from ...config.hooks import companions_hooks
 from ...engine.job import Job
+from ...engine.owed import File
+from ...procs.offload import compute
 from ...procs.scopes import Scope
-from ...procs.waiting import Backoff, first, resolve
-from ...rules.errors import Problem
+from ...procs.waiting import Backoff, first, owned_tasks, resolve
 from ...rules.hooks import Hook, HookConfig
 from ...rules.lifecycle import Event, Phase
 from .. import files, sockets
-from ..parts import Node
+from ..setup import Worker
 
 CALL_SECONDS = 300  # for craned to call the Epilog's companion
 MARGIN_SECONDS = 2  # before craned's own timeout, at which it would kill the companion and drain the node
@@ -26,44 +27,29 @@ DRAIN_SECONDS = 0.5  # for cranectld to take the drain of a script that hangs
 
 
 class Companions:
-    def __init__(self, node: Node, job_id: int, sent: HookConfig) -> None:
-        """`sent` are the hooks in craned's frame, which has a Prolog or Epilog only under RunInJob."""
-        self._node, self._job_id = node, job_id
-        chosen = document.chosen_path(None, os.environ)
-        self.config_path = chosen or document.DEFAULT_PATH
-        self.hooks = HookConfig() if any(map(sent.scripts, NAMES)) else self._configured(chosen)
+    def __init__(self, worker: Worker, job_id: int) -> None:
+        self._worker, self._job_id, self.hooks = worker, job_id, HookConfig()
+        self._chosen = document.chosen_path(None, os.environ)
+        self.config_path = self._chosen or document.DEFAULT_PATH
         loop = asyncio.get_running_loop()
         self.awaiting_craned: asyncio.Future[None] = loop.create_future()  # to call for the Epilog
         self._called: asyncio.Future[None] = loop.create_future()
-        self._claims: dict[Hook, files.Own] = {}
+        self._flags: dict[Hook, File] = {}  # no entries of the ledger: they hold for our recovery too
 
     def __bool__(self) -> bool:
         return bool(self.hooks.paths)
 
-    def _configured(self, path: str | None) -> HookConfig:
-        try:
-            hooks = interpret(document.load(path)).hooks
-        except Problem as problem:
-            self._node.log.notice(f"cannot tell whether the config names {NAMES[Hook.PROLOG]}: {problem}")
-            return HookConfig()
-        named = (hook for hook in NAMES if any(map(is_companion, hooks.scripts(hook))))
-        return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
-
-    def claim(self, stack: ExitStack) -> None:
-        """Or each companion would run its scripts by itself."""
-        stack.callback(self._remove_claims)
+    async def take_on(self, stack: ExitStack) -> None:
+        """Read whether the config names them, and tell them so. After an OSError they would lack our variables."""
+        self.hooks = await compute(self._worker.reaper, lambda: companions_hooks(self._chosen), READ_SECONDS)
+        stack.callback(self._remove_flags)
         for hook in self.hooks.paths:
-            os.close(files.create(path := sockets.claim_path(self._job_id, hook), 0o600))
-            self._claims[hook] = files.Own(path)
+            os.close(files.create(path := sockets.flag_path(self._job_id, hook), 0o600))
+            self._flags[hook] = File.just_made(path)
 
-    def disclaim(self) -> None:
-        """Leave each companion to run its scripts by itself."""
-        self._remove_claims()
-        self._claims, self.hooks = {}, HookConfig()
-
-    def _remove_claims(self) -> None:
-        for claim in self._claims.values():
-            claim.remove()
+    def _remove_flags(self) -> None:
+        for flag in self._flags.values():
+            flag.remove()
 
     async def answer(self, job: Job, hook: Hook) -> None:
         """Keep craned waiting until the hook is over and its drain taken.
@@ -77,7 +63,7 @@ class Companions:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds - margin):
                     await job.admit()
-                    await self._node.ctld.settled()
+                    await self._worker.ctld.settled()
             return
         resolve(self._called)
         job.tell(Event.RELEASE)
@@ -86,18 +72,18 @@ class Companions:
         except TimeoutError:
             # A script that hangs would time out just after craned had given its devices to the next job.
             await job.bring_timeout_forward(due_in=margin + MARGIN_SECONDS, to=margin - DRAIN_SECONDS)
-        await self._node.ctld.settled()
+        await self._worker.ctld.settled()
 
     async def wait_for_epilog_call(self, job: Scope | None) -> None:
         """craned removes the job's cgroup after its Epilog list, so from then on no call can come."""
-        if Hook.EPILOG not in self._claims:
+        if Hook.EPILOG not in self._flags:
             return
         resolve(self.awaiting_craned)
-        async with asyncio.TaskGroup() as tasks:
+        async with owned_tasks() as tasks:
             removal = tasks.create_task(_removed(job))
             await first(self._called, removal, timeout=CALL_SECONDS)
-            if removal.cancel() and not self._called.done():
-                del self._claims[Hook.EPILOG]  # it stays, for a companion that comes after us
+            if not (removal.done() or self._called.done()):
+                del self._flags[Hook.EPILOG]  # it stays, for a companion that comes after us
 
 
 async def _removed(job: Scope | None) -> None:

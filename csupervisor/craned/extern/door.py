@@ -2,145 +2,125 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cgroup import CgroupError, Usage
 
-from ...containers.claims import Claims
+from ...engine.context import Context
 from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
 from ...engine.recovery import Recovery
-from ...procs.waiting import Backoff, first
+from ...procs.waiting import Backoff, race
 from ...rules.errors import Problem
-from ...rules.events import Observer
-from ...rules.hooks import Hook
-from ...rules.outcome import Code, Refusal, Result, failure
+from ...rules.outcome import Code, Refusal, failure
+from ...rules.spec import EXTERN
 from ...store.drains import BY_EPILOGS, Drain, Drains
-from ...store.ledger import Head, HookList, others
+from ...store.ledger import Head, others
+from ...store.state import State
+from .. import sockets
 from ..containers import pod_of
-from ..parts import Node, Parts
 from ..peers import STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
-from ..recover import remove_sockets
-from ..step_ids import EXTERN
+from ..recover import recover
+from ..setup import Cgroups, Worker
+from ..wire.frame import Frame
 from .companions import Companions
 
 
 class ExternDoor(Door):
     def __init__(
-        self, node: Node, parts: Parts, front: int, refusal: Result | None, companions: Companions
+        self, worker: Worker, frame: Frame, cgroups: Cgroups, context: Context, companions: Companions
     ) -> None:
-        self._companions = companions
-        self._node, self._parts, self._context, self._refusal = node, parts, parts.context, refusal
-        self.system = parts.step and parts.step.child("system")  # RunInJob's hooks, beside the front
-        self.logins = parts.step and parts.step.child("user")
-        self._epilog_drains = Drains(node.state, BY_EPILOGS, node.log)
-        self.pod = pod_of(node, parts)
+        self._worker, self._frame, self._job, self._context = worker, frame, cgroups.job, context
+        self._companions, self._epilog_drains = companions, Drains(worker.state, BY_EPILOGS, worker.log)
+        self.system = cgroups.step and cgroups.step.child("system")  # RunInJob's hooks, beside the front
+        self.logins = cgroups.step and cgroups.step.child("user")
+        self.pod = pod_of(worker, frame, context, cgroups.job)
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
-        if self.system:
-            self.system.spared = {front}
 
-    def owe(self, hook: Hook, hooks: HookList) -> None:
-        self._context.ledger.try_put(hook, hooks, durable=True)
+    @contextmanager
+    def _using_the_state(self, doing: str) -> Iterator[None]:
+        """A state directory that cannot be used stops no job."""
+        try:
+            yield
+        except (Problem, OSError) as problem:
+            self._worker.log.notice(f"cannot {doing}: {problem}")
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         drained_before = self._epilog_drains.pending()
-        await self._wait_for_epilogs(cancel)
-        await self._see_earlier_run_out(cancel)
-        await self._recover(None)
-        await self._wait_for_epilogs(cancel)  # those that another new job is recovering
-        self._node.ctld.deliver()
-        if self._refusal:
-            raise Refusal(self._refusal)
+        if state := self._worker.state:
+            await wait_for_epilogs(self._context, state, cancel)
+            with self._using_the_state("see earlier jobs out"):
+                await self._see_earlier_run_out(state, cancel)
+                await self._recover(state, only=False)
+            await wait_for_epilogs(self._context, state, cancel)  # those that another new job is recovering
+        self._worker.ctld.deliver()
+        if self._frame.spec.refusal:
+            raise Refusal(self._frame.spec.refusal)
         await self._refuse_a_drained_node(drained_before)
         if self.pod:
             await self.pod.start(cancel)
 
-    async def _see_earlier_run_out(self, cancel: asyncio.Future[Any]) -> None:
-        """If craned gave up an extern step that was slow to answer, its job can be requeued onto its remains."""
-        node, job_id = self._node, self._context.job_id
-        if not (state := node.state):
-            return
-        try:
-            for ledger in others(state, node.log, job_id):
-                if (head := ledger.head()) and head.under_craned and head.step == EXTERN and ledger.is_live():
-                    node.log.notice("waiting for the end of this job's earlier run")
-                    await end_lost_steps(job_id)
-                    ended = asyncio.create_task(wait_for_owner(node.reaper, state, ledger))
-                    await first(ended, cancel)
-                    ended.cancel()
-        except (Problem, OSError) as problem:
-            node.log.notice(f"cannot look for an earlier run of this job: {problem}")
+    async def _see_earlier_run_out(self, state: State, cancel: asyncio.Future[Any]) -> None:
+        """If craned gave up an extern step that was slow or dead, its job can be requeued onto its remains."""
+        for ledger in others(state, self._context.job_id):
+            if (head := ledger.get(Head)) and head.under_craned and head.step == EXTERN:
+                self._worker.log.notice("waiting for the end of this job's earlier run")
+                await end_lost_steps(ledger.job_id)
+                await race(wait_for_owner(self._worker.reaper, state, ledger), cancel)
 
     async def _refuse_a_drained_node(self, drained_before: Mapping[str, Drain]) -> None:
         """cranectld may have placed this job before it heard that an earlier job's Epilog drained the node."""
         if not (drains := self._epilog_drains.pending()):
             return
-        drained = await self._node.ctld.has_drained_us()
+        drained = await self._worker.ctld.has_drained_us()
         if drained or (drained is None and drains.keys() - drained_before.keys()):
-            node, cause = self._node.ctld.node, drains[min(drains)].reason
+            node, cause = self._worker.ctld.node, drains[min(drains)].reason
             reason = f"node {node} was drained before the job could start: {cause}"
             raise Refusal(failure(Code.REQUEUE, reason))
         if drained is False:  # it has been resumed
             for name in drains:
                 self._epilog_drains.strike(name)
 
-    async def _wait_for_epilogs(self, cancel: asyncio.Future[Any]) -> None:
-        try:
-            if state := self._node.state:
-                await wait_for_epilogs(self._context, state, cancel)
-        except (Problem, OSError) as problem:
-            self._node.log.notice(f"cannot wait for earlier Epilogs: {problem}")
-
-    async def _recover(self, only_job: int | None) -> None:
-        """Our job's dead steps, or else all that is dead of jobs that are over. A requeued one had our id."""
-        node, job_id = self._node, self._context.job_id
-        if not node.state:
-            return
-        recovery = Recovery(node.reaper, node.state, node.inherited, node.log, self._context.outside.home)
-
-        def node_of(head: Head) -> Observer | None:
-            over = head.job.id == job_id or not recovery.is_live(head.job.id)
-            return node.ctld if head.under_craned and over else None
-
-        with suppress(Problem, OSError):  # the state directory, of which the log has been told
-            await Claims(node.state, node.reaper, node.log).sweep(only_job, retry=bool(self.pod))
-            await recovery.run(node_of, only_job)
+    async def _recover(self, state: State, *, only: bool) -> None:
+        worker = self._worker
+        recovery = Recovery(worker.reaper, state, worker.inherited, worker.log, self._context.outside.home)
+        await recover(recovery, worker.ctld, self._context.job_id, only=only)
 
     async def wait_for_steps(self) -> None:
         await self._wait_for_ledgers()
-        async for _ in Backoff(shortest=0.01, longest=5):  # upstream's steps have no ledger
-            if not supervised_steps(self._parts.job):
+        async for _ in Backoff(
+            shortest=0.01, longest=5
+        ):  # upstream's steps have no ledger, nor any at the gate
+            if not supervised_steps(self._job):
                 break
         await self._wait_for_ledgers()  # a dead worker's front has just set its recovery going
 
     async def _wait_for_ledgers(self) -> None:
-        with suppress(Problem, OSError):
-            if self._node.state:
-                await wait_for_steps(
-                    self._node.reaper, self._node.state, self._context.job_id, self._node.log
-                )
+        with self._using_the_state("wait for the job's steps"):
+            if state := self._worker.state:
+                await wait_for_steps(self._worker.reaper, state, self._context.job_id, self._worker.ctld.node)
 
     async def end_steps(self) -> None:
         """cranectld ends the extern step when the primary one is over, without waiting for the rest."""
         if self.logins:
             self._context.left_behind(await self.logins.destroy())
-        deadline = asyncio.get_running_loop().time() + STEPS_SECONDS
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await self.wait_for_steps()
-        await self._recover(self._context.job_id)
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await self._wait_for_ledgers()  # a dead step's own recovery may have got there first
+        patience = Backoff(STEPS_SECONDS)
+        await race(self.wait_for_steps(), timeout=patience.left)
+        with self._using_the_state("recover the job's dead steps"):
+            if self._worker.state:
+                await self._recover(self._worker.state, only=True)
+        await race(
+            self._wait_for_ledgers(), timeout=patience.left
+        )  # a step's own recovery may have been first
         if self.pod:
             await self.pod.remove()
 
     async def wait_for_epilog_call(self) -> None:
         if not self.given_up:
-            await self._companions.wait_for_epilog_call(self._parts.job)
+            await self._companions.wait_for_epilog_call(self._job)
 
     async def clean_up(self) -> None:
         if self.system:
@@ -148,12 +128,12 @@ class ExternDoor(Door):
             if self.given_up and (front := await extern_front(self._context.job_id)):
                 self.system.spared.add(front)
             self._context.left_behind(await self.system.empty())
-        remove_sockets(None, self._context.job_id, os.path.dirname(self._parts.frame.script_path))
+        sockets.remove_dead(None, self._context.job_id, os.path.dirname(self._frame.script_path))
 
     def usage(self) -> Usage:
         usage = Usage()
         with suppress(CgroupError):
-            usage = self._parts.job.usage() if self._parts.job else usage
+            usage = self._job.usage() if self._job else usage
         if usage.cpu_seconds is None and self.steps_cpu_seconds:
             return usage._replace(cpu_seconds=sum(self.steps_cpu_seconds.values()))
         return usage

@@ -13,21 +13,23 @@ from typing import Any
 
 from cgroup import CgroupError
 
+from ...engine.context import Context
+from ...engine.hooks import HookList
 from ...engine.job import Job
+from ...engine.owed import File
 from ...procs.waiting import first, resolve
 from ...rules.environment import node_hook_env
-from ...rules.hooks import Hook
+from ...rules.hooks import NODE_HOOKS, Hook
 from ...rules.lifecycle import Event, Phase
-from ...rules.outcome import SUCCESS, Code, Result, Status
-from ...store.ledger import HookList, leftover
+from ...rules.outcome import SUCCESS, Code, Result, Status, failure
+from ...rules.spec import PRIMARY, User
+from ...store.records import Recorder
 from .. import admission, files, sockets
 from ..orders import Order, orders_in
-from ..parts import Node, Parts, assemble
 from ..peers import end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
-from ..step_ids import PRIMARY
-from ..supervisor import ErrCode, Reply, Start, Supervisor
-from ..wire.reporter import Reporter
+from ..setup import Worker, look_user_up, open_ledger
+from ..supervisor import ErrCode, Handshake, Reply, Supervisor
 from .companions import Companions
 from .door import ExternDoor
 
@@ -38,16 +40,20 @@ IDLE_SECONDS = 600  # gRPC closes a connection that is merely idle only after lo
 
 
 class ExternSupervisor(Supervisor):
-    def __init__(self, start: Start, node: Node, reporter: Reporter) -> None:
-        super().__init__(start, node, reporter)
+    def __init__(self, handshake: Handshake, worker: Worker) -> None:
+        super().__init__(handshake, worker)
         self._shutdown: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._shut_down_at = 0.0
-        self._owned: tuple[Job, ExternDoor] | None = None
+        self._presence, self._shut_down_at = handshake.presence, 0.0
+        self._job: Job | None = None  # these two once the config and the user are known
+        self._door: ExternDoor | None = None
         self._failure: Result | None = None  # of the Prolog
         self._orders: list[Order] = []
-        self._passing_on: list[asyncio.Task[None]] = []
-        self._told = self.frame.spec.job.user  # before the look-up
-        self._companions = Companions(node, self.frame.spec.job.id, self.frame.hooks)
+        self._companions = Companions(worker, self.frame.spec.job.id)
+
+    @property
+    def status(self) -> Status:
+        """It is Running once `_announce` has found the job in a phase that calls for that."""
+        return Status.Running if self.reporter.last else Status.Configuring
 
     async def work(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -55,31 +61,35 @@ class ExternSupervisor(Supervisor):
             await first(self._shutdown, self.lost)
             if not self.lost.done():
                 await self._clear_the_cgroup(life)
-            if self._owned:
-                self._owned[0].start_outside()
+            if self._job:
+                self._job.start_outside()
             await self.report(self._failure or SUCCESS)
-            self.leave(unfinished=not life.done() or bool(self._owned and self._owned[1].pod))
+            self.leave(unfinished=not life.done() or bool(self._door and self._door.pod))
             if self.lost.done():
                 await end_orphaned_steps(self.frame.spec.job.id)
+        context, recorder = life.result()
+        context.ledger.close()  # after the socket has gone, or other jobs would take this one for upstream's
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
-        parts, door = life.result()
-        parts.recorder.prune()
-        remove_leftovers(self.node.state, None, os.path.dirname(self.frame.script_path))
-        if door.pod:
-            await door.pod.see_removed()
+        recorder.file_away()
+        remove_leftovers(self.worker.state, None, os.path.dirname(self.frame.script_path))
+        if self._door and self._door.pod:
+            await self._door.pod.see_removed()
 
-    async def _live(self) -> tuple[Parts, ExternDoor]:
+    async def _live(self) -> tuple[Context, Recorder]:
         with ExitStack() as stack:
-            listener = self._listen_to_steps(stack, path := sockets.job_path(self.frame.spec.job.id))
-            if self._companions:
-                self.frame = self.frame._replace(hooks=self._companions.hooks)
-            parts = await assemble(self.node, self.frame, leftover(self.socket.path) + leftover(path), None)
-            self.frame = parts.frame
-            parts.recorder.save()
-            self.watch(parts.step)
-            job = self._own(parts)
+            listener = self._listen_to_steps(path := sockets.job_path(self.frame.spec.job.id))
+            stack.callback((job_socket := File.just_made(path)).remove)
+            refusal = self.no_socket or await self._find_hooks(stack, listener)
+            self.frame, account, _ = await look_user_up(
+                self.worker, self.frame, None
+            )  # a Prolog may add them
+            context, recorder = open_ledger(
+                self.worker, self.frame, self.cgroups, [self.socket, job_socket], self._presence
+            )
+            recorder.save()
+            job = self._own(context, recorder, account, refusal)
             async with job.life(), asyncio.TaskGroup() as tasks:
-                if listener:
+                if not isinstance(listener, OSError):
                     server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
                     stack.callback(server.close)
                 job.tell(Event.ALLOCATE)
@@ -89,66 +99,64 @@ class ExternSupervisor(Supervisor):
                 if self.lost.done():
                     job.start_outside()
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
-                await job.until(lambda: job.phase is Phase.ENDED)
-        assert self._owned
-        return parts, self._owned[1]
+        return context, recorder
 
-    def _own(self, parts: Parts) -> Job:
-        spec, umask = parts.frame.spec, self.node.inherited.umask
-        hooks = {
-            hook: HookList(
-                scripts=parts.frame.hooks.scripts(hook),
-                env=node_hook_env(spec.job, hook, parts.account),
-                user=parts.account,
-                umask=umask,
-                holds_node=True,
-                config_path=self._companions.config_path,
-                job_uid=spec.job.user.uid,
-                max_output=parts.frame.hooks.max_output,
-            )
-            for hook in (Hook.PROLOG, Hook.EPILOG)
-        }
-        refusal = self.deaf or spec.refusal or (parts.no_cgroup if hooks[Hook.PROLOG].scripts else None)
-        door = ExternDoor(self.node, parts, self.front.pid, refusal, self._companions)
-        job = Job(
-            parts.context,
-            door,
-            parts.recorder,
-            hooks,
-            dict.fromkeys(hooks, door.system) if door.system and not self._companions else {},
-        )
-        if self.status is Status.Completing:
-            job.start_outside()
-        self._owned = job, door
-        return job
-
-    def _listen_to_steps(self, stack: ExitStack, path: str) -> socket.socket | None:
-        """Without this, steps have their proof from `check_status`, and each companion runs its scripts itself."""
+    def _listen_to_steps(self, path: str) -> socket.socket | OSError:
         try:
             files.own_directory(sockets.RUN_DIRECTORY, 0o700)
             files.clear(path)
-            listener = files.listen(path)
-            self._companions.claim(stack)
-        except OSError as error:
+            return files.listen(path)
+        except OSError as error:  # steps then have their proof from `check_status`
             self.log.notice(f"cannot listen to the job's steps: {error}")
-            self._companions.disclaim()
-            return None
-        stack.callback(files.Own(path).remove)
-        return listener
+            return error
+
+    async def _find_hooks(self, stack: ExitStack, listener: socket.socket | OSError) -> Result | None:
+        """They are in the frame under RunInJob, or else are the companions. Returns why the job cannot have them."""
+        try:
+            if not any(map(self.frame.hooks.scripts, NODE_HOOKS)):
+                await self._companions.take_on(stack)
+                self.frame = self.frame._replace(hooks=self._companions.hooks)
+            if self._companions and isinstance(listener, OSError):
+                raise listener
+        except OSError as error:
+            reason = f"cannot run the hooks of {self._companions.config_path}: {error}"
+            self.drain_if_sick(reason, error)
+            return failure(Code.PROLOG, reason)
+        return self.cgroups.refusal if self.frame.hooks.scripts(Hook.PROLOG) else None
+
+    def _own(self, context: Context, recorder: Recorder, account: User, refusal: Result | None) -> Job:
+        spec, config = self.frame.spec, self.frame.hooks
+        frame = self.frame._replace(spec=spec._replace(refusal=refusal))
+        door = self._door = ExternDoor(self.worker, frame, self.cgroups, context, self._companions)
+        if door.system:
+            door.system.spared = {self.front.pid}
+        hooks = {
+            hook: HookList(
+                scripts=config.scripts(hook),
+                env=node_hook_env(spec.job, hook, account),
+                user=account,
+                umask=context.inherited.umask,
+                holds_node=True,
+                config_path=self._companions.config_path,
+                job_uid=spec.job.user.uid,
+                max_output=config.max_output,
+                scope=None if self._companions or self.is_over else door.system,
+            )
+            for hook in NODE_HOOKS
+        }
+        self._job = Job(context, door, recorder, hooks)
+        return self._job
 
     async def _answer(self, message: admission.Message) -> admission.Answer:
-        assert self._owned
-        job, door = self._owned
-        if message.user:
-            found = self.frame.spec.job.user
-            return admission.Answer(user=found if message.user == self._told and found.name else None)
+        job, door = self._job, self._door
+        assert job and door
         if message.hook:
             await self._companions.answer(job, message.hook)
             return admission.Answer()
         if not message.result:
             if refusal := await job.admit():
                 if self._companions:  # the job ends with this step, and the drain must come first
-                    await self.node.ctld.settled()
+                    await self.worker.ctld.settled()
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
             told = self.frame.spec.job
             nodes, orders = self.frame.nodes, tuple(self._orders)
@@ -168,8 +176,8 @@ class ExternSupervisor(Supervisor):
         cranectld then gives the job up. But craned neither ends its steps nor runs its Epilog.
         """
         if connected_for < IDLE_SECONDS and not (self.socket.is_there() or self._shutdown.done()):
-            if self._owned:
-                self._owned[1].given_up = True
+            if self._door:
+                self._door.given_up = True
             self.lose_craned("craned has given this step up")
 
     async def _announce(self, job: Job) -> None:
@@ -181,49 +189,46 @@ class ExternSupervisor(Supervisor):
         if job.phase is Phase.FAILED and job.failure:
             if job.failure.code == Code.REQUEUE and self.frame.nodes[:1] == (self.frame.node.craned_id,):
                 # The primary step takes the refusal. Its user is then told why, and a cancel is not lost.
-                await self.node.ctld.settled()
+                await self.worker.ctld.settled()
             else:
                 self._failure = job.failure
-                if self.deaf:  # so nobody can shut us down
+                if self.no_socket:  # so nobody can shut us down
                     self.shut_down(None)
-                if await self.node.ctld.fail_job(self.frame.spec.job.id, job.failure):
+                if await self.worker.ctld.fail_job(self.frame.spec.job.id, job.failure):
                     return
                 self.log.write(
                     "error", "reporting Running as a last resort; each step of the job will fail here"
                 )
-        if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and self.status is Status.Configuring:
-            self.status = Status.Running
+        if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and not self.is_over:
             self.reporter.send(Status.Running)
 
     async def _clear_the_cgroup(self, life: asyncio.Task[Any]) -> None:
-        """Of all that craned would kill: the job's end has a moment to finish inside, and then goes on outside."""
+        """Leave nothing that craned would kill: the job's end has a moment to finish inside, and then moves out."""
         over = (life, self.lost, self._companions.awaiting_craned)
 
         def until(seconds: float) -> float:
             return max(0.01, self._shut_down_at + seconds - time.monotonic())
 
         await first(*over, timeout=until(PROLOG_GRACE_SECONDS))
-        if self._owned:
-            self._owned[0].hasten()
+        if self._job:
+            self._job.hasten()
         await first(*over, timeout=until(EPILOG_INSIDE_SECONDS))
-        if self._owned and not any(future.done() for future in over):
-            job, door = self._owned
+        if (job := self._job) and (door := self._door) and not any(future.done() for future in over):
             self.log.write("info", "the job's end is still under way; it goes on outside the job")
             await job.carry_out()
             with suppress(TimeoutError):
                 if door.system:
                     await asyncio.wait_for(door.system.empty(), until(SWEEP_SECONDS))
         else:  # the report frees the node for the next job, so a drain comes first if it can
-            await self.node.ctld.settled(min(DRAIN_SECONDS, until(SWEEP_SECONDS)))
+            await self.worker.ctld.settled(min(DRAIN_SECONDS, until(SWEEP_SECONDS)))
 
     def check_status(self, request: Any) -> Reply:
-        admits = bool(self._owned and self._owned[0].phase is Phase.RUNNING)
+        admits = bool(self._job and self._job.phase is Phase.RUNNING)
         return {**super().check_status(request), "withholds": self.status is Status.Running and not admits}
 
     def receive_ports(self, request: Any) -> Reply:
-        for order in (orders := orders_in(request)):
-            self._orders.append(order)
-            self._passing_on.append(asyncio.create_task(pass_on(self.frame.spec.job.id, order)))
+        self._orders += (orders := orders_in(request))
+        self.worker.tasks.create_task(pass_on(self.frame.spec.job.id, *orders))
         return {"ok": bool(orders)}
 
     def shut_down(self, _: Any) -> Reply:
@@ -232,13 +237,10 @@ class ExternSupervisor(Supervisor):
         return {}
 
     def adopt(self, request: Any) -> Reply:
-        if request.pid <= 0 or request.pid in (
-            os.getpid(),
-            self.front.pid,
-        ):  # to a cgroup, 0 means the writer
+        if request.pid <= 0 or request.pid in (os.getpid(), self.front.pid):  # 0 would mean the writer
             return {"code": ErrCode.INVALID_PARAM}
         try:
-            job, door = self._owned or (None, None)
+            job, door = self._job, self._door
             if not (
                 job and door and door.logins and job.phase in (Phase.ALLOCATED, Phase.PROLOG, Phase.RUNNING)
             ):

@@ -74,7 +74,7 @@ def _take_pipes(given: tuple[int, int]) -> tuple[int, int]:
 
 
 def _find_worker(source: int, answer: int) -> _socket.socket:
-    """A fork of this craned's template, or else a cold start, which leaves a template for the next step."""
+    """Returns a fork of this craned's template, or else a cold start, which leaves a template for the next step."""
     craned, fingerprint, path = os.getppid(), _fingerprint(), ""
     if os.environ.get("CSUPERVISOR_WARM") != "0":
         started = _read(f"/proc/{craned}/stat").rpartition(b")")[2].split()[19:20]
@@ -102,10 +102,10 @@ def _find_worker(source: int, answer: int) -> _socket.socket:
 
 
 def _fingerprint() -> bytes:
-    """Of all that a worker has from its template, and would have from us if it started cold."""
+    """Returns a sum of all that a worker has from its template, and would have from us if it started cold."""
     os.umask(umask := os.umask(0))
     installed = os.stat(__file__)
-    facts = f"{sys.executable} {__file__} {installed.st_ino} {installed.st_ctime_ns} {umask}"
+    facts = f"{sys.executable} {__file__} {installed.st_ino} {installed.st_ctime_ns} {umask} {os.nice(0)}"
     return b"%08x" % zlib.crc32(os.fsencode(facts) + _read("/proc/self/limits") + _read("/proc/self/environ"))
 
 
@@ -135,10 +135,10 @@ def _ask_template(path: str, fingerprint: bytes) -> _socket.socket | None:
 
 def _hand_over(worker: _socket.socket, title: bytes, program: bytes, frame: int, answer: int) -> None:
     """Become upstream's supervisor. If that fails, the worker goes on with the step."""
-    env = dict(
-        entry.split(b"=", 1) for entry in _read("/proc/self/environ").split(b"\0") if b"=" in entry[1:]
-    )
-    del env[b"CSUPERVISOR_FALLBACK"]  # in case it names us
+    from ...procs.environ import environment_of
+
+    env = environment_of("self")
+    del env["CSUPERVISOR_FALLBACK"]  # in case it names us
     for number in {*protocol.IGNORED_SIGNALS, _signal.SIGXFSZ} - {_signal.SIGPIPE}:
         _signal.signal(number, _signal.SIG_DFL)
     os.set_inheritable(answer, True)

@@ -6,13 +6,15 @@ import signal
 import socket
 from contextlib import suppress
 
+from ...engine import neighbours
 from ...procs import linux
 from ...procs.launch import write_all
 from ...procs.loop import run
-from ...rules.spec import Inherited
+from ...procs.waiting import race
+from ...rules.spec import EXTERN, SOCKETS, Inherited
 from .. import admission, files, home, sockets
 from ..fronts import Front, SpareFront
-from ..supervisor import Start
+from ..supervisor import Handshake
 from ..wire.frame import Frame, decode
 from ..worker import supervise
 from . import protocol
@@ -40,19 +42,21 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
     home.leave_craneds_unit(linux.peer(front)[0])  # craned moves the front in its own hierarchies alone
     fallback = os.environ.get("CSUPERVISOR_FALLBACK") if frame.is_foreign else None
     # Upstream would not know of a failed Prolog.
-    if fallback and (frame.spec.id == 0 or asyncio.run(_is_admitted(frame))):
+    if fallback and (frame.spec.id == EXTERN or asyncio.run(_is_admitted(frame))):
         if not (error_text := _hand_over(front, frame, fallback, header + data)):
             return
         notes.append(f"cannot run CSUPERVISOR_FALLBACK: {error_text}")
     del data
 
-    listener, path = None, sockets.path_of(frame.spec.job.id, frame.spec.id)
+    job, path = frame.spec.job, sockets.path_of(frame.spec.job.id, frame.spec.id)
+    presence = neighbours.arrive(job.id, job.user.uid) if frame.spec.id == EXTERN else None
+    listener: socket.socket | OSError
     try:  # a failure is told later, as a status: `ok=false` would leave the job stuck
-        files.own_directory(sockets.DIRECTORY)
+        files.own_directory(SOCKETS)
         files.clear(path)
         listener = files.listen(path)
     except OSError as error:
-        notes.append(f"cannot listen on {path}: {error}")
+        listener = error
     recovery = (frame.name, frame.node.log.path, frame.script_path)
     _order(front, protocol.WAIT, frame.title, *recovery)
     with suppress(OSError):  # craned is gone, and its successor will ask for our status or drop the job
@@ -64,7 +68,9 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
         protocol.wait(0, _argument(f"{frame.title} spare front"), [*map(_argument, recovery)])
 
     async def main() -> int:
-        await supervise(Start(frame, Front(front), SpareFront(become_spare), listener, inherited, notes))
+        await supervise(
+            Handshake(frame, Front(front), SpareFront(become_spare), listener, presence, inherited, notes)
+        )
         return 0
 
     run(main())
@@ -80,7 +86,7 @@ def _order(front: socket.socket, order: bytes, *details: str, fds: tuple[int, ..
 
 
 def _read_frame(fd: int) -> tuple[bytes, bytes]:
-    """The length and the message. craned keeps the pipe open, so its end is never waited for."""
+    """Returns the length and the message. craned keeps the pipe open, so its end is never waited for."""
 
     def give_up(*_: object) -> None:
         raise ValueError(f"truncated: the rest did not come in {FRAME_SECONDS} s")
@@ -108,9 +114,8 @@ def _read_frame(fd: int) -> tuple[bytes, bytes]:
 
 
 async def _is_admitted(frame: Frame) -> bool:
-    with suppress(TimeoutError):
-        return not (await asyncio.wait_for(admission.ask(frame.spec.job.id), PROOF_SECONDS)).refusal
-    return False
+    answer = await race(admission.ask(frame.spec.job.id), timeout=PROOF_SECONDS)
+    return bool(answer and not answer.refusal)
 
 
 def _hand_over(front: socket.socket, frame: Frame, program: str, data: bytes) -> str:

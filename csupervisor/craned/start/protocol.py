@@ -44,4 +44,6 @@ def wait(worker: int, title: bytes, recovery: list[bytes]) -> None:
     os.chdir("/")
     script = os.path.join(os.path.dirname(__file__), "front.sh")
     python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
-    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *python]), *recovery], os.environ)
+    names = (name for name in os.environ if name.startswith(("CSUPERVISOR_", "LD_LIBRARY_")) or name == "TZ")
+    variables = [f"{name}={os.environ[name]}" for name in names if name.isidentifier()]
+    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *variables, "--", *python]), *recovery], {})

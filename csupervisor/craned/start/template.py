@@ -16,6 +16,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import NoReturn
 
+from ...engine.owed import File
 from ...procs import inheritance, linux
 from ...rules.spec import Inherited
 from .. import files, home
@@ -60,9 +61,11 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
     if listener is None:
         work(first)
     held.enter_context(listener)
-    own, identity, exit_of_craned = files.Own(path), linux.process_identity(craned), linux.open_pidfd(craned)
-    if own.fd >= 0:
-        held.callback(os.close, own.fd)
+    own, identity, exit_of_craned = (
+        File.just_made(path),
+        linux.process_identity(craned),
+        linux.open_pidfd(craned),
+    )
     awaited = [listener.fileno()]
     if exit_of_craned:
         held.callback(os.close, exit_of_craned)
@@ -101,7 +104,7 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
 
 
 def _inherit() -> tuple[Inherited, list[str]]:
-    """What craned's tasks and hooks have from it, and lines for the log."""
+    """Returns what craned's tasks and hooks have from it, and lines for the log."""
     notes, (soft, hard) = [], resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), max(hard, OPEN_FILES)))
@@ -111,7 +114,7 @@ def _inherit() -> tuple[Inherited, list[str]]:
 
 
 def _listen(path: str) -> socket.socket | None:
-    """None if there is to be no template, or another has just become it."""
+    """Returns None if there is to be no template, or another has just become it."""
     if not path:
         return None
     with suppress(OSError):

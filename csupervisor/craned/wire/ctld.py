@@ -3,27 +3,29 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from ...config.cluster import Tls, controller, public_controller
+from ...config.cluster import Controller, Tls, controller, public_controller, tls
+from ...config.document import READ_SECONDS
 from ...procs.channel import Channel
-from ...procs.offload import try_lock
+from ...procs.offload import compute
 from ...procs.reaper import Reaper
 from ...procs.waiting import Backoff, first
 from ...rules.errors import Problem
 from ...rules.events import Observer
 from ...rules.outcome import Result, Status
+from ...rules.spec import EXTERN
 from ...rules.text import printable
 from ...store.drains import OWED, Drain, Drains
+from ...store.locks import try_lock
 from ...store.sent import note_sent
 from ...store.state import State
 from . import rpc
 from .dial import dial
 from .messages import make
 from .reporter import status_change
-from .settings import retry_seconds
+from .settings import NodeSettings, retry_seconds
 
 SERVICE = "/crane.grpc.CraneCtldForInternal"
 CALL_SECONDS = 5
@@ -36,9 +38,16 @@ class Cranectld(Observer):
     """A drain is owed until cranectld has taken it, which it does not while the node is down."""
 
     def __init__(
-        self, reaper: Reaper, state: State | None, log: Observer, node: str, tls: Callable[[], Tls | None]
+        self,
+        reaper: Reaper,
+        state: State | None,
+        log: Observer,
+        tasks: asyncio.TaskGroup,
+        told: NodeSettings | None,
     ) -> None:
-        self._reaper, self._state, self._log, self.node, self._tls = reaper, state, log, node, tls
+        """`told` is what craned has said of the node. Without it, the certificate is found through the config."""
+        self._reaper, self._state, self._log, self._tasks, self._told = reaper, state, log, tasks, told
+        self.node = told.craned_id if told else ""
         self._owed = Drains(state, OWED, log)
         self._delivery: asyncio.Task[None] | None = None
         self._logged = ""
@@ -50,7 +59,7 @@ class Cranectld(Observer):
     def deliver(self) -> None:
         """Begin to deliver all that this node owes."""
         if not self.delivering and self._owed.pending():
-            self._delivery = asyncio.create_task(self._deliver())
+            self._delivery = self._tasks.create_task(self._deliver())
 
     @property
     def delivering(self) -> bool:
@@ -87,21 +96,21 @@ class Cranectld(Observer):
             self._log.notice(str(problem))
 
     async def settled(self, seconds: float | None = None) -> bool:
-        """Wait that long at most, or else the retry time. False if a drain is still owed."""
+        """Wait that long at most, or else the retry time. Returns False if a drain is still owed."""
         if self._delivery:
             await first(self._delivery, timeout=seconds or retry_seconds())
         return not (self._delivery and self._owed.pending())
 
     async def delivered(self) -> None:
-        """Until every drain has been taken, or is another process's to deliver."""
+        """Wait until every drain has been taken, or is another process's to deliver."""
         if self._delivery:
             await self._delivery
 
     async def fail_job(self, job_id: int, result: Result) -> bool:
-        """In place of the extern step's `Running`. craned would not pass this on."""
+        """Report a failure in place of the extern step's `Running`. craned would not pass this on."""
         attempts = Backoff(retry_seconds(), **PAUSES)
         await self.settled()  # or the scheduler could send the next job here first
-        change = status_change(job_id, 0, Status.Failed, result)
+        change = status_change(job_id, EXTERN, Status.Failed, result)
         change.craned_id = self.node
         async for _ in attempts:
             # A long deadline: a slow cranectld would take a repeat for the end of the job's clean-up.
@@ -110,7 +119,7 @@ class Cranectld(Observer):
         return False
 
     async def has_drained_us(self) -> bool | None:
-        """True also while a drain is owed. None if cranectld does not say."""
+        """Returns True also while a drain is owed, and None if cranectld does not say."""
         if self._owed.pending():
             return True
         request = make("NodeQuery", craned_id=self.node)
@@ -123,11 +132,11 @@ class Cranectld(Observer):
         return bool(reply.nodes[0].control_state == DRAINED) if reply.nodes else None
 
     async def running_steps(self, job_id: int) -> set[int]:
-        """The job's steps that some node has yet to report as over. Empty, with a notice, if that is not known."""
+        """Returns the job's steps that some node has yet to report as over, or none and a notice."""
         path, request = "/crane.grpc.CraneCtld/QueryJobsInfo", make("JobQuery", jobs=[{"job_id": job_id}])
         try:
-            (name, address, port), tls = public_controller(os.environ)
-            with closing(await dial(self._reaper, name, port, tls, address)) as channel:
+            where, shown = await compute(self._reaper, lambda: public_controller(os.environ), READ_SECONDS)
+            with closing(await dial(self._reaper, where.name, where.port, shown, where.address)) as channel:
                 reply = await rpc.ask(channel, path, request, "Jobs", CALL_SECONDS)
         except rpc.ERRORS as error:
             self._log.notice(f"cannot ask cranectld for the job's steps on other nodes: {rpc.explain(error)}")
@@ -135,8 +144,13 @@ class Cranectld(Observer):
         return {step.step_id for job in reply.jobs for step in job.steps if step.status in UNDER_WAY}
 
     async def _dial(self) -> Channel:
-        name, address, port = controller(os.environ)
-        return await dial(self._reaper, name, port, self._tls(), address)
+        def read() -> tuple[Controller, Tls | None]:
+            return controller(os.environ), self._told.tls if self._told else tls(os.environ)
+
+        # A delivery goes on for ever. It waits for the config likewise, or children would pile up on a hung mount.
+        seconds = None if asyncio.current_task() is self._delivery else READ_SECONDS
+        where, own = await compute(self._reaper, read, seconds)
+        return await dial(self._reaper, where.name, where.port, own, where.address)
 
     async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
         try:

@@ -11,9 +11,8 @@ from grpclib.config import Configuration
 
 from ...config.cluster import Tls
 from ...procs.channel import Channel
-from ...procs.launch import Launch
 from ...procs.linux import memory_file
-from ...procs.offload import call
+from ...procs.offload import compute
 from ...procs.reaper import Reaper
 from .names import certifies, names_of
 from .rpc import CODEC
@@ -23,7 +22,7 @@ CONNECT_SECONDS = 5
 
 
 async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: str = "") -> Channel:
-    """A connected channel, or OSError. `address` says where `host` is, in place of a look-up of its name."""
+    """Returns a connected channel, or raises OSError. `address` stands in for a look-up of the name `host`."""
     suffix = tls.domain_suffix if tls else ""
     names = names_of(host, suffix)
     places = [address] if address else names
@@ -44,19 +43,19 @@ async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: s
 
 
 async def resolve(reaper: Reaper, names: Sequence[str]) -> list[str]:
-    """In a child: asyncio would resolve on a thread, and we fork."""
-    return (await call(reaper, lambda: _resolve(names), Launch(), RESOLVE_SECONDS)).decode().split()
+    """Resolve in a child: asyncio would do it on a thread, and we fork."""
+    return await compute(reaper, lambda: _resolve(names), RESOLVE_SECONDS)
 
 
-def _resolve(names: Sequence[str]) -> bytes:
-    """The addresses of the first name that has any."""
+def _resolve(names: Sequence[str]) -> list[str]:
+    """Returns the addresses of the first name that has any."""
     for name in names:
         try:
             found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
         except OSError as error:
             why = error.strerror
         else:
-            return " ".join(dict.fromkeys(str(entry[4][0]) for entry in found)).encode()
+            return list(dict.fromkeys(str(entry[4][0]) for entry in found))
     raise OSError(f"cannot resolve '{names[-1]}': {why}")
 
 

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import shlex
 import signal
 from contextlib import suppress
 from enum import Enum
@@ -16,29 +18,33 @@ from cgroup import Limits
 from ...config.cluster import Tls
 from ...mpi.layout import Layout
 from ...mpi.settings import is_asked_for
-from ...rules.environment import step_env
+from ...rules.environment import MAX_ENV_BYTES, step_env
 from ...rules.errors import Problem
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
 from ...rules.patterns import expand
-from ...rules.spec import MAX_TASKS, MEMORY_FLOOR, Job, StepSpec, User, Warn
+from ...rules.spec import EXTERN, MAX_TASKS, JobSpec, StepSpec, User, Warn, with_memory_floor
 from ...rules.text import printable
-from .. import files
+from .. import sockets
 from ..log import LogSettings
 from . import containers
 from .messages import kind
 from .settings import NodeSettings
 
 INTERACTIVE, BATCH, CONTAINER = range(3)  # JobType
-DAEMON, PRIMARY, COMMON = range(1, 4)  # StepType
+PRIMARY_TYPE, COMMON_TYPE = 2, 3  # StepType
 CALLOC, CRUN = range(2)  # InteractiveJobType
 BATCH_ONLY = 1
 NOBODY = 65534
 BATCH_OUTPUT = "Crane-%j.out"
-MAX_COMMAND_BYTES = 100_000  # exec refuses a much longer argument
+MAX_COMMAND_BYTES = 60_000  # exec refuses an argument of much more than twice this
+# A word and its arguments, with no operator, assignment or comment.
+SIMPLE_COMMAND = re.compile(
+    r"""([\w./][\w./+-]*)(?:[ \t](?:[^;&|()\n'"\\#`]|\\.|'[^']*'|"(?:[^"\\]|\\.)*+")*+)?"""
+)
 
 
-class Kind(Enum):
+class StepKind(Enum):
     EXTERN = 0
     BATCH = 1
     CALLOC = 2
@@ -66,7 +72,7 @@ class Io(NamedTuple):
 
 
 class Frame(NamedTuple):
-    kind: Kind
+    kind: StepKind
     spec: StepSpec
     io: Io
     node: NodeSettings
@@ -93,32 +99,22 @@ class Frame(NamedTuple):
         return f"csupervisor: [{self.name}]"
 
     @property
-    def owes_epilog(self) -> bool:
-        return bool(self.hooks.paths.get(Hook.EPILOG))
-
-    @property
     def batch_stderr(self) -> str:
-        """Empty for any other kind of step."""
+        """The file of a batch script's errors; empty for any other kind of step."""
         with suppress(Problem):
-            if self.kind is Kind.BATCH:
+            if self.kind is StepKind.BATCH:
                 return expand(
                     self.io.error or self.io.output or BATCH_OUTPUT, self.spec, min(self.spec.tasks)
                 )
         return ""
 
-    def with_user(self, user: User) -> "Frame":
-        """Until then the user is as craned named them: by numbers alone."""
-        spec, groups = self.spec, user.groups or (user.gid,)
-        spec = spec._replace(job=spec.job._replace(user=user._replace(groups=groups)))
-        if self.login and user.name:
-            spec = spec._replace(env={"HOME": user.home, "SHELL": user.shell, **spec.env})
-        if not (user.name or spec.refusal or self.kind is Kind.EXTERN):
-            reason = f"uid {user.uid} is not in this node's user database"
-            spec = spec._replace(refusal=failure(Code.PERMISSION_DENIED, reason))
-        return self._replace(spec=spec)
+    def with_job(self, **changes: Any) -> "Frame":
+        return self._replace(spec=self.spec._replace(job=self.spec.job._replace(**changes)))
 
-    def with_cgroup(self, directory: str) -> "Frame":
-        return self._replace(spec=self.spec._replace(job=self.spec.job._replace(cgroup=directory)))
+    def with_user(self, user: User) -> "Frame":
+        """Until this is called, the user is as craned named them: by numbers alone."""
+        env = {"HOME": user.home, "SHELL": user.shell, **self.spec.env} if self.login else self.spec.env
+        return self._replace(spec=self.spec._replace(env=env)).with_job(user=user)
 
     def unpinned(self) -> "Frame":
         tasks = {task_id: limits._replace(cpu_ids=()) for task_id, limits in self.spec.tasks.items()}
@@ -128,7 +124,7 @@ class Frame(NamedTuple):
 
 
 def decode(data: bytes) -> Frame:
-    """ValueError if it is no frame. What cannot be run becomes the step's `refusal`, so that craned hears of it."""
+    """Raises ValueError if it is no frame. What cannot be run becomes the step's `refusal`, for craned to hear."""
     try:
         init = kind("Init").FromString(data)
     except DecodeError as error:
@@ -137,18 +133,21 @@ def decode(data: bytes) -> Frame:
         raise ValueError("it has no step_spec")
     job_id, step_id = init.job_id, init.step_id
     step, meta = init.step, init.step.interactive_meta
-    if step_id == 0:
-        what = Kind.EXTERN
+    if step_id == EXTERN:
+        what = StepKind.EXTERN
     elif step.HasField("container_meta"):
-        what = Kind.CONTAINER
+        what = StepKind.CONTAINER
     elif step.type == INTERACTIVE:
-        what = Kind.CRUN if meta.interactive_type == CRUN else Kind.CALLOC
+        what = StepKind.CRUN if meta.interactive_type == CRUN else StepKind.CALLOC
     else:
-        what = Kind.BATCH
-    script_path = files.script_path(fsdecode(init.crane_script_dir), job_id, step_id)
+        what = StepKind.BATCH
+    script_path = sockets.script_path(fsdecode(init.crane_script_dir), job_id, step_id)
     hooks = _hooks(init)
-    spec = _spec(init, what, hooks, script_path)
-    x11, on_one_node = meta.x11_meta, what in (Kind.BATCH, Kind.CALLOC) or (what is Kind.CRUN and meta.pty)
+    spec = _spec(init, what, hooks, script_path, _drop_what_is_too_large(step) or _refusal(step, what))
+    x11, on_one_node = (
+        meta.x11_meta,
+        what in (StepKind.BATCH, StepKind.CALLOC) or (what is StepKind.CRUN and meta.pty),
+    )
     io = Io(
         input=fsdecode(step.io_meta.input),
         output=fsdecode(step.io_meta.output),
@@ -174,7 +173,8 @@ def decode(data: bytes) -> Frame:
         craned_socket=fsdecode(init.craned_socket),
         step_cgroup=f"crane/{fsdecode(init.job_cg_str) or f'job_{job_id}'}/step_{step_id}",
         login=step.get_user_env,
-        is_foreign=step.HasField("pod_meta" if what is Kind.EXTERN else "container_meta") or bool(meta.mpi),
+        is_foreign=step.HasField("pod_meta" if what is StepKind.EXTERN else "container_meta")
+        or bool(meta.mpi),
         containers=containers.decode(init),
         mpi=fsdecode(meta.mpi),
         layout=_layout(step, what, spec),
@@ -183,8 +183,8 @@ def decode(data: bytes) -> Frame:
     )
 
 
-def _layout(step: Any, what: Kind, spec: StepSpec) -> Layout | None:
-    if what is Kind.CRUN and is_asked_for(fsdecode(step.interactive_meta.mpi), spec.env):
+def _layout(step: Any, what: StepKind, spec: StepSpec) -> Layout | None:
+    if what is StepKind.CRUN and is_asked_for(fsdecode(step.interactive_meta.mpi), spec.env):
         return Layout(tuple(map(printable, step.nodelist)), tuple(step.task_node_list), spec.node_index)
     return None
 
@@ -219,7 +219,7 @@ def _hooks(init: Any) -> HookConfig:
 
 
 def _variables(entries: Any) -> dict[str, str]:
-    """All that an environment can hold."""
+    """Returns all that an environment can hold."""
     pairs = ((entry.name, entry.value) for entry in entries)
     return {fsdecode(n): fsdecode(v) for n, v in pairs if n and b"=" not in n and b"\0" not in n + v}
 
@@ -250,59 +250,67 @@ def _user(step: Any) -> User:
     return User("", step.uid, next(iter(step.gid), NOBODY), tuple(step.gid))
 
 
-def _warnings(step: Any, what: Kind) -> tuple[Warn, ...]:
+def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
     """`B:` is for the primary step's own process; the others are for crun's tasks."""
     return tuple(
         Warn(entry.number, entry.seconds, root_only=entry.flag == BATCH_ONLY)
         for entry in step.signals
         if 0 < entry.number < signal.NSIG
         and (
-            step.step_type == PRIMARY
+            step.step_type == PRIMARY_TYPE
             if entry.flag == BATCH_ONLY
-            else what is Kind.CRUN or step.step_type == COMMON
+            else what is StepKind.CRUN or step.step_type == COMMON_TYPE
         )
     )
 
 
-def _refusal(step: Any, what: Kind) -> Result | None:
-    if what is Kind.EXTERN:
-        return None
-    if what is Kind.CONTAINER:
+def _drop_what_is_too_large(step: Any) -> Result | None:
+    """No program could be given so much, and storing it would take six times its size. Returns the refusal."""
+    sizes = {field.name: len(value) for field, value in step.ListFields() if isinstance(value, bytes)}
+    sizes["env"] = sum(len(entry.name) + len(entry.value) for entry in step.env)
+    too_large = [name for name, size in sizes.items() if size > MAX_ENV_BYTES and name != "sh_script"]
+    for name in too_large:
+        step.ClearField(name)
+    reason = f"the step's {', '.join(too_large)} is over the limit of {MAX_ENV_BYTES >> 20} MiB"
+    return failure(Code.SPAWN, reason) if too_large else None
+
+
+def _refusal(step: Any, what: StepKind) -> Result | None:
+    if what is StepKind.CONTAINER:
         return containers.refusal(step, _variables(step.env))
-    known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY, COMMON)
+    known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY_TYPE, COMMON_TYPE)
     if not known or step.interactive_meta.interactive_type not in (CALLOC, CRUN):
         return failure(Code.SPAWN, "this kind of step is unknown; craned may be newer than csupervisor")
-    if not 0 < len(step.task_res_map) <= MAX_TASKS and what is not Kind.CALLOC:
+    if not 0 < len(step.task_res_map) <= MAX_TASKS and what is not StepKind.CALLOC:
         return failure(
             Code.SPAWN, f"the step has {len(step.task_res_map)} tasks; the limit is 1 to {MAX_TASKS}"
         )
     return None
 
 
-def _argv(step: Any, what: Kind, script_path: str) -> tuple[str, ...]:
-    if what is Kind.CONTAINER:
+def _argv(step: Any, what: StepKind, script_path: str) -> tuple[str, ...]:
+    if what is StepKind.CONTAINER:
         return containers.argv(step)
-    if what not in (Kind.BATCH, Kind.CRUN):
+    if what not in (StepKind.BATCH, StepKind.CRUN):
         return ()
-    shell, command = ("/bin/bash", *["--login"] * step.get_user_env, "-c"), step.sh_script.strip()
-    # The shell then becomes a simple command, and so cannot die of a signal that the command handles.
-    if (
-        what is Kind.CRUN
-        and len(command) < MAX_COMMAND_BYTES
-        and not command.startswith((b"#!", b"-", b"+"))
-        and b"\0" not in command
-    ):
-        return (*shell, fsdecode(command), script_path)
-    quoted = "'" + script_path.replace("'", "'\\''") + "'"
-    interpreter = fsdecode(step.batch_meta.interpreter).strip() if what is Kind.BATCH else ""
-    return (*shell, f"{interpreter} {quoted}".lstrip())
+    # The shell becomes the command where it can, and so cannot die of a signal that the command handles.
+    shell = ("/bin/bash", "--login", "-c") if step.get_user_env else ("/bin/bash", "-c")
+    command, fits = fsdecode(step.sh_script.strip()), len(step.sh_script) < MAX_COMMAND_BYTES
+    if what is StepKind.CRUN and fits and not command.startswith(("#!", "-", "+")) and "\0" not in command:
+        has_profile = step.get_user_env or any(entry.name == b"BASH_ENV" for entry in step.env)
+        if has_profile and (simple := SIMPLE_COMMAND.fullmatch(command)):  # a trap there would keep the shell
+            command = f"[[ $(type -t {simple[1]}) != file ]] || exec {command}; {command}"
+        return (*shell, command, script_path)
+    interpreter = fsdecode(step.batch_meta.interpreter).strip() if what is StepKind.BATCH else ""
+    command = f"{interpreter} {shlex.quote(script_path)}".lstrip()
+    return (*shell, f"exec {command}" if not interpreter or SIMPLE_COMMAND.fullmatch(command) else command)
 
 
-def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpec:
+def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusal: Result | None) -> StepSpec:
     step = init.step
     user, cwd = _user(step), fsdecode(step.cwd)
     array = (step.array_task.array_job_id, step.array_task.index) if step.HasField("array_task") else None
-    job = Job(
+    job = JobSpec(
         init.job_id,
         fsdecode(init.job_name),
         user,
@@ -317,15 +325,12 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
     tasks = {
         task_id: _limits(step.task_res_map[task_id]) for task_id in sorted(step.task_res_map)[:MAX_TASKS]
     }
-    if len(step.task_res_map) > MAX_TASKS or (not tasks and what is not Kind.EXTERN):
+    if len(step.task_res_map) > MAX_TASKS or (not tasks and what is not StepKind.EXTERN):
         tasks = {min(tasks, default=0): Limits()}  # calloc's placeholder, or one to tell of the refusal
     time_limit = max(0, step.time_limit.seconds) or None
     submitted = _variables(step.env)
-    if what is Kind.CRUN and (term := step.interactive_meta.term_env.replace(b"\0", b"")):
+    if what is StepKind.CRUN and (term := step.interactive_meta.term_env.replace(b"\0", b"")):
         submitted["TERM"] = fsdecode(term)
-    limits = _limits(step.res)
-    if limits.memory < MEMORY_FLOOR:
-        limits = limits._replace(memory=MEMORY_FLOOR, memory_and_swap=MEMORY_FLOOR)
     nodes = list(step.nodelist)
     return StepSpec(
         job=job,
@@ -340,11 +345,11 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
             time_limit,
             tasks,
             len(step.task_node_list),
-            by_crun=what is Kind.CRUN,
+            by_crun=what is StepKind.CRUN,
         ),
         tasks=tasks,
-        limits=limits,
-        prologs=() if what is Kind.CALLOC else hooks.task_prologs(fsdecode(step.task_prolog)),
+        limits=with_memory_floor(_limits(step.res)),
+        prologs=() if what is StepKind.CALLOC else hooks.task_prologs(fsdecode(step.task_prolog)),
         epilogs=hooks.task_epilogs(fsdecode(step.task_epilog)),
         max_output=hooks.max_output,
         stop_signal=signal.SIGHUP if step.type == INTERACTIVE else signal.SIGTERM,
@@ -353,6 +358,6 @@ def _spec(init: Any, what: Kind, hooks: HookConfig, script_path: str) -> StepSpe
         warnings=_warnings(step, what),
         host=os.uname().nodename,
         node_index=nodes.index(init.craned_id) if init.craned_id in nodes else 0,
-        refusal=_refusal(step, what),
+        refusal=None if what is StepKind.EXTERN else refusal,
         suspendable=True,
     )

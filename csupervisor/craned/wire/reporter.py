@@ -35,16 +35,18 @@ def status_change(job_id: int, step_id: int, status: Status, result: Result | No
 
 
 class Reporter:
-    def __init__(self, path: str, job_id: int, step_id: int, log: Log) -> None:
+    def __init__(self, path: str, job_id: int, step_id: int, log: Log, tasks: asyncio.TaskGroup) -> None:
         self._channel = Channel(path=path, codec=rpc.CODEC)
-        self._ids, self._log = (job_id, step_id), log
-        self._last: asyncio.Task[None] | None = None
+        self._ids, self._log, self._tasks = (job_id, step_id), log, tasks
+        self.last: asyncio.Task[None] | None = None
         self.unheard: Status | None = None  # a report that craned has failed to take, between attempts
 
     def send(self, status: Status, result: Result | None = None) -> asyncio.Task[None]:
-        """The task ends when craned has this report."""
-        self._last = asyncio.create_task(self._deliver(status_change(*self._ids, status, result), self._last))
-        return self._last
+        """Returns a task that ends when craned has this report."""
+        self.last = self._tasks.create_task(
+            self._deliver(status_change(*self._ids, status, result), self.last)
+        )
+        return self.last
 
     async def _deliver(self, change: Any, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
@@ -67,5 +69,5 @@ class Reporter:
             self.unheard, logged = status, True
 
     def stop(self) -> None:
-        if self._last:
-            self._last.cancel()  # and so those that it waits for
+        if self.last:
+            self.last.cancel()  # and so those that it waits for

@@ -1,0 +1,133 @@
+"""What a worker works with: from its start, once it has found its cgroups, and once it knows its user."""
+
+import asyncio
+import os
+import socket
+from dataclasses import replace
+from typing import NamedTuple
+
+import cgroup
+from cgroup import Cgroup, CgroupError
+from cgroup.bpf import Device
+
+from ..engine.context import Context
+from ..engine.owed import File
+from ..procs import users
+from ..procs.offload import Cancel, NoAnswer, compute
+from ..procs.outside import Outside
+from ..procs.reaper import Reaper
+from ..procs.scopes import CgroupScope
+from ..procs.syslog import Syslog
+from ..rules.events import Observers
+from ..rules.outcome import Code, Result, failure
+from ..rules.spec import EXTERN, Inherited, User
+from ..store.ledger import Head, Ledger
+from ..store.records import Recorder
+from ..store.state import State
+from . import devices, home
+from .log import Log
+from .wire.ctld import Cranectld
+from .wire.frame import Frame
+
+# On v1 a job's processes share one cpuset, which has no step or task level.
+STEP_CONTROLLERS = ("memory", "freezer", "cpu", "cpuacct", "devices", "blkio", "pids")
+
+
+class Worker(NamedTuple):
+    reaper: Reaper
+    log: Log
+    state: State | None
+    ctld: Cranectld
+    inherited: Inherited
+    tasks: asyncio.TaskGroup  # for work that may last as long as the process
+
+
+class Cgroups(NamedTuple):
+    """Those that craned has made."""
+
+    job: CgroupScope | None = None
+    step: CgroupScope | None = None
+    denied: tuple[Device, ...] = ()
+    refusal: Result | None = None  # why there are none
+
+
+def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgroups]:
+    """Returns the frame as the cgroups change it, and them."""
+    try:
+        if not (group := cgroup.locate(frame.step_cgroup, STEP_CONTROLLERS)):
+            raise CgroupError(f"craned's cgroup {frame.step_cgroup} does not exist")
+        denied = devices.confine(group)
+        if frame.spec.job.devices and not denied and cgroup.version() == 2:
+            worker.log.notice(devices.NO_RULES)
+        frame, cpuset = _fit_cores(frame, worker.log)
+        beside = cpuset.paths if cpuset else {}
+        if frame.spec.id != EXTERN and cgroup.version() == 1 and "pids" not in group.paths:
+            beside = beside | home.process_limit_of(front)
+    except CgroupError as error:  # then nothing may run in it
+        return frame, Cgroups(refusal=failure(Code.CGROUP, str(error)))
+    job = CgroupScope(
+        worker.reaper, group.parent, beside=cgroup.reopen(beside) if beside else None, swept=True
+    )
+    step = job.child(os.path.basename(group.directory))
+    return frame.with_job(cgroup=group.parent.directory), Cgroups(job, step, tuple(denied))
+
+
+def _fit_cores(frame: Frame, log: Log) -> tuple[Frame, Cgroup | None]:
+    """Returns the frame, unpinned if the node lacks its cores as craned then leaves it, and the job's cpuset on v1."""
+    on_v1 = frame.cpuset_cgroup and cgroup.version() == 1
+    cpuset = cgroup.locate(frame.cpuset_cgroup, ["cpuset"]) if on_v1 else None
+    cores = {core for limits in (frame.spec.limits, *frame.spec.tasks.values()) for core in limits.cpu_ids}
+    if cpuset and not cpuset.cores():
+        fault, cpuset = f"the cpuset {cpuset.directory} is empty", None
+    elif missing := cores - cgroup.online_cores():
+        fault = f"this node has no core {min(missing)}"
+    else:
+        return frame, cpuset
+    log.notice(f"{fault}, so this step runs unpinned; check the node's `cpu`")
+    return frame.unpinned(), cpuset
+
+
+async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Frame, User, Result | None]:
+    """Returns the frame with its user's name and groups, our own account, and why the user is unknown if so."""
+    told, account = (
+        frame.spec.job.user,
+        User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root"),
+    )
+    try:
+        user, account = await compute(
+            worker.reaper,
+            lambda: (users.look_up(told.uid, told.groups), users.ourselves()),
+            users.SECONDS,
+            cancel,
+        )
+        if user:
+            return frame.with_user(user), account, None
+        reason = f"uid {told.uid} is not in this node's user database"
+    except NoAnswer as error:
+        reason = f"cannot look uid {told.uid} up: {error}"
+    worker.log.notice(reason)
+    return frame, account, failure(Code.PERMISSION_DENIED, reason)
+
+
+def open_ledger(
+    worker: Worker, frame: Frame, cgroups: Cgroups, sockets: list[File], presence: socket.socket | None = None
+) -> tuple[Context, Recorder]:
+    """Begin the step's ledger and its record."""
+    spec, state, log = frame.spec, worker.state, worker.log
+    recorder = Recorder.begin(state, spec.job, str(spec.id), log)
+    outside = Outside(worker.reaper, home.child("hooks"), top := home.top(), cgroups.denied)
+    ledger = Ledger(None, spec.job.id, 0, log)
+    with ledger.if_possible():
+        ledger = Ledger.begin(state, spec.job.id, log) if state else ledger
+    if state:
+        head = Head.of(
+            state.owner, spec.job, cgroups.step.group if cgroups.step else None, outside.denied, recorder.file
+        )
+        head = replace(
+            head, under_craned=True, step=spec.id, node=frame.node.craned_id, stderr=frame.batch_stderr
+        )
+        with ledger.if_possible():
+            for item in (replace(head, spare_parent=top.paths if top else None), *sockets):
+                ledger.put(item)
+    observer = Observers(log, recorder, Syslog(spec.job.id), worker.ctld)
+    return Context(worker.reaper, observer, ledger, outside, worker.inherited, presence), recorder
