@@ -4,15 +4,5 @@ from .base import Cgroup, LimitHits, Limits, Usage
 from .files import CgroupError, online_cores
 from .mounts import current, locate, reopen, version
 
-__all__ = [
-    "Cgroup",
-    "CgroupError",
-    "LimitHits",
-    "Limits",
-    "Usage",
-    "current",
-    "locate",
-    "online_cores",
-    "reopen",
-    "version",
-]
+__all__ = ["Cgroup", "CgroupError", "LimitHits", "Limits", "Usage"]
+__all__ += ["current", "locate", "online_cores", "reopen", "version"]

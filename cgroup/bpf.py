@@ -12,16 +12,8 @@ from .files import failure
 SYSCALL = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "loongarch64": 280, "ppc64le": 361}
 MAP_LOOKUP, MAP_NEXT_KEY, PROG_LOAD, OBJ_GET, PROG_ATTACH, OBJ_INFO = 1, 4, 5, 7, 8, 15
 PROG_TYPE_DEVICE, ATTACH_DEVICE, ALLOW_MULTI = 15, 6, 2
-LOAD_WORD, MOVE, AND, SHIFT_RIGHT, JUMP, IF_NOT_EQUAL, IF_ANY_BIT, EXIT = (
-    0x61,
-    0xB7,
-    0x57,
-    0x77,
-    5,
-    0x55,
-    0x45,
-    0x95,
-)
+LOAD_WORD, MOVE, AND, SHIFT_RIGHT = 0x61, 0xB7, 0x57, 0x77
+JUMP, IF_NOT_EQUAL, IF_ANY_BIT, EXIT = 0x05, 0x55, 0x45, 0x95
 ATTR_BYTES = 128
 
 
@@ -39,9 +31,8 @@ def call(command: int, layout: str, *fields: int | ctypes.Array[ctypes.c_char]) 
     values = (field if isinstance(field, int) else ctypes.addressof(field) for field in fields)
     attr = ctypes.create_string_buffer(struct.pack(f"={layout}", *values), ATTR_BYTES)
     syscall = ctypes.CDLL(None, use_errno=True).syscall
-    if (
-        result := syscall(ctypes.c_long(number), ctypes.c_long(command), attr, ctypes.c_long(ATTR_BYTES))
-    ) < 0:
+    result = syscall(ctypes.c_long(number), ctypes.c_long(command), attr, ctypes.c_long(ATTR_BYTES))
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return int(result)
 

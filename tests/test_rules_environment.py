@@ -3,13 +3,18 @@
 import pytest
 
 from cgroup import Limits, Usage
-from csupervisor.rules.environment import epilog_facts, node_hook_env, rank_env, step_env, task_hook_env
+from csupervisor.rules.environment import epilog_facts, node_hook_env, rank_env, task_hook_env, with_step_env
 from csupervisor.rules.hooks import Hook
 from csupervisor.rules.spec import JobSpec, StepSpec, User
 
 ROOT = User("root", 0, 0, (), "/root")
 JOB = JobSpec(42, "relax", User("mei", 1000, 100, ()), "/w", {"CRANE_JOB_ID": "42"}, cgroup="/cg/job_42")
 SLURM_JOB = JOB._replace(slurm_names=True)
+
+
+def step_env(job, step_id, submitted, time_limit, tasks, total, by_crun=False):
+    step = StepSpec(job, step_id, "", (), "/", submitted, tasks)
+    return with_step_env(step, time_limit, total, by_crun=by_crun).env
 
 
 def test_a_node_hook_gets_the_job_its_owner_and_no_path():

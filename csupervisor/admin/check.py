@@ -49,9 +49,8 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
 
 def _describe(script: Script, run_by: str, config: Config) -> dict[str, Any]:
     hook, rules = script.hook, policy(script, parse_header(read_head(script.path)))
-    in_job = {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}.get(hook) in config.flags
+    in_job = config.runs_in_job(hook) and not (rules.outside_job and run_by == "csupervisor")
     of_task = TRAITS[hook].fails == "task"
-    in_job &= not (rules.outside_job and run_by == "csupervisor")
     user = "root" if hook in (Hook.PROLOG, Hook.EPILOG) else f"{run_by}'s"
     return {
         "hook": hook,

@@ -15,7 +15,7 @@ from ..store.ledger import dead_ledgers
 from ..store.records import FIRST_PARTS, NOT_SEEN, Name, Record
 from ..store.state import State
 
-RUNNING, UNKNOWN = Status.Running.name, "Unknown"
+RUNNING, COMPLETED, UNKNOWN = Status.Running.name, Status.Completed.name, "Unknown"
 KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
 NOT_STORED = "its result was not stored, as happens when the state directory is full"
 
@@ -86,38 +86,22 @@ class History:
 
     def _merge(self, parts: dict[str, Record]) -> Record:
         first = next(iter(parts.values()))
-        main = parts.get(records.PRIMARY_PART, first)  # the primary step's result is the job's
-        status, exit_code, crane_exit_code = main.status, main.exit_code, main.crane_exit_code
-        reason = main.reason
-        if status == Status.Completed.name and (main is parts.get(records.EXTERN_PART) or reason == NOT_SEEN):
-            status, exit_code, crane_exit_code, reason = UNKNOWN, None, None, NOT_SEEN
-        ended, drained, omitted, entries = main.ended and first.started, False, 0, []
-        for part in parts.values():
-            shift = _shift(part, first)
-            if part.live(self._state):
-                status, exit_code, crane_exit_code, ended, reason = RUNNING, None, None, None, main.reason
-            elif ended is not None and part.ended is not None:
-                ended = max(ended, part.ended + shift)
-            drained, omitted = drained or bool(part.drained), omitted + part.omitted
-            if part.entries:
-                entries += [entry._replace(started=entry.started + shift) for entry in part.entries]
-        return Record(
-            main.job_id,
-            first.name,
-            first.user,
-            first.started,
-            first.writer,
-            status,
-            exit_code,
-            crane_exit_code,
-            reason,
-            ended,
-            main.cpu_seconds if first.cpu_seconds is None else first.cpu_seconds,
-            main.max_memory if first.max_memory is None else first.max_memory,
-            drained,
-            first.booted,
-            tuple(sorted(entries, key=lambda entry: entry.started)) if entries else (),
-            omitted,
+        job = main = parts.get(records.PRIMARY_PART, first)  # the primary step's result is the job's
+        if main.status == COMPLETED and (main is parts.get(records.EXTERN_PART) or main.reason == NOT_SEEN):
+            job = main._replace(status=UNKNOWN, exit_code=None, crane_exit_code=None, reason=NOT_SEEN)
+        shifted = [(part, _shift(part, first)) for part in parts.values()]
+        ended = main.ended and max(first.started, *(p.ended + by for p, by in shifted if p.ended is not None))
+        if any(part.live(self._state) for part in parts.values()):
+            job, ended = main._replace(status=RUNNING, exit_code=None, crane_exit_code=None), None
+        entries = (entry._replace(started=entry.started + by) for p, by in shifted for entry in p.entries)
+        return job._replace(
+            **{key: getattr(first, key) for key in ("name", "user", "started", "writer", "booted")},
+            ended=ended,
+            cpu_seconds=main.cpu_seconds if first.cpu_seconds is None else first.cpu_seconds,
+            max_memory=main.max_memory if first.max_memory is None else first.max_memory,
+            drained=any(part.drained for part in parts.values()),
+            entries=tuple(sorted(entries, key=lambda entry: entry.started)),
+            omitted=sum(part.omitted for part in parts.values()),
         )
 
 

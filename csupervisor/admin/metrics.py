@@ -7,7 +7,6 @@ from .. import __version__
 from ..engine.epilogs import CrunEpilog, CtldEpilog, Epilog, TaskEpilogs
 from ..procs.stderr import to_stderr
 from ..rules.events import Observer
-from ..rules.outcome import Status
 from ..rules.text import message, printable
 from ..store.counters import BUCKET_SECONDS, Runs, totals
 from ..store.drains import OWED, Drains
@@ -16,14 +15,7 @@ from ..store.state import State
 from .output import emit
 
 Sample = tuple[str, dict[str, str], float]  # what follows the metric's name, labels, value
-FINAL = (
-    Status.Completed,
-    Status.Failed,
-    Status.Cancelled,
-    Status.ExceedTimeLimit,
-    Status.Deadline,
-    Status.OutOfMemory,
-)
+FINAL = ("Completed", "Failed", "Cancelled", "ExceedTimeLimit", "Deadline", "OutOfMemory")
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\""})
 
 
@@ -34,7 +26,7 @@ def metrics(state: State) -> int:
     ran: list[Sample] = [("", labels, sum(r.buckets)) for labels, r in runs]
     failed: list[Sample] = [("", labels, r.failures) for labels, r in runs]
     timed = [sample for labels, r in runs for sample in _histogram(labels, r)]
-    jobs: list[Sample] = [("", {"status": status.name}, total.jobs[status.name]) for status in FINAL]
+    jobs: list[Sample] = [("", {"status": status}, total.jobs[status]) for status in FINAL]
     emit(
         *_family("hook_runs_total", "counter", "Runs of a hook's script.", ran),
         *_family("hook_failures_total", "counter", "Runs that failed or timed out.", failed),

@@ -39,12 +39,8 @@ def node(arguments: Namespace, state: State, env: Mapping[str, str]) -> int:
     live, killed = sorted(live_jobs(state)), sorted({ledger.job_id for ledger in dead_ledgers(state)})
     cluster = _cluster(state, list(Drains(state, OWED, Observer()).pending().values()), env)
     own = [printable(reason) for reason in local.reasons()]
-    told = (
-        [*(sent.reason for sent in cluster.standing), *(owed.reason for owed in cluster.owed)]
-        if cluster
-        else []
-    )
-    reasons = own + list(map(printable, told))
+    told: list[Sent | Drain] = [*cluster.standing, *cluster.owed] if cluster else []
+    reasons = own + [printable(drain.reason) for drain in told]
     word = "DRAIN" if reasons else "ALLOC" if live else "IDLE"
     if arguments.json:
         states = {"state": word, "reason": "; ".join(reasons), "reasons": reasons, "jobs": live}

@@ -63,22 +63,9 @@ def _entry_seconds(job: Record, entry: Entry) -> float:
 
 
 def _summary(job: Record) -> dict[str, Any]:
-    fields = [
-        "job_id",
-        "name",
-        "user",
-        "status",
-        "exit_code",
-        "crane_exit_code",
-        "reason",
-        "cpu_seconds",
-        "max_memory",
-        "drained",
-    ]
-    return {key: getattr(job, key) for key in fields} | {
-        "started": timestamp(job.started),
-        "seconds": _job_seconds(job),
-    }
+    keys = ["job_id", "name", "user", "status", "exit_code", "crane_exit_code", "reason"]
+    fields = {key: getattr(job, key) for key in [*keys, "cpu_seconds", "max_memory", "drained"]}
+    return fields | {"started": timestamp(job.started), "seconds": _job_seconds(job)}
 
 
 def _entry(job: Record, entry: Entry) -> dict[str, Any]:
@@ -125,17 +112,12 @@ def _print_timeline(job: Record) -> None:
     for entry in job.entries:
         seconds = _entry_seconds(job, entry)
         colour = "red" if entry.failed else "yellow" if entry.seconds is None else "green"
-        rows.append(
-            [
-                entry.hook or ("command" if entry.task_id is None else "task"),
-                *("" if number is None else str(number) for number in (entry.step_id, entry.task_id)),
-                entry.user,
-                _bar(entry.started - job.started, seconds, span),
-                ("?" if entry.seconds is None and entry.failed else _duration(seconds)).rjust(7),
-                ("; ".join(filter(None, [entry.brief or entry.verdict, entry.effect])), colour),
-                entry.script,
-            ]
-        )
+        what = entry.hook or ("command" if entry.task_id is None else "task")
+        ids = ["" if number is None else str(number) for number in (entry.step_id, entry.task_id)]
+        bar = _bar(entry.started - job.started, seconds, span)
+        took = "?" if entry.seconds is None and entry.failed else _duration(seconds)
+        verdict = "; ".join(filter(None, [entry.brief or entry.verdict, entry.effect]))
+        rows.append([what, *ids, entry.user, bar, took.rjust(7), (verdict, colour), entry.script])
     heading, *lines = table(rows)
     emit(heading)
     for entry, line in zip(job.entries, lines, strict=True):

@@ -119,13 +119,8 @@ def _job(parser: Parser) -> None:
     add("-p", "--partition", default="", metavar="NAME", help="told to hooks and tasks")
     add("-q", "--qos", default="", metavar="NAME", help="told to hooks and tasks")
     add("--comment", default="", metavar="TEXT", help="told to hooks")
-    add(
-        "--gres",
-        type=gres,
-        default="",
-        metavar="gpu:N",
-        help="GPUs of this node in the config, or else pretended ones",
-    )
+    gpus = "GPUs of this node in the config, or else pretended ones"
+    add("--gres", type=gres, default="", metavar="gpu:N", help=gpus)
     add("--array", type=whole_number(2**32 - 1, 0), metavar="INDEX", help="play this task of a job array")
     add("-D", "--chdir", default="", metavar="DIR", help="working directory of the tasks")
     streams = "all (default), none, a task id, or a file pattern such as out-%%j-%%t.txt"

@@ -70,7 +70,6 @@ class Finding(NamedTuple):
 
 class Config(NamedTuple):
     document: Document
-    path: str
     hooks: HookConfig
     flags: frozenset[Flag]
     slurm_names: bool
@@ -78,6 +77,13 @@ class Config(NamedTuple):
     partition: str
     lines: dict[str, int]  # of each key that is set
     findings: list[Finding]
+
+    @property
+    def path(self) -> str:
+        return self.document.path
+
+    def runs_in_job(self, hook: Hook) -> bool:
+        return {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}.get(hook) in self.flags
 
     def scripts(self, hook: Hook) -> list[tuple[Script, str]]:
         """Returns what would run now, each with who runs it in a cluster. It can block."""
@@ -151,7 +157,6 @@ class _Reader:
         self._unlimited(hooks, flags)
         return Config(
             document=self._document,
-            path=self._document.path,
             hooks=hooks,
             flags=flags,
             slurm_names=self._switch(root, "EnableSlurmCompatibleEnv"),

@@ -86,9 +86,8 @@ def host_ids(pod: Any) -> tuple[int, int]:
     """The uid and gid that the node sees in the processes of a pod with a user namespace."""
     security = pod.linux.security_context
     maps = security.namespace_options.userns_options
-    return maps.uids[0].host_id + security.run_as_user.value, maps.gids[
-        0
-    ].host_id + security.run_as_group.value
+    uid = maps.uids[0].host_id + security.run_as_user.value
+    return uid, maps.gids[0].host_id + security.run_as_group.value
 
 
 def id_mappings(pod: Any, user: User) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """The kind of task that is a container in its job's pod."""
 
-import asyncio
 import os
 from contextlib import AsyncExitStack
 from functools import partial
@@ -14,7 +13,7 @@ from ..engine.owed import settle
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
-from ..procs.waiting import Backoff, race
+from ..procs.waiting import Backoff, owned_tasks, race
 from ..rules.errors import Problem
 from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
@@ -32,27 +31,18 @@ PAUSED = "cannot start a container in the paused state"  # runc's words; CRI has
 
 
 class Container(TaskKind):
-    def __init__(
-        self,
-        context: Context,
-        tasks: asyncio.TaskGroup,
-        site: Site,
-        step: StepSpec,
-        spec: ContainerSpec,
-        log: ContainerLog,
-        cpuset: Cgroup | None,
-    ) -> None:
+    def __init__(self, site: Site, spec: ContainerSpec, log: ContainerLog, cpuset: Cgroup | None) -> None:
         """`cpuset` has the job's CPUs."""
-        self._context, self._site, self._step, self._spec, self._log = context, site, step, spec, log
-        self._reaper, self._tasks, self._cpuset = context.reaper, tasks, cpuset
-        self._claim = Claim.new(context, step, site.runtime)
+        self._site, self._spec, self._log, self._cpuset = site, spec, log, cpuset
 
     async def prepare(
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
     ) -> None:
         """Find the pod and pull the image. Mounts wait for the task prologs, which may make their sources."""
-        self._user, self._request = user, request
+        self._context, self._reaper, self._step = context, context.reaper, spec
+        self._user, self._request, self._claim = user, request, Claim.new(context, spec, self._site.runtime)
         stack.push_async_callback(settle, context, self._claim)  # written down when it is first used
+        self._tasks = await stack.enter_async_context(owned_tasks())
         try:
             await race(self._prepare(), request.ending)
         except Problem as problem:
@@ -156,9 +146,8 @@ class Container(TaskKind):
             self._claim.note(self._context.ledger, bindfs_stage=f"{fuse.base}/{self._claim.name}")
             (scope := self._user.child("bindfs")).create(leaf=True, shared=True)
             launch, stage = scope.place(Launch(user=user)), self._claim.bindfs_stage
-            await bindfs.bind(
-                self._reaper, fuse.program, launch, source, stage, target, configs.host_ids(self._pod)
-            )
+            owner = configs.host_ids(self._pod)
+            await bindfs.bind(self._reaper, fuse.program, launch, source, stage, target, owner)
             return {}
         bind = partial(mounts.bind_source, user, source, target)
         read_only = await in_child(self._reaper, f"mount {source} for {user.name}", bind)

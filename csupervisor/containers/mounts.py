@@ -11,20 +11,15 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from ..procs.linux import LIBC
+from ..procs.linux import libc
 from ..rules.spec import User
 
 MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
 MS_RDONLY, MNT_DETACH, UMOUNT_NOFOLLOW, CLONE_NEWNS = 1, 2, 8, 0x20000
 
 
-def _libc(function: str, *arguments: object) -> None:
-    if getattr(LIBC, function)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
-    _libc("mount", *map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options))
+    libc("mount", *map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options))
 
 
 @contextmanager
@@ -75,14 +70,11 @@ def make_unbindable(directory: str) -> None:
 
 def look_at(kind: str, source: str, options: Sequence[str], target: str) -> None:
     """Mount one of containerd's snapshots for this process alone, so that it goes with the process."""
-    _libc("unshare", CLONE_NEWNS)
+    libc("unshare", CLONE_NEWNS)
     _mount("none", "/", MS_PRIVATE | MS_REC)
     if kind == "overlay":
         values = dict(option.partition("=")[::2] for option in options)
-        layers = [
-            values["upperdir"],
-            *values["lowerdir"].split(":"),
-        ]  # with no upper one, unmounting is quick
+        layers = [values["upperdir"], *values["lowerdir"].split(":")]  # all as lower ones, to unmount quickly
         os.chdir(os.path.commonpath(layers))  # the options must fit in a page
         options = ["lowerdir=" + ":".join(map(os.path.relpath, layers)), *values.keys() & {"userxattr"}]
     _mount(source, target, MS_BIND if kind == "bind" else MS_RDONLY, kind, ",".join(options))
@@ -107,4 +99,4 @@ def unbind_all(directory: str) -> None:
 
 
 def detach(path: str) -> None:
-    _libc("umount2", os.fsencode(path), MNT_DETACH | UMOUNT_NOFOLLOW)
+    libc("umount2", os.fsencode(path), MNT_DETACH | UMOUNT_NOFOLLOW)

@@ -6,7 +6,7 @@ in the log that their user reads.
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,22 +30,14 @@ SOCKET_TYPES = {0: socket.SOCK_STREAM, 1: socket.SOCK_DGRAM}  # by CRI's protoco
 
 
 class Pod:
-    def __init__(
-        self,
-        context: Context,
-        tasks: asyncio.TaskGroup,
-        site: Site,
-        step: StepSpec,
-        spec: PodSpec,
-        group: Cgroup,
-    ) -> None:
+    def __init__(self, context: Context, site: Site, step: StepSpec, spec: PodSpec, group: Cgroup) -> None:
         """`step` is the extern step, and `group` is the job's cgroup."""
-        self._context, self._tasks, self._site, self._spec, self._group = context, tasks, site, spec, group
+        self._context, self._site, self._spec, self._group = context, site, spec, group
         self._job, self._limits, self._claim = step.job, step.limits, Claim.new(context, step, site.runtime)
         self._starting: asyncio.Task[None] | None = None
 
-    async def start(self, cancel: asyncio.Future[Any]) -> None:
-        self._starting = self._tasks.create_task(self._start())
+    async def start(self, tasks: asyncio.TaskGroup, cancel: asyncio.Future[Any]) -> None:
+        self._starting = tasks.create_task(self._start())
         await first(self._starting, cancel)
 
     async def remove(self) -> None:
@@ -76,7 +68,8 @@ class Pod:
         job, spec, runtime, token = self._job, self._spec, self._site.runtime, self._claim.token
         configs.check_pod(spec, job.user)
         await self._check_ports()
-        ranges = await self._subids() if spec.userns else ()
+        find = partial(subids.ranges, job.user, self._site.subids)
+        ranges = await in_child(self._context.reaper, "map the user's ids", find) if spec.userns else ()
         if await runtime.uses_systemd():
             parent = cgroups.Parent(f"/crane_job_{job.id}_{token}.slice")
         else:
@@ -88,10 +81,6 @@ class Pod:
                 await cgroups.start_slice(self._context.reaper, parent.slice, self._limits)
             pod_id = (await runtime.call("RunPodSandbox", config=config)).id
         self._claim.note(self._context.ledger, pod_id=pod_id, pod_config=config.SerializeToString().hex())
-
-    async def _subids(self) -> Sequence[subids.Range]:
-        find = partial(subids.ranges, self._job.user, self._site.subids)
-        return await in_child(self._context.reaper, "map the user's ids", find)
 
     async def _check_ports(self) -> None:
         """The runtime diverts a port as root, even a privileged one, or one on which a daemon listens."""

@@ -68,15 +68,10 @@ class SpareFront:
         except OSError as error:
             return unborn(error)
         hooks = home.child("hooks")  # or the worker's own bound would kill it first
+        launch = Launch(join=hooks.join_files() if hooks else (), inherited=worker.inherited, detached=True)
         with theirs:
             return worker.reaper.spawn(
-                Launch(
-                    streams=(theirs.fileno(), None, None),
-                    join=hooks.join_files() if hooks else (),
-                    inherited=worker.inherited,
-                    detached=True,
-                    action=self._become,
-                )
+                launch._replace(streams=(theirs.fileno(), None, None), action=self._become)
             )
 
     def release(self) -> None:

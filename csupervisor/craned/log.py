@@ -10,17 +10,8 @@ from ..rules.events import Activity, Observer
 from ..rules.text import printable
 from . import files
 
-LEVELS = {
-    "trace": 0,
-    "debug": 1,
-    "info": 2,
-    "warn": 3,
-    "warning": 3,
-    "err": 4,
-    "error": 4,
-    "critical": 5,
-    "off": 6,
-}
+LEVELS = {"trace": 0, "debug": 1, "info": 2, "warn": 3, "error": 4, "critical": 5, "off": 6}
+LEVELS |= {"warning": LEVELS["warn"], "err": LEVELS["error"]}
 
 
 class LogSettings(NamedTuple):

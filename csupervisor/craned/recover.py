@@ -49,7 +49,9 @@ async def recover(
         return job_id in (None, claim.job_id) or (bool(claim.owner) and not only)
 
     removed = await claims.retry(state, recovery.reaper, recovery.log, is_due)
-    results = await recovery._replace(kinds=[claims.Claim]).run(node_of, job_id if only else None)
+    results = await recovery._replace(kinds=[*recovery.kinds, claims.Claim]).run(
+        node_of, job_id if only else None
+    )
     ctld.deliver()  # a dead worker may have been waiting for cranectld
     return removed + results
 

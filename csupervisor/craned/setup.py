@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import cgroup
@@ -94,12 +95,7 @@ async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Fr
         User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root"),
     )
     try:
-        user, account = await compute(
-            worker.reaper,
-            lambda: (users.look_up(told.uid, told.groups), users.ourselves()),
-            users.SECONDS,
-            cancel,
-        )
+        user, account = await compute(worker.reaper, partial(users.look_up, told), users.SECONDS, cancel)
         if user:
             return frame.with_user(user), account, None
         reason = f"uid {told.uid} is not in this node's user database"

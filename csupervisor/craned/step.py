@@ -76,15 +76,9 @@ class StepSupervisor(Supervisor):
             # Only now, since the Prolog may have changed the user's groups.
             self.frame, _, unknown = await look_user_up(self.worker, self.frame, self._dismissed)
             context, recorder = open_ledger(self.worker, self.frame, self.cgroups, [self.socket])
+            own_refusal = self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal
             try:
-                result = await self._run(
-                    context,
-                    job_refusal
-                    or self.frame.spec.refusal
-                    or self.no_socket
-                    or self.cgroups.refusal
-                    or unknown,
-                )
+                result = await self._run(context, job_refusal or own_refusal)
             except Exception as error:  # craned must hear of the end all the same
                 result = failure(Code.SPAWN, f"internal error: {error!r}")
             if (
@@ -167,7 +161,7 @@ class StepSupervisor(Supervisor):
         """Returns what is to be run. After a fault that is a refusal, with streams on which to tell of it."""
         frame, kind, refusal = self.frame, TaskKind(), spec.refusal
         if frame.kind is StepKind.CONTAINER:
-            streams, container = await containers.attach(stack, self.worker, frame, context)
+            streams, container = await containers.attach(stack, frame, context)
             if isinstance(container, TaskKind):
                 return spec, streams, container
             return spec._replace(refusal=refusal or container), streams, kind

@@ -43,7 +43,8 @@ async def main(hook: Hook, job_id: int) -> int:
     env.pop("LC_CTYPE", None)  # Python's
     ourselves, config_path = Script(hook, NAMES[hook], hooks.timeout(hook)), chosen or document.DEFAULT_PATH
     listed = JobHooks((ourselves,), env, account, umask=inherited.umask, config_path=config_path)
-    failed = await listed.run(Context(reaper, log, Ledger(None, job_id, 0, log), Outside(reaper), inherited))
+    no_ledger, outside = Ledger(None, job_id, 0, log), Outside(reaper, None, None, ())
+    failed = await listed.run(Context(reaper, log, no_ledger, outside, inherited))
     return int(log.drained or bool(failed and hook is Hook.PROLOG))
 
 

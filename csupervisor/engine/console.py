@@ -44,7 +44,7 @@ class Stderr:
             self._waiting.clear()
         loop.remove_writer(fd)
 
-    def flush(self) -> None:
+    def close(self) -> None:
         to_stderr(bytes(self._waiting))
         self._waiting.clear()
 

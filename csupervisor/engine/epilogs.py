@@ -1,6 +1,6 @@
 """The lists of hooks that a job, a step and a task have. Those that are epilogs are entries of the ledger."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,7 @@ from cgroup import Usage
 from ..procs.ending import EndRequest
 from ..procs.scopes import Scope
 from ..procs.spool import Kept
-from ..rules.directives import changed, unpack
+from ..rules.directives import Changes, changed, unpack
 from ..rules.environment import epilog_facts, task_hook_env
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
@@ -21,9 +21,10 @@ from ..store.drains import BY_EPILOGS, Drain, Drains
 from ..store.ledger import BeforeProlog
 from . import neighbours
 from .context import Context
-from .hooks import Failure, HookList, Obey, Runner
+from .hooks import Failure, Obey, Runner, Turn
 from .locks import serial_turn
 from .owed import DeadOwner, Entry, Order
+from .scripts import HookList
 
 
 class JobHooks(HookList):
@@ -31,6 +32,10 @@ class JobHooks(HookList):
 
     runner: Runner | None = None  # once they have begun
     failure: Result | None = None
+
+    @property
+    def turn(self) -> Turn | None:
+        return self.runner.latest if self.runner else None
 
     async def run(
         self, context: Context, request: EndRequest | None = None, obey: Obey | None = None, **facts: str
@@ -40,7 +45,7 @@ class JobHooks(HookList):
         hook, cancel = self.scripts[0].hook, request.ending if request else None
         async with serial_turn(context, cancel) if self.serial else nullcontext():
             self.runner = Runner(context)
-            self.scripts = await self.runner.listed(self, cancel)
+            self.scripts = await self.runner.reader.listed(self, cancel)
             if cancel and cancel.done():
                 return None
             if self.job_uid is not None:
@@ -98,9 +103,8 @@ class StepEpilogs(HookList, Entry):
     def of(cls, context: Context, spec: StepSpec, step: Scope) -> "StepEpilogs":
         group = step.child("user").group
         paths, umask = group.paths if group else None, context.inherited.umask
-        epilogs = cls(spec.epilogs, spec.env, spec.job.user, spec.cwd, umask, paths, step_id=spec.id)
-        epilogs.ids, epilogs.max_output = (spec.id,), spec.max_output
-        return epilogs
+        as_task = spec.env, spec.job.user, spec.cwd, umask, paths
+        return cls(spec.epilogs, *as_task, step_id=spec.id, max_output=spec.max_output)
 
     async def undo(self, context: Context) -> None:
         if any(ids[:1] == self.ids for _, ids in context.ledger.keys(TaskEpilogs)):
@@ -110,18 +114,10 @@ class StepEpilogs(HookList, Entry):
 class TaskHooks:
     """A task's variables, as its prologs change them, and the running of its hooks with those."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        job: JobSpec,
-        step: HookList,
-        task_id: int,
-        scope: Scope | None,
-        own: Mapping[str, str | None],
-    ) -> None:
+    def __init__(self, runner: Runner, job: JobSpec, epilogs: HookList, own: Changes) -> None:
         """`own` are the variables that differ between the step's tasks."""
         self._runner, self._job, self._own = runner, job, own
-        self._list = replace(step, scope=scope, task_id=task_id, variables=self._for_script)
+        self._list = replace(epilogs, variables=self._for_script)
         self.exports: list[Kept] = []
         self.exit_status: int | None = None
 
@@ -131,11 +127,13 @@ class TaskHooks:
     def _for_script(self, script: Script) -> Mapping[str, str]:
         return task_hook_env(self._job, script.hook, self.env(), self.exit_status)
 
-    async def run_prologs(self, scripts: Sequence[Script], request: EndRequest, obey: Obey) -> Failure | None:
-        return await self._runner.run(replace(self._list, scripts=tuple(scripts)), request, obey)
+    async def run_prologs(
+        self, scripts: tuple[Script, ...], request: EndRequest, obey: Obey
+    ) -> Failure | None:
+        return await self._runner.run(replace(self._list, scripts=scripts), request, obey)
 
     async def run_epilogs(self) -> Failure | None:
-        return await self._runner.run(self._list)
+        return await self._runner.run(self._list, None, None)
 
 
 @dataclass
@@ -144,7 +142,7 @@ class TaskEpilogs(Entry):
 
     KIND, ORDER, NAME_IS_ENOUGH = "task", Order.TASK_EPILOGS, True
     task_id: int = 0
-    changes: Mapping[str, str | None] | None = None
+    changes: Changes | None = None
     hooks: TaskHooks | None = field(default=None, kw_only=True)
     failure: Failure | None = field(default=None, kw_only=True)
 
@@ -154,7 +152,7 @@ class TaskEpilogs(Entry):
             return
         job, scope = dead.head.job._replace(user=step.user), dead.within(step.cgroup, f"task_{task_id}")
         own = self.changes or {"CRANE_PROCID": str(task_id)}
-        self.hooks = TaskHooks(Runner(context), job, step, task_id, scope, own)
+        self.hooks = TaskHooks(Runner(context), job, replace(step, scope=scope, task_id=task_id), own)
         try:
             context.ledger.exports(self)  # they are read again for each script, so as not to be held
             self.hooks.exports.append(partial(context.ledger.exports, self))

@@ -28,9 +28,9 @@ from ..store.records import Recorder
 from . import neighbours
 from .context import Context
 from .epilogs import CtldEpilog, Epilog, JobHooks, OwedHooks
-from .hooks import HookList
 from .locks import holding_the_node
 from .owed import settle
+from .scripts import HookList
 
 T = TypeVar("T", bound=JobHooks)
 
@@ -154,22 +154,20 @@ class Job:
     async def carry_out(self) -> None:
         """Move a running Epilog out of the job, and start the scripts after it outside."""
         self.start_outside()
-        for run in list(self._epilogs.runner.running) if self._epilogs.runner else ():
-            await run.carry_out()
+        if (turn := self._epilogs.turn) and turn.run and not turn.run.has_exited:
+            await turn.run.carry_out()
 
     async def bring_timeout_forward(self, due_in: float, to: float) -> None:
         """If a running script's timeout would drain the node within `due_in` seconds, give it only `to` more.
 
         Returns when that script has ended or has drained the node, or at once if there is none.
         """
-        runner = self._epilogs.runner
-        for run, (_, rules) in list(runner.running.items()) if runner else ():
-            if runner and rules.drains and run.seconds_left <= due_in:
-                async for _ in Backoff(max(0, to), longest=0.02):
-                    if run not in runner.running:
-                        return
-                if run in runner.running and not run.has_exited:
-                    runner.time_out(run)
+        turn = self._epilogs.turn
+        if turn and turn.rules.drains and (run := turn.run) and run.seconds_left <= due_in:
+            async for _ in Backoff(max(0, to), longest=0.02):
+                if self._epilogs.turn is not turn or self.phase is not Phase.EPILOG:
+                    return
+            turn.time_out()
 
     # The work of each state
 

@@ -214,14 +214,6 @@ class File(Entry):
 
 
 @dataclass
-class FilesInHead(Item):
-    """Release 0.2.0 kept its File entries in the ledger's head."""
-
-    KIND = Head.KIND
-    files: tuple[File, ...] = ()
-
-
-@dataclass
 class Scratch(Entry):
     """A file or directory that is the user's, and that goes with the step."""
 

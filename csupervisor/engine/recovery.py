@@ -6,7 +6,7 @@ process outside one only if it has the dead supervisor's mark.
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,27 +30,14 @@ from ..store.state import State
 from .context import Context
 from .epilogs import CrunEpilog, CtldEpilog, Epilog, StepEpilogs, TaskEpilogs
 from .locks import holding_the_node, wait_for_steps
-from .owed import (
-    DeadOwner,
-    Entry,
-    File,
-    FilesInHead,
-    JobCgroup,
-    JobProcesses,
-    Order,
-    RunningHook,
-    Scratch,
-    settle,
-)
+from .owed import DeadOwner, Entry, File, JobCgroup, JobProcesses, Order, RunningHook, Scratch, settle
 from .streams import output_file
 from .task import LAST_WORDS_SECONDS
 
 KINDS = (RunningHook, TaskEpilogs, StepEpilogs, CrunEpilog, Scratch, Epilog, CtldEpilog, File)
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
-NodeOf = Callable[
-    [Head], Observer | None
-]  # whatever hears of that job's drains, or None to leave the job alone
+NodeOf = Callable[[Head], Observer | None]  # gives what hears of a job's drains, or None to leave it alone
 
 
 class Recovery(NamedTuple):
@@ -59,34 +46,27 @@ class Recovery(NamedTuple):
     inherited: Inherited
     log: Observer
     home: Cgroup | None = None  # for hooks outside the job
-    kinds: Sequence[type[Entry]] = ()  # besides the engine's own
+    kinds: Sequence[type[Entry]] = KINDS
 
     async def run(self, node_of: NodeOf, only_job: int | None = None) -> list[bool]:
         """Returns, for each dead supervisor that it took on, whether all that it owed has been done."""
         results, tried = [], set[int]()
 
-        def wanted(job_id: int | None) -> dict[Ledger, Head | None]:
-            heads = {ledger: self._head(ledger) for ledger in dead_ledgers(self.state, job_id)}
-            return {
-                one: head
-                for one, head in heads.items()
-                if one.owner not in tried and (not head or node_of(head))
-            }
+        def wanted(job_id: int | None) -> list[tuple[Ledger, Head | None]]:
+            dead = ((ledger, self._head(ledger)) for ledger in dead_ledgers(self.state, job_id))
+            return [
+                (one, head) for one, head in dead if one.owner not in tried and (not head or node_of(head))
+            ]
 
-        with ExitStack() as stack:
-            # Jobs that arrive meanwhile take these for live, and must still wait for their Epilogs.
-            for ledger in (at_first := wanted(only_job)):
-                if (epilog := ledger.get(Epilog)) and epilog.holds_node:
-                    stack.enter_context(holding_the_node(self.state, ledger.job_id, self.log))
-                    break
+        # Jobs that arrive meanwhile take these for live, and must still wait for their Epilogs.
+        at_first = [ledger for ledger, _ in wanted(only_job)]
+        holders = [one.job_id for one in at_first if (epilog := one.get(Epilog)) and epilog.holds_node]
+        with holding_the_node(self.state, holders[0], self.log) if holders else nullcontext():
             for job_id in sorted({ledger.job_id for ledger in at_first}):
                 while dead := wanted(job_id):
-                    ledger, head = min(dead.items(), key=lambda item: _turn_of(*item))
-                    if (
-                        head
-                        and head.step == EXTERN
-                        and await wait_for_steps(self.reaper, self.state, job_id, head.node)
-                    ):
+                    ledger, head = min(dead, key=lambda pair: _turn_of(*pair))
+                    owns_job = head and head.step == EXTERN
+                    if head and owns_job and await wait_for_steps(self.reaper, self.state, job_id, head.node):
                         continue  # some may have died meanwhile
                     tried.add(ledger.owner)
                     try:
@@ -109,16 +89,15 @@ class Recovery(NamedTuple):
         if not ledger.take_over():
             return []
         try:
-            ledger.refresh().drop_blank_files([*KINDS, *self.kinds])
+            ledger.refresh().drop_blank_files(self.kinds)
             head = self._head(ledger)
             problems = await self._undo(ledger, head, node) if head else []
-            if owed := ledger.still_owed() or ("" if head or ledger.is_lost(Head) else "nothing"):
-                raise Problem(
-                    "; ".join([*map(str, ledger.unreadable.values()), *problems, f"still owed: {owed}"])
-                )
-            for problem in ledger.unreadable.values():
-                self.log.notice(f"{problem}; it is removed")
-            ledger.close()
+            if ledger.keys() or not (head or ledger.is_lost(Head)):
+                problems += [*map(str, ledger.unreadable.values()), f"still owed: {ledger.still_owed()}"]
+            else:
+                for problem in ledger.unreadable.values():
+                    self.log.notice(f"{problem}; it is removed")
+                ledger.close()
         finally:
             ledger.unlock()
         if problems:
@@ -135,10 +114,7 @@ class Recovery(NamedTuple):
             outside = Outside(self.reaper, self.home, spare_parent, head.denied)
             context = Context(self.reaper, observer, ledger, outside, self.inherited)
             entries = [JobProcesses(), _LastWords(), JobCgroup(scope, head if same_boot else None)]
-            entries += [
-                *ledger.entries([*KINDS, *self.kinds]),
-                *(ledger.get(FilesInHead) or FilesInHead()).files,
-            ]
+            entries += [*ledger.entries(self.kinds), *(File(*file) for file in head.files)]
             dead = DeadOwner(context, head, scope, same_boot)
             for entry in entries:
                 entry.reopen(dead)
@@ -156,11 +132,8 @@ class Recovery(NamedTuple):
     def _scope(self, head: Head) -> Scope:
         """Returns as much of its cgroup as is the one written down. A kill in mid-removal leaves some hierarchies."""
         inodes = dict(zip(dict.fromkeys(head.cgroup.values()), head.inodes, strict=False))
-        ours = {
-            key: at
-            for key, at in head.cgroup.items()
-            if cgroup.reopen({key: at}).inode() == inodes.get(at, 0)
-        }
+        same = {at for at, inode in inodes.items() if cgroup.reopen({"": at}).inode() == inode}
+        ours = {controller: at for controller, at in head.cgroup.items() if at in same}
         return CgroupScope(self.reaper, cgroup.reopen(ours), swept=True) if ours else Scope(self.reaper)
 
 
@@ -180,10 +153,7 @@ class _LastWords(Entry):
 
     async def undo(self, context: Context) -> None:
         if head := self._head:
-            launch = Launch(
-                user=head.job.user,
-                inherited=context.inherited,
-                streams=(None, None, output_file(head.stderr, append=True)),
-                preamble=[(2, message(f"step {head.job.id}.{head.step}: {LOST.reason}"))],
-            )
+            words = message(f"step {head.job.id}.{head.step}: {LOST.reason}")
+            launch = Launch(user=head.job.user, inherited=context.inherited, preamble=[(2, words)])
+            launch = launch._replace(streams=(None, None, output_file(head.stderr, append=True)))
             await context.reaper.spawn(launch).end_within(LAST_WORDS_SECONDS)

@@ -28,21 +28,14 @@ from .context import Context
 TICK_SECONDS = 0.5
 CARRY_SECONDS = 5
 
+Start = Callable[
+    [Launch], Capture
+]  # adds the variables, which may be too large to hold while the script runs
+
 
 class Run:
-    def __init__(
-        self,
-        context: Context,
-        scope: Scope,
-        launch: Launch,
-        start: Callable[[Launch], Capture],
-        *,
-        of_task: bool,
-    ) -> None:
-        """`start` adds the variables, which may be large, so that they are not held while the script runs.
-
-        `of_task` says that the scope is a task's, whose survivors are judged only once its step has been emptied.
-        """
+    def __init__(self, context: Context, scope: Scope, launch: Launch, start: Start, of_task: bool) -> None:
+        """`of_task` says that the scope is a task's, whose survivors are judged once its step has been emptied."""
         self._context, self._scope, self._of_task = context, scope, of_task
         self._launch = scope.place(launch)
         self._lineage = Lineage(scope, self._launch)
@@ -88,14 +81,9 @@ class Run:
         if ended.done() and not self.cut_short.done():
             return ended.result()
         self._scope.thaw()
-        survivors = await end(
-            self._lineage.pids,
-            signal.SIGTERM,
-            GRACE_SECONDS,
-            hurry=request.hurry if request else None,
-            leader=ended,
-            kill=self._scope.kill if is_epilog and self.beside_leftovers else None,  # it may be stuck on one
-        )
+        kill = self._scope.kill if is_epilog and self.beside_leftovers else None  # it may be stuck on one
+        hurry, pids = request.hurry if request else None, self._lineage.pids
+        survivors = await end(pids, signal.SIGTERM, GRACE_SECONDS, hurry=hurry, leader=ended, kill=kill)
         if not self._of_task:
             self._context.left_behind(marks.describe(survivors))
         return TimedOut(timeout) if self.seconds_left <= 0 or self.cut_short.done() else CANCELLED
@@ -105,9 +93,7 @@ class Run:
         inside, outside = self._scope, self._context.outside
         if inside is outside or not outside.home:
             return
-        target = cgroup.reopen(
-            (cgroup.current() or outside.home).paths | outside.home.paths
-        )  # every hierarchy
+        target = cgroup.reopen((cgroup.current() or outside.home).paths | outside.home.paths)
         self._lineage.leaving = True
         async for _ in Backoff(CARRY_SECONDS):
             entering = any(map(linux.is_before_exec, self._child.live))  # it may not have joined the job yet

@@ -76,9 +76,8 @@ class Step:
 
     def _time_is_up(self, ending: Ending) -> None:
         if self.spec.suspendable and self._scope.frozen:
-            self._timers[-1] = asyncio.get_running_loop().call_later(
-                SUSPENDED_SECONDS, self._time_is_up, ending
-            )
+            loop = asyncio.get_running_loop()
+            self._timers[-1] = loop.call_later(SUSPENDED_SECONDS, self._time_is_up, ending)
         else:
             self._request.end(ending)
 

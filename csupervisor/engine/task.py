@@ -5,17 +5,18 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..procs.capture import Capture
 from ..procs.ending import EndRequest
-from ..procs.launch import File, Launch, Stream
+from ..procs.launch import File, Launch
 from ..procs.reaper import Child
 from ..procs.scopes import Scope
 from ..procs.spool import Kept
 from ..procs.waiting import first
 from ..rules import text
-from ..rules.directives import pack, parse_directives
+from ..rules.directives import Changes, pack, parse_directives
 from ..rules.environment import rank_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
@@ -49,8 +50,10 @@ class Task:
     def __init__(self, step: StepResources, task_id: int, scope: Scope) -> None:
         spec = self._spec = step.spec
         self._step, self._context, self.id, self._scope = step, step.context, task_id, scope
-        own = {**rank_env(spec, task_id), **step.kind.environment(task_id)}
-        self._hooks = TaskHooks(step.runner, spec.job, step.epilogs, task_id, scope, own)
+        own: Changes = {**rank_env(spec, task_id), **step.kind.environment(task_id)}
+        self._hooks = TaskHooks(
+            step.runner, spec.job, replace(step.epilogs, scope=scope, task_id=task_id), own
+        )
         self.epilogs = TaskEpilogs(task_id, own, hooks=self._hooks)
         self.epilogs.ids = (spec.id, task_id)
         self._preamble: list[tuple[int, Kept]] = (
@@ -129,9 +132,7 @@ class Task:
         elif ending:
             await self._remark(self._line_for(ending))
         elif out_of_memory:
-            await self._remark(
-                f"task {self.id}: out of memory: the kernel killed a process of it{self._memory()}"
-            )
+            await self._remark(f"task {self.id}: out of memory: {self._what_the_kernel_did()}")
         return result
 
     async def _start_and_wait(self) -> tuple[Outcome, bool, bool]:
@@ -180,14 +181,14 @@ class Task:
             self._step.told.add((stderr, line))
         return line
 
-    def _memory(self) -> str:
+    def _what_the_kernel_did(self) -> str:
         spec = self._spec
         own, shared = spec.tasks[self.id].memory, spec.limits.memory or spec.job_memory
         limit = min(filter(None, (own, shared)), default=0)
         sharers = f" of {len(spec.tasks)} tasks together" if limit == shared and len(spec.tasks) > 1 else ""
         figures = {f"limit{sharers}": limit, "peak": self._process and self._process.peak_memory()}
         known = [f"{name} {text.size(count)}" for name, count in figures.items() if count]
-        return f" ({', '.join(known)})" if known else ""
+        return "the kernel killed a process of it" + (f" ({', '.join(known)})" if known else "")
 
     def _is_news(self, to: object, line: str) -> bool:
         news = (to, line) not in self._step.told
@@ -199,10 +200,8 @@ class Task:
             self._context.observer.notice(line)
 
     def _is_to_be_told(self, line: str) -> bool:
-        streams = self._step.streams
-        return streams.stderr(self.id) not in (None, streams.watched) and self._is_news(
-            streams.stderr(self.id), line
-        )
+        stderr = self._step.streams.stderr(self.id)
+        return stderr not in (None, self._step.streams.watched) and self._is_news(stderr, line)
 
     async def refuse(self, result: Result) -> Result:
         """Fail without running anything."""
@@ -233,14 +232,11 @@ class Task:
         if not self._is_to_be_told(line) or streams.say(self.id, words):
             return
         _, stdout, stderr = streams.planned(self.id)
-        if (
-            failure
-            and isinstance(stderr, File)
-            and (failure.stage, failure.subject) == (Stage.OPEN, stderr.path)
-        ):
-            stderr = stdout
-        elif not failure or failure.stage in OPENED:
-            stderr = _again(stderr)
+        if isinstance(stderr, File):
+            if failure and (failure.stage, failure.subject) == (Stage.OPEN, stderr.path):
+                stderr = stdout
+            elif not failure or failure.stage in OPENED:  # add to it; a FIFO may have lost its reader by now
+                stderr = stderr._replace(flags=stderr.flags & ~os.O_TRUNC | os.O_NONBLOCK)
         launch = Launch(user=self._spec.job.user, inherited=self._context.inherited, preamble=[(2, words)])
         await self._context.reaper.turn()
         await self._wait_for(self._context.reaper.spawn(launch._replace(streams=(None, None, stderr))))
@@ -248,12 +244,3 @@ class Task:
     async def _wait_for(self, child: Child) -> None:
         await first(child.ended, self._step.request.ending, timeout=TELL_SECONDS)
         await child.end_within(LAST_WORDS_SECONDS)
-
-
-def _again(stream: Stream) -> Stream:
-    """Returns the stream for adding to what the task wrote. A FIFO may have lost its reader by now."""
-    return (
-        stream._replace(flags=stream.flags & ~os.O_TRUNC | os.O_NONBLOCK)
-        if isinstance(stream, File)
-        else stream
-    )

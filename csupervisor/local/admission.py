@@ -15,7 +15,7 @@ from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..rules.spec import JobSpec, User
+from ..rules.spec import Inherited, JobSpec
 from ..store import records
 from ..store.ledger import Head, Ledger, others
 from ..store.node import Node
@@ -26,6 +26,15 @@ from .placement import Placement
 from .request import Request
 
 NO_CGROUPS = "no cgroup can be made here (that needs root or delegation)"
+
+
+class Process(NamedTuple):
+    """What `run` or `alloc` has before it has a job."""
+
+    reaper: Reaper
+    state: State
+    inherited: Inherited
+    console: Observer
 
 
 class Admitted(NamedTuple):
@@ -44,16 +53,9 @@ def refuse_if_drained(state: State, request: Request) -> None:
         )
 
 
-async def admit(
-    reaper: Reaper,
-    state: State,
-    placement: Placement | None,
-    request: Request,
-    config: Config,
-    user: User,
-    log: Observer,
-) -> Admitted:
+async def admit(process: Process, placement: Placement | None, request: Request, config: Config) -> Admitted:
     """Either the job is admitted, with its limits in force, or nothing of it remains."""
+    (reaper, state, _, log), user = process, plan.job_user(request.user)
     limits = plan.limits(request)
     flags = " and ".join(flag for flag, asked in (("-c", limits.cpus), ("--mem", limits.memory)) if asked)
     if flags and not placement:

@@ -30,7 +30,7 @@ from ..store import schema
 from . import plan
 from .job import LocalJob
 from .request import ALLOCATION_VARIABLE, JOB_OPTIONS, Request
-from .steps import Cancellation, play_step
+from .steps import Cancellation, LocalStep
 
 MAX_REQUEST_BYTES = 64 << 20
 FDS_PER_STEP, OTHER_FDS = 12, 32  # for its connection, its streams and its hooks; and for the job
@@ -70,16 +70,12 @@ class Allocation:
         job, request, stop, context = self._job, self._request, self._stop, self._job.context
         caller, user = plan.Caller(os.getpid()), job.spec.user
         if request.time:
-            self._loop.call_later(
-                request.time, stop.end, time_limit_reached(caller.stop_signal, request.time)
-            )
+            time_is_up = time_limit_reached(caller.stop_signal, request.time)
+            self._loop.call_later(request.time, stop.end, time_is_up)
+        env = submitters_own(job.spec, request.env) | outside_job(job_env(job.spec))
         launch = Launch(
             argv=request.argv,
-            env={
-                **submitters_own(job.spec, request.env),
-                **outside_job(job_env(job.spec)),
-                ALLOCATION_VARIABLE: name,
-            },
+            env=env | {ALLOCATION_VARIABLE: name},
             user=user,
             cwd=job.spec.work_dir,
             streams=caller.streams,
@@ -175,7 +171,7 @@ class Allocation:
             if asked not in (None, "") and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
                 flag = "--" + option.replace("_", "-")
                 raise Problem(
-                    f"{flag} {asked} differs from job {job.spec.id}'s; give it to alloc, not to a step"
+                    f"{flag} {asked} differs from job {held.job_id}'s; give it to alloc, not a step"
                 )
         return plan.within(request, self._request)
 
@@ -200,7 +196,7 @@ class Allocation:
         async with owned_tasks() as tasks:
             tasks.create_task(listen())
             tasks.create_task(follow_job())
-            result = await play_step(self._job, request, caller, console, stop, self._request)
+            result = await LocalStep(self._job, request, caller, console, stop).play(self._request)
         if result is self._job.job.failure:  # its details went to alloc's own stderr
             console.notice(f"job {self._job.spec.id} has failed; this step was not started")
         return result.exit_status

@@ -11,72 +11,53 @@ from cgroup import CgroupError, Usage
 from ..config.hooks import Config, Flag
 from ..engine import neighbours
 from ..engine.context import Context
-from ..engine.hooks import HookList
 from ..engine.job import Door, Job
 from ..engine.node import LocalNode
+from ..engine.scripts import HookList
 from ..procs import users
 from ..procs.ending import EndRequest
 from ..procs.outside import Outside
-from ..procs.reaper import Reaper
-from ..procs.scopes import Scope
 from ..procs.syslog import Syslog
 from ..procs.waiting import first, resolve
-from ..rules.environment import node_hook_env
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
-from ..rules.hooks import NODE_HOOKS, Hook
+from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS
 from ..rules.lifecycle import Event
 from ..rules.spec import Inherited
-from ..store.state import State
-from .admission import Admitted
-
-JOB_HOOKS = (Hook.CTLD_PROLOG, Hook.PROLOG, Hook.EPILOG, Hook.CTLD_EPILOG)
+from .admission import Admitted, Process
 
 
 class LocalJob(Door):
     needs_ledger = True
 
-    def __init__(
-        self,
-        reaper: Reaper,
-        state: State,
-        config: Config,
-        admitted: Admitted,
-        console: Observer,
-        inherited: Inherited,
-    ) -> None:
+    def __init__(self, process: Process, config: Config, admitted: Admitted) -> None:
+        reaper, state, inherited, console = process
         self.spec, self.scope, ledger, self._recorder, denied = admitted
         self.state, self.config, self.step_ids = state, config, count(1)
         self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
-        outside = Outside(reaper, spare_parent=self.scope.group and self.scope.group.parent, denied=denied)
-        observer, presence = (
-            Observers(console, *self._keepers),
-            neighbours.arrive(self.spec.id, self.spec.user.uid),
+        outside = Outside(reaper, None, self.scope.group and self.scope.group.parent, denied)
+        presence = neighbours.arrive(self.spec.id, self.spec.user.uid)
+        self.context = Context(
+            reaper, Observers(console, *self._keepers), ledger, outside, inherited, presence
         )
-        self.context = Context(reaper, observer, ledger, outside, inherited, presence)
         self._steps_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
         self._inside = self.scope.child("step_0").child(
             "system" if Flag.RUN_IN_JOB in config.flags else "user"
         )
-        flags = {Hook.PROLOG: Flag.CONTAIN, Hook.EPILOG: Flag.RUN_IN_JOB}
-        inside = {hook: self._inside for hook, flag in flags.items() if flag in config.flags}
-        hooks = {hook: self._hook_list(hook, inside.get(hook)) for hook in JOB_HOOKS}
+        hooks, account = {}, users.ourselves()
+        for hook in ROOT_HOOKS:
+            listed = hooks[hook] = HookList.of_root(hook, config.hooks, self.spec, account, inherited.umask)
+            listed.config_path, listed.serial = (
+                config.path,
+                Flag.SERIAL in config.flags and hook in NODE_HOOKS,
+            )
+            if config.runs_in_job(hook):
+                listed.scope, listed.cgroup = (
+                    self._inside,
+                    self._inside.group.paths if self._inside.group else None,
+                )
         self.job = Job(self.context, self, self._recorder, hooks)
-
-    def _hook_list(self, hook: Hook, inside: Scope | None) -> HookList:
-        account = users.ourselves()
-        return HookList(
-            scripts=self.config.hooks.scripts(hook),
-            env=node_hook_env(self.spec, hook, account),
-            user=account,
-            umask=self.context.inherited.umask,
-            cgroup=inside.group.paths if inside and inside.group else None,
-            serial=Flag.SERIAL in self.config.flags and hook in NODE_HOOKS,
-            config_path=self.config.path,
-            job_uid=self.spec.user.uid if hook in NODE_HOOKS else None,
-            max_output=self.config.hooks.max_output,
-            scope=inside,
-        )
 
     def context_for(self, console: Observer, inherited: Inherited) -> Context:
         """Returns the context for a step, which may have another caller."""

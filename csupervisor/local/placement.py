@@ -58,11 +58,7 @@ async def find(reaper: Reaper, option: str, *, devices: bool) -> Placement | Non
         return Placement(base)
     own = cgroup.current(controllers)
     # Inside a job, leaving for a scope would shed that job's limits.
-    if (
-        isinstance(own, CgroupV2)
-        and not own.delegated()
-        and not re.search(r"/crane/.*job_\d+/", own.directory)
-    ):
+    if isinstance(own, CgroupV2) and not (own.delegated() or re.search(r"/crane/.*job_\d+/", own.directory)):
         if placement := _vacate(own):
             return placement
         if systemd.is_running() and (scope := await _scope_from_systemd(reaper)):

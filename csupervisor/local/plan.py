@@ -17,7 +17,7 @@ from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
 from ..rules.devices import GPU
-from ..rules.environment import UNLIMITED_SECONDS, step_env
+from ..rules.environment import UNLIMITED_SECONDS, with_step_env
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
 from ..rules.spec import MAX_TASKS, JobSpec, StepSpec, User, with_memory_floor
@@ -80,6 +80,7 @@ def job(
 ) -> JobSpec:
     host, ntasks, cpus = os.uname().nodename, request.ntasks or 1, request.cpus_per_task or 1
     mebibytes = (limits(request).memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) >> 20
+    end_ns = time.time_ns() + (request.time or UNLIMITED_SECONDS) * 10**9
     name = request.job_name or os.path.basename(request.argv[0])
     env = {
         "CRANE_CLUSTER_NAME": config.cluster or "local",
@@ -87,9 +88,7 @@ def job(
         "CRANE_CPUS_PER_TASK": f"{cpus:.2f}",
         "CRANE_GPUS": str(len(gpus.own)),
         "CRANE_JOB_ACCOUNT": request.account or user.name,
-        "CRANE_JOB_END_TIME": str(
-            min(2**63 - 1, time.time_ns() + (request.time or UNLIMITED_SECONDS) * 10**9)
-        ),
+        "CRANE_JOB_END_TIME": str(min(2**63 - 1, end_ns)),
         "CRANE_JOB_ID": str(job_id),
         "CRANE_JOB_NAME": name,
         "CRANE_JOB_NODELIST": host,
@@ -121,11 +120,9 @@ def job(
 
 def within(step: Request, allocation: Request) -> Request:
     """Returns a step's request with its allocation's options as defaults. It came over a socket, so it is checked."""
-    bounds = {"ntasks": MAX_TASKS, "cpus_per_task": MAX_CPUS, "mem": MAX_MEMORY, "time": MAX_SECONDS}
-    numbers_fit = all(
-        getattr(step, key) is None or 0 < getattr(step, key) <= most for key, most in bounds.items()
-    )
-    if not (step.argv and numbers_fit):
+    numbers = step.ntasks, step.cpus_per_task, step.mem, step.time
+    most = (MAX_TASKS, MAX_CPUS, MAX_MEMORY, MAX_SECONDS)
+    if not (step.argv and all(n is None or 0 < n <= bound for n, bound in zip(numbers, most, strict=True))):
         raise Problem("the step's request is malformed")
     step = step._replace(**{key: getattr(step, key) or getattr(allocation, key) for key in STEP_OPTIONS})
     asked, held = limits(step), limits(allocation)
@@ -136,22 +133,23 @@ def within(step: Request, allocation: Request) -> Request:
     return step._replace(inherited=step.inherited._replace(umask=step.inherited.umask & 0o777))
 
 
-def crun_scripts(hook: Hook, request: Request, config: Config) -> tuple[Script, ...]:
-    path = request.prolog if hook is Hook.CRUN_PROLOG else request.epilog
-    return config.hooks.user_script(hook, path) or config.hooks.scripts(hook)
+def crun_scripts(request: Request, config: Config) -> list[tuple[Script, ...]]:
+    """Returns crun's prologs and its epilogs."""
+    own = {Hook.CRUN_PROLOG: request.prolog, Hook.CRUN_EPILOG: request.epilog}
+    return [config.hooks.user_script(hook, path) or config.hooks.scripts(hook) for hook, path in own.items()]
 
 
 def step(
     job: JobSpec, step_id: int, request: Request, config: Config, caller: Caller, held: Request
 ) -> StepSpec:
     tasks = dict.fromkeys(range(request.ntasks or 1), Limits(cpus=request.cpus_per_task or 0))
-    return StepSpec(
+    spec = StepSpec(
         job=job,
         id=step_id,
         name=request.job_name or job.name,
         argv=request.argv,
         cwd=request.chdir or request.cwd,
-        env=step_env(job, step_id, request.env, request.time or held.time, tasks, len(tasks), by_crun=True),
+        env=request.env,
         tasks=tasks,
         limits=limits(request),
         prologs=config.hooks.task_prologs(request.task_prolog),
@@ -162,6 +160,7 @@ def step(
         time_limit=request.time,
         host=os.uname().nodename,
     )
+    return with_step_env(spec, request.time or held.time, len(tasks), by_crun=True)
 
 
 def kind(spec: StepSpec, request: Request) -> TaskKind:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from ..config.document import DEFAULT_PATH, READ_SECONDS, chosen_path, load
@@ -16,20 +16,20 @@ from ..procs.reaper import Reaper
 from ..procs.signals import job_signals
 from ..rules.errors import Problem
 from ..rules.outcome import Code, TimedOut, failure
-from ..store.state import State
 from . import placement, plan
-from .admission import NO_CGROUPS, admit, refuse_if_drained
+from .admission import NO_CGROUPS, Process, admit, refuse_if_drained
 from .allocation import Allocation
 from .differences import differences
 from .job import LocalJob
 from .request import Request
-from .steps import Cancellation, play_step
+from .steps import Cancellation, LocalStep
 from .terminal import foreground_kept
 
 ADVICE_SECONDS = 2
 
 
-async def _load_config(reaper: Reaper, state: State, request: Request, console: Console) -> Config:
+async def _load_config(process: Process, request: Request) -> Config:
+    reaper, state, _, console = process
     path, document = chosen_path(request.config, request.env), None
     try:
         if re.match("/dev/stdin$|/dev/fd/|/proc/self/fd/", path or ""):  # which a child would not have
@@ -51,26 +51,22 @@ async def _load_config(reaper: Reaper, state: State, request: Request, console: 
 
 
 async def play_job(request: Request, *, hold: bool) -> int:
-    stderr = Stderr()
-    try:
-        return await _play(
-            request, Console(stderr.write, verbose=request.verbose, terminal=os.isatty(2)), hold
-        )
-    finally:
-        stderr.flush()
+    with closing(Stderr()) as stderr:
+        console = Console(stderr.write, verbose=request.verbose, terminal=os.isatty(2))
+        return await _play(request, console, hold)
 
 
 async def _play(request: Request, console: Console, hold: bool) -> int:
-    user = plan.job_user(request.user)
-    request = plan.as_user(request, user)
+    request = plan.as_user(request, plan.job_user(request.user))
     state = open_state(request.state_dir, request.env)
 
     reaper, caller = Reaper(state.owner.id), plan.Caller(os.getpid())
-    config = await _load_config(reaper, state, request, console)
+    process = Process(reaper, state, request.inherited, console)
+    config = await _load_config(process, request)
     cancellation = Cancellation(caller.stop_signal)
     for number in job_signals():
         reaper.signals.handle(number, cancellation.on_signal)
-    await recover_local_jobs(Recovery(reaper, state, request.inherited, console))
+    await recover_local_jobs(Recovery(*process))
     refuse_if_drained(state, request)
     if cancellation.ending.done():
         return cancellation.judge(None).exit_status
@@ -81,8 +77,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
             console.notice(f"rehearsal: {line}")
     place = await placement.find(reaper, request.cgroup_root, devices=bool(request.gres))
     try:
-        admitted = await admit(reaper, state, place, request, config, user, console)
-        local = LocalJob(reaper, state, config, admitted, console, request.inherited)
+        local = LocalJob(process, config, await admit(process, place, request, config))
         async with local.life(cancellation) as job:
             job.main_result = failure(Code.SPAWN, "internal error")
             if not place:
@@ -91,7 +86,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
                 if hold:
                     result = await Allocation(local, request, cancellation).hold()
                 else:
-                    result = await play_step(local, request, caller, console, cancellation, request)
+                    result = await LocalStep(local, request, caller, console, cancellation).play(request)
             job.main_result = job.failure or result
         return job.result.exit_status
     finally:

@@ -3,12 +3,11 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from cgroup import CgroupError
 
-from ..engine.context import Context
 from ..engine.epilogs import CrunEpilog, JobHooks, StepEpilogs
-from ..engine.kinds import TaskKind
 from ..engine.owed import settle
 from ..engine.step import Step
 from ..engine.streams import Streams
@@ -19,11 +18,12 @@ from ..procs.scopes import Scope
 from ..procs.signals import PASSED_ON
 from ..rules.errors import Problem
 from ..rules.events import Observer
-from ..rules.hooks import GRACE_SECONDS, Hook
+from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Result, Status, failure, signal_name
 from ..rules.spec import StepSpec, Warn
 from . import plan
 from .job import LocalJob
+from .plan import Caller
 from .request import Request
 
 ECHO_SECONDS = 0.2  # one cancel can arrive twice: timeout(1) signals its child and then the group
@@ -59,89 +59,67 @@ class Cancellation(EndRequest):
         return result
 
 
-async def play_step(
-    local: LocalJob,
-    request: Request,
-    caller: plan.Caller,
-    console: Observer,
-    cancellation: Cancellation,
-    held: Request,
-) -> Result:
-    """`held` is the request that made the job."""
-    context = local.context_for(console, request.inherited)
-    spec = plan.step(local.spec, next(local.step_ids), request, local.config, caller, held)
-    streams, scope = plan.streams(spec, request, caller), local.scope.child(f"step_{spec.id}")
-    as_caller = request.env, spec.job.user, request.cwd, request.inherited.umask
-    prologs, epilogs = (
-        plan.crun_scripts(hook, request, local.config) for hook in (Hook.CRUN_PROLOG, Hook.CRUN_EPILOG)
-    )
-    owed = CrunEpilog(epilogs, *as_caller, step_id=spec.id)
-    owed.ids = (spec.id,)
-    if refusal := _write_down(context, StepEpilogs.of(context, spec, scope)):
-        return refusal
-    if failed := await JobHooks(prologs, *as_caller, step_id=spec.id).run(context, cancellation):
-        return failed
-    if cancellation.ending.done():
-        return cancellation.judge(None)
-    try:
-        refusal, kind = _write_down(context, owed), plan.kind(spec, request)
-        result = refusal or await _run(local, context, spec, scope, streams, kind, cancellation)
-    finally:
-        await settle(context, owed)
-    return owed.failure if owed.failure and result.status is Status.Completed else result
+class LocalStep:
+    def __init__(
+        self, local: LocalJob, request: Request, caller: Caller, console: Observer, stop: Cancellation
+    ) -> None:
+        self._local, self._request, self._caller, self._stop = local, request, caller, stop
+        self._context = local.context_for(console, request.inherited)
 
+    async def play(self, held: Request) -> Result:
+        """`held` is the request that made the job."""
+        local, request, context, stop = self._local, self._request, self._context, self._stop
+        spec = plan.step(local.spec, next(local.step_ids), request, local.config, self._caller, held)
+        streams, scope = plan.streams(spec, request, self._caller), local.scope.child(f"step_{spec.id}")
+        prologs, epilogs = plan.crun_scripts(request, local.config)
+        as_caller = request.env, spec.job.user, request.cwd, request.inherited.umask
+        if refusal := self._write_down(StepEpilogs.of(context, spec, scope)):
+            return refusal
+        if failed := await JobHooks(prologs, *as_caller, step_id=spec.id).run(context, stop):
+            return failed
+        if stop.ending.done():
+            return stop.judge(None)
+        owed = CrunEpilog(epilogs, *as_caller, step_id=spec.id)
+        try:
+            result = self._write_down(owed) or await self._run(spec, scope, streams)
+        finally:
+            await settle(context, owed)
+        return owed.failure if owed.failure and result.status is Status.Completed else result
 
-def _write_down(context: Context, epilogs: StepEpilogs | CrunEpilog) -> Result | None:
-    """A step whose epilogs cannot be written down is refused."""
-    try:
-        if epilogs.scripts:
-            context.ledger.put(epilogs)
-    except Problem as problem:
-        context.observer.notice(str(problem))
-        return failure(Code.PREPARATION, str(problem))
-    return None
+    def _write_down(self, epilogs: StepEpilogs | CrunEpilog) -> Result | None:
+        """A step whose epilogs cannot be written down is refused."""
+        try:
+            if epilogs.scripts:
+                self._context.ledger.put(epilogs)
+        except Problem as problem:
+            self._context.observer.notice(str(problem))
+            return failure(Code.PREPARATION, str(problem))
+        return None
 
-
-async def _run(
-    local: LocalJob,
-    context: Context,
-    planned: StepSpec,
-    scope: Scope,
-    streams: Streams,
-    kind: TaskKind,
-    cancellation: Cancellation,
-) -> Result:
-    refusal = await local.job.admit(cancellation.ending)
-    if cancellation.ending.done() and not local.job.failure:
-        return cancellation.judge(None)
-    if refusal:
-        return refusal
-    job, user = planned.job, planned.job.user
-    try:
-        if user.uid != os.geteuid():  # the Prolog may have changed their groups
-            groups = await compute(
-                context.reaper,
-                lambda: os.getgrouplist(user.name, user.gid),
-                users.SECONDS,
-                cancellation.ending,
-            )
-            job = job._replace(user=user._replace(groups=tuple(dict.fromkeys([user.gid, *groups]))))
-        scope.create()
-    except NoAnswer as error:
-        refusal = failure(Code.PERMISSION_DENIED, f"cannot look the groups of {user.name} up: {error}")
-    except CgroupError as error:
-        refusal = failure(Code.CGROUP, str(error))
-    if cancellation.ending.done():
-        refusal = cancellation.ending.result().judge(None)
-    spec = planned.provided(local.job.provision)._replace(job=job, refusal=refusal)
-    step = Step(context, spec, scope, cancellation)
-    if spec.epilogs and (spec.env, job) != (planned.env, planned.job):
-        with context.ledger.if_possible():
-            context.ledger.put(step.epilogs)
-    step.set_clock(time.time(), spec.time_limit, None)
-    cancellation.pass_on = lambda number: step.warn(Warn(number, 0, root_only=True))
-    result = cancellation.judge(await step.run(streams, kind))
-    if step.peak:
-        local.job.step_peaks.append(step.peak)
-    context.left_behind(await scope.destroy())
-    return result
+    async def _run(self, planned: StepSpec, scope: Scope, streams: Streams) -> Result:
+        job, context, stop, user = self._local.job, self._context, self._stop, planned.job.user
+        refusal = await job.admit(stop.ending)
+        if refusal or stop.ending.done():
+            return refusal if refusal and (job.failure or not stop.ending.done()) else stop.judge(None)
+        try:
+            if user.uid != os.geteuid():  # the Prolog may have changed their groups
+                look_up = partial(plan.job_user, user.name)
+                user = await compute(context.reaper, look_up, users.SECONDS, stop.ending)
+            scope.create()
+        except NoAnswer as error:
+            refusal = failure(Code.PERMISSION_DENIED, f"cannot look {user.name} up: {error}")
+        except CgroupError as error:
+            refusal = failure(Code.CGROUP, str(error))
+        refusal = stop.ending.result().judge(None) if stop.ending.done() else refusal
+        spec = planned.provided(job.provision)._replace(job=planned.job._replace(user=user), refusal=refusal)
+        step = Step(context, spec, scope, stop)
+        if spec.epilogs and (spec.env, spec.job) != (planned.env, planned.job):
+            with context.ledger.if_possible():
+                context.ledger.put(step.epilogs)
+        step.set_clock(time.time(), spec.time_limit, None)
+        stop.pass_on = lambda number: step.warn(Warn(number, 0, root_only=True))
+        result = stop.judge(await step.run(streams, plan.kind(planned, self._request)))
+        if step.peak:
+            job.step_peaks.append(step.peak)
+        context.left_behind(await scope.destroy())
+        return result

@@ -9,13 +9,13 @@ import errno
 import fcntl
 import os
 import termios
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
-from ..rules.outcome import NotStarted, Stage
+from ..rules.outcome import Stage
 from ..rules.spec import Inherited, User
 from . import inheritance, linux, marks
 
@@ -56,22 +56,15 @@ class Launch(NamedTuple):
     action: Callable[[], object] | None = None  # run in place of argv
 
 
-class _Failed(Exception):
-    pass
-
-
-class _Doing:
-    """Turns an OSError into a failure of one stage."""
-
-    def __init__(self, stage: Stage, subject: str = "") -> None:
-        self.stage, self.subject = stage, subject
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OSError | ValueError | OverflowError):  # the last two: a NUL, an impossible id
-            raise _Failed(NotStarted(self.stage, self.subject, getattr(error, "errno", None) or errno.EINVAL))
+@contextmanager
+def _doing(stage: Stage, subject: str = "") -> Iterator[None]:
+    """An error in this block is reported as a failure of that stage, and ends the child."""
+    try:
+        yield
+    except (OSError, ValueError, OverflowError) as error:  # the last two: a NUL, an impossible id
+        code, named = getattr(error, "errno", None) or errno.EINVAL, os.fsencode(subject)[:1000]
+        os.write(REPORT_FD, b"%d,%b,%d,%b" % (os.getpid(), stage.encode(), code, named))
+        os._exit(126)
 
 
 def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
@@ -84,19 +77,15 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
         for fd, data in launch.preamble:
             with suppress(OSError):
                 write_all(fd, data)
-        with _Doing(Stage.CHDIR, launch.cwd):
+        with _doing(Stage.CHDIR, launch.cwd):
             os.chdir(launch.cwd)
         inheritance.apply(launch.inherited, pinned=bool(launch.cpu_ids))
         if launch.action:
             launch.action()
         elif launch.argv:
-            with _Doing(Stage.EXEC, launch.argv[0]):
+            with _doing(Stage.EXEC, launch.argv[0]):
                 _execute(launch)
         os._exit(0)
-    except _Failed as failed:
-        why: NotStarted = failed.args[0]
-        subject = os.fsencode(why.subject)[:1000]
-        os.write(REPORT_FD, b"%d,%b,%d,%b" % (os.getpid(), why.stage.encode(), why.errno, subject))
     finally:
         os._exit(126)
 
@@ -128,14 +117,14 @@ def _enter(launch: Launch) -> None:
     if launch.mark:
         marks.set_own(launch.mark)
     for path in launch.join:
-        with _Doing(Stage.CGROUP, path):
+        with _doing(Stage.CGROUP, path):
             linux.write_file(path, b"0")
     if launch.cpu_ids:
-        with _Doing(Stage.AFFINITY, ",".join(map(str, launch.cpu_ids))):
+        with _doing(Stage.AFFINITY, ",".join(map(str, launch.cpu_ids))):
             os.sched_setaffinity(0, launch.cpu_ids)
     inheritance.shed_oom_score()
     os.umask(launch.inherited.umask)
-    with _Doing(Stage.TERMINAL):
+    with _doing(Stage.TERMINAL):
         if isinstance(launch.session, Session):
             os.setsid()
             _forget_group_signals()
@@ -155,10 +144,8 @@ def _forget_group_signals() -> None:
 
 def _drop_privileges(launch: Launch, parent: int) -> None:
     if (user := launch.user) and (os.geteuid() == 0 or os.geteuid() != user.uid):
-        with _Doing(Stage.IDENTITY, f"uid {user.uid}"):
-            if set(os.getgroups()) != set(
-                user.groups
-            ):  # refused in a user namespace even if it changes nothing
+        with _doing(Stage.IDENTITY, f"uid {user.uid}"):
+            if set(os.getgroups()) != set(user.groups):  # a user namespace refuses even a needless call
                 os.setgroups(user.groups)
             os.setresgid(user.gid, user.gid, user.gid)
             os.setresuid(user.uid, user.uid, user.uid)
@@ -177,7 +164,7 @@ def _open_files(streams: Sequence[Stream]) -> None:
         if target == 1 and isinstance(stream, File) and stream == streams[2]:
             os.dup2(2, 1)
         elif isinstance(stream, File):
-            with _Doing(Stage.OPEN, stream.path):
+            with _doing(Stage.OPEN, stream.path):
                 fd = os.open(stream.path, stream.flags | os.O_NOCTTY, 0o644)
             os.dup2(fd, target)
             os.close(fd)

@@ -24,19 +24,17 @@ MFD_CLOEXEC = 1
 FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE = 1, 2
 
 
-def _through_libc(option: int) -> Callable[[int], None]:
-    call = LIBC.prctl
-    zero = ctypes.c_ulong(0)
-
-    def prctl(value: int) -> None:
-        if call(option, ctypes.c_ulong(value), zero, zero, zero):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-    return prctl
+def libc(function: str, *arguments: object) -> int:
+    """Call a function of libc's that sets errno when it fails."""
+    if (result := int(getattr(LIBC, function)(*arguments))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
-set_subreaper: Callable[[int], None]
-set_parent_death_signal: Callable[[int], None]
+def _through_libc(option: int) -> Callable[[int], object]:
+    return lambda value: libc("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
 try:
     import prctl
 except ImportError:
@@ -52,10 +50,7 @@ def memory_file(name: str) -> int:
     """memfd_create(2), which conda-forge's Python lacks, and so does glibc before 2.27."""
     arguments = (os.fsencode(name), ctypes.c_long(MFD_CLOEXEC))
     number = MEMFD_CREATE.get(os.uname().machine)
-    fd: int = LIBC.syscall(ctypes.c_long(number), *arguments) if number else LIBC.memfd_create(*arguments)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return libc("syscall", ctypes.c_long(number), *arguments) if number else libc("memfd_create", *arguments)
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:

@@ -19,6 +19,7 @@ BRIEF_SECONDS = 0.5
 MAX_ANSWER_BYTES = 64 << 20
 
 T = TypeVar("T")
+Seconds = float | None  # None is no limit
 Cancel = asyncio.Future[Any] | None
 
 
@@ -48,17 +49,13 @@ async def output_of(reaper: Reaper, launch: Launch, timeout: float | None, cance
 
 
 async def call(
-    reaper: Reaper,
-    function: Callable[[], bytes | None],
-    launch: Launch,
-    timeout: float | None,
-    cancel: Cancel = None,
+    reaper: Reaper, work: Callable[[], bytes | None], launch: Launch, timeout: Seconds, cancel: Cancel = None
 ) -> bytes:
-    """Returns what `function` does in a child that is made as `launch` says."""
+    """Returns what `work` does in a child that is made as `launch` says."""
 
     def action() -> None:
         try:
-            write_all(1, function() or b"")
+            write_all(1, work() or b"")
         except (OSError, Problem, ValueError) as error:
             write_all(1, os.fsencode(getattr(error, "strerror", None) or str(error)))
             raise
@@ -66,13 +63,10 @@ async def call(
     return await output_of(reaper, launch._replace(action=action), timeout, cancel)
 
 
-async def compute(
-    reaper: Reaper, function: Callable[[], T], timeout: float | None, cancel: Cancel = None
-) -> T:
+async def compute(reaper: Reaper, work: Callable[[], T], timeout: Seconds, cancel: Cancel = None) -> T:
     """Like `call`, for any value. The child stays who we are, or its answer could not be trusted."""
-    return cast(
-        T, pickle.loads(await call(reaper, lambda: pickle.dumps(function()), Launch(), timeout, cancel))
-    )
+    answer = await call(reaper, lambda: pickle.dumps(work()), Launch(), timeout, cancel)
+    return cast(T, pickle.loads(answer))
 
 
 async def until(

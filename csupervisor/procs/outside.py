@@ -22,11 +22,7 @@ class Outside(Scope):
     has_all_devices = True
 
     def __init__(
-        self,
-        reaper: Reaper,
-        home: Cgroup | None = None,
-        spare_parent: Cgroup | None = None,
-        denied: Sequence[bpf.Device] = (),
+        self, reaper: Reaper, home: Cgroup | None, spare_parent: Cgroup | None, denied: Sequence[bpf.Device]
     ) -> None:
         """Hooks run in `home`, or else beside us. Spare cgroups go in `spare_parent`, without `denied` devices."""
         super().__init__(reaper)

@@ -3,9 +3,10 @@
 import errno
 import os
 import signal
-from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cache
+from typing import Self
 
 import cgroup
 from cgroup import Cgroup, CgroupError, LimitHits, Limits, Usage
@@ -27,16 +28,18 @@ class Scope:
     frozen = False
     has_all_devices = False  # the job's device rules do not hold in it
 
-    def __init__(self, reaper: Reaper, parent: "Scope | None" = None) -> None:
+    def __init__(self, reaper: Reaper) -> None:
         self._reaper = reaper
-        self._chain: list[Scope] = [self, *(parent._chain if parent else ())]
+        self._chain: list[Scope] = [self]  # and its ancestors
         self._marks: set[int] = set()
         # Orphans with no mark could be any running step's, so the last of those takes them.
-        self._adopters: set[Scope] = parent._adopters if parent else set()
+        self._adopters: set[Scope] = set()  # shared with its children
         self._older_strays: set[int] = set()
 
-    def child(self, name: str) -> "Scope":
-        return Scope(self._reaper, self)
+    def child(self, name: str) -> Self:
+        child = copy(self)
+        child._chain, child._marks = [child, *self._chain], set()
+        return child
 
     def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
         """Make it afresh, unless it is `shared` and so may exist. Only a leaf takes processes."""
@@ -126,23 +129,13 @@ class CgroupScope(Scope):
     group: Cgroup
 
     def __init__(
-        self,
-        reaper: Reaper,
-        group: Cgroup,
-        parent: "CgroupScope | None" = None,
-        *,
-        beside: Cgroup | None = None,
-        swept: bool = False,
+        self, reaper: Reaper, group: Cgroup, beside: Cgroup | None = None, *, swept: bool = False
     ) -> None:
         """Processes also join `beside`, such as the one cpuset of a job on v1. craned may remove a `swept` one."""
-        super().__init__(reaper, parent)
-        self.group = group
+        super().__init__(reaper)
+        self.group, self._beside, self._swept = group, beside, swept
         self.spared: set[int] = set()  # in the cgroup, but not ours to end
-        self._top: CgroupScope = parent._top if parent else self
-        self._beside: Cgroup | None = parent._beside if parent else beside
-        self._swept: bool = parent._swept if parent else swept
-        self._cpu_ids: Sequence[int] = parent._cpu_ids if parent else ()
-        self._inode = None if parent else group.inode()
+        self._top, self._inode, self._cpu_ids = self, group.inode(), tuple[int, ...]()
 
     @property
     def _is_ours(self) -> bool:
@@ -157,8 +150,10 @@ class CgroupScope(Scope):
     def frozen(self) -> bool:  # type: ignore[override]
         return self._is_ours and self.group.is_frozen()
 
-    def child(self, name: str) -> "CgroupScope":
-        return CgroupScope(self._reaper, self.group.child(name), self)
+    def child(self, name: str) -> Self:
+        child = super().child(name)
+        child.group, child.spared = self.group.child(name), set()
+        return child
 
     def create(self, limits: Limits = Limits(), *, leaf: bool = False, shared: bool = False) -> None:
         if not self._is_ours:

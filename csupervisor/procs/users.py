@@ -10,14 +10,15 @@ from ..rules.spec import User
 SECONDS = 120
 
 
-def look_up(uid: int, gids: Sequence[int]) -> User | None:
-    """Returns the user with all of their groups, if there is one. The first of `gids` is the primary group."""
+def look_up(told: User) -> tuple[User | None, User]:
+    """Returns the user of those ids with all of their groups, if there is one, and who we run as."""
     with suppress(KeyError):
-        return from_entry(pwd.getpwuid(uid), gids)
-    return None
+        return from_entry(pwd.getpwuid(told.uid), told.groups), ourselves()
+    return None, ourselves()
 
 
 def from_entry(entry: pwd.struct_passwd, gids: Sequence[int] = ()) -> User:
+    """The first of `gids`, if any, is the primary group."""
     groups = tuple(dict.fromkeys([*gids, entry.pw_gid, *os.getgrouplist(entry.pw_name, entry.pw_gid)]))
     return User(entry.pw_name, entry.pw_uid, groups[0], groups, entry.pw_dir, entry.pw_shell)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate
 
-from cgroup import Limits, Usage
+from cgroup import Usage
 
 from .devices import device_files, gpu_numbers
 from .directives import changed
@@ -23,11 +23,8 @@ UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
 
 # What only csupervisor gives a hook.
 HOOK_VARIABLES = {
-    *(
-        f"CRANE_JOB_{name}"
-        for name in ("USER", "UID", "GID", "WORK_DIR", "CGROUP", "DEVICES", "GPUS", "COMMENT")
-    ),
-    *(f"CRANE_JOB_{name}" for name in ("EXIT_CODE", "CPU_SECONDS", "MAX_MEMORY")),
+    *(f"CRANE_JOB_{name}" for name in ("USER", "UID", "GID", "WORK_DIR", "CGROUP", "DEVICES", "GPUS")),
+    *(f"CRANE_JOB_{name}" for name in ("COMMENT", "EXIT_CODE", "CPU_SECONDS", "MAX_MEMORY")),
     *("CRANE_SCRIPT_CONTEXT", "CRANE_PROLOG_RAN", "CRANE_TASK_EXIT_CODE"),
     *("CRANE_USER_OTHER_JOBS", "CRANE_NODE_OTHER_JOBS"),
     *("SLURM_JOB_USER", "SLURM_JOB_UID", "SLURM_JOB_GPUS", "SLURM_SCRIPT_CONTEXT"),
@@ -71,19 +68,14 @@ def submitters_own(job: JobSpec, submitted: Mapping[str, str]) -> dict[str, str]
     return outside_job(env) if from_gpu_job else env
 
 
-def step_env(
-    job: JobSpec,
-    step_id: int,
-    submitted: Mapping[str, str],
-    time_limit: float | None,
-    tasks: Mapping[int, Limits],
-    total: int,
-    *,
-    by_crun: bool = False,
-) -> dict[str, str]:
-    """What all of a step's tasks share. Ours win, or a step would pass on those of the script that began it."""
+def with_step_env(step: StepSpec, time_limit: float | None, total: int, *, by_crun: bool) -> StepSpec:
+    """Returns the step with its submitter's variables turned into what all `total` of its tasks share.
+
+    Ours win, or a step would pass on those of the script that began it.
+    """
+    job, step_id, tasks = step.job, step.id, step.tasks
     limit = duration(UNLIMITED_SECONDS if time_limit is None else time_limit)
-    env = {**submitters_own(job, submitted), **job_env(job), "CRANE_TIMELIMIT": limit}
+    env = {**submitters_own(job, step.env), **job_env(job), "CRANE_TIMELIMIT": limit}
     if tasks:
         env["CRANE_STEP_ID"] = str(step_id)
     if job.slurm_names:
@@ -94,7 +86,7 @@ def step_env(
             env |= {"SLURM_STEP_ID": str(step_id), "SLURM_STEPID": str(step_id), "SLURM_NTASKS": str(total)}
             if cpus := max(limits.cpus for limits in tasks.values()):
                 env["SLURM_CPUS_PER_TASK"] = str(math.ceil(cpus))
-    return env
+    return step._replace(env=env)
 
 
 def rank_env(step: StepSpec, task_id: int) -> dict[str, str]:

@@ -64,6 +64,10 @@ class Script(NamedTuple):
     from_user: bool = False  # named on a command line, not by the site
     may_go: bool = False  # a glob or a directory listed it, so its removal is no fault
 
+    @property
+    def is_prolog(self) -> bool:
+        return TRAITS[self.hook].is_prolog
+
 
 class Header(NamedTuple):
     """A script's `#CHOOK` rules, and the line number and text of each fault in them."""

@@ -40,15 +40,8 @@ def _substitute(pattern: str, step: StepSpec, task_id: int) -> str:
     job = step.job
     array_job, array_index = job.array or (job.id, NO_ARRAY_INDEX)
     words = {"N": step.host.partition(".")[0], "u": job.user.name, "x": step.name, "%": "%"}
-    numbers = {
-        "j": job.id,
-        "s": step.id,
-        "J": f"{job.id}.{step.id}",
-        "A": array_job,
-        "a": array_index,
-        "n": step.node_index,
-        "t": task_id,
-    }
+    numbers = {"j": job.id, "s": step.id, "J": f"{job.id}.{step.id}", "n": step.node_index, "t": task_id}
+    numbers |= {"A": array_job, "a": array_index}
 
     def value(match: re.Match[str]) -> str:
         width, token = match.groups()

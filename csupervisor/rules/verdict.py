@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cgroup import LimitHits
 
-from .hooks import TRAITS, Header, Hook, Policy, Script, policy
+from .hooks import Header, Hook, Policy, Script, policy
 from .outcome import CANCELLED, OK, NotStarted, Outcome, Stage, TimedOut
 
 SPARE_MEMORY = 64 << 20
@@ -106,7 +106,7 @@ def unread(script: Script, outcome: Outcome) -> Policy:
 def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
     """Returns where a script runs again, if it does. An epilog with NO_ROOM has not run yet, and waits instead."""
     cause = verdict.interference
-    if cause in (None, Interference.REMOVED) or TRAITS[script.hook].is_prolog:
+    if cause in (None, Interference.REMOVED) or script.is_prolog:
         return None
     if script.from_user or cause is Interference.LEFTOVERS:
         return place if verdict.emptied else None
@@ -118,7 +118,5 @@ def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
 def consequences(script: Script, rules: Policy, verdict: Verdict) -> Policy:
     """Returns what this run does, of all that a failure of the script could."""
     blamed = verdict.failed and not verdict.interference
-    stops = (
-        verdict.failed and TRAITS[script.hook].is_prolog and verdict.interference is not Interference.REMOVED
-    )
+    stops = verdict.failed and script.is_prolog and verdict.interference is not Interference.REMOVED
     return rules._replace(fails=rules.fails and (blamed or stops), drains=rules.drains and blamed)

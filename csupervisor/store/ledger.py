@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import cgroup
 from cgroup import Cgroup
@@ -42,6 +42,12 @@ class Item:
 T = TypeVar("T", bound=Item)
 
 
+class FileInHead(NamedTuple):
+    path: str
+    modified_ns: int
+    touchable: bool = False
+
+
 @dataclass
 class Head(Item):
     """Says whose ledger this is, and where that owner's processes are."""
@@ -61,6 +67,7 @@ class Head(Item):
     spare_parent: dict[str, str] | None = None  # these two are for procs.outside
     denied: tuple[Device, ...] = ()
     stderr: str = ""  # a batch script's file, in which its user is told of our death
+    files: tuple[FileInHead, ...] = ()  # earlier releases kept these here; now each is an entry
 
     @classmethod
     def of(
@@ -201,7 +208,7 @@ class Ledger:
         )
 
     def still_owed(self) -> str:
-        return ", ".join(_name(*key).removesuffix(".json") for key in self.keys())
+        return ", ".join(_name(*key).removesuffix(".json") for key in self.keys()) or "nothing"
 
     def close(self) -> None:
         """Remove it. The head goes after all that needs it, and before the note that keeps it from counting."""

@@ -19,11 +19,8 @@ from .tasks import ForwardedStreams
 class Crun:
     def __init__(self, worker: Worker, frame: Frame, request: EndRequest) -> None:
         """Begin to register with cfored, which may send input before the step has its streams."""
-        self._worker, self._outbox, self._inbox = (
-            worker,
-            Outbox(),
-            Inbox(self._complain, has_eof=not frame.io.pty),
-        )
+        self._worker, self._outbox = worker, Outbox()
+        self._inbox = Inbox(self._complain, has_eof=not frame.io.pty)
         self._inbox.tasks = {task_id: Sink(self._inbox) for task_id in frame.spec.tasks}
         self._streams: ForwardedStreams | None = None
         self.link = Link(worker, frame, request, self._outbox, self._inbox)

@@ -53,6 +53,7 @@ class Link:
         self, worker: Worker, frame: Frame, request: EndRequest, outbox: Outbox, inbox: Inbox
     ) -> None:
         self._worker, self._spec, self._io, self._node = worker, frame.spec, frame.io, frame.node
+        self._ids = {"craned_id": frame.node.craned_id, "job_id": frame.spec.job.id, "step_id": frame.spec.id}
         self._request, self._outbox, self._inbox = request, outbox, inbox
         self._last_heard = time.monotonic()  # when cfored last took something
         self._registered = self._leaving = self.given_up = False
@@ -125,12 +126,7 @@ class Link:
                     METHOD, Cardinality.STREAM_STREAM, kind("ToCfored"), kind("FromCfored")
                 ) as stream,
             ):
-                ids = {
-                    "craned_id": self._node.craned_id,
-                    "job_id": self._spec.job.id,
-                    "step_id": self._spec.id,
-                }
-                await stream.send_message(make("ToCfored", type=Type.REGISTER, register=ids))
+                await stream.send_message(make("ToCfored", type=Type.REGISTER, register=self._ids))
                 await self._receive(stream, until=Reply.REGISTERED)  # crun can crash on output before this
                 limit.reschedule(None)
                 self._registered = True

@@ -36,7 +36,7 @@ class ExternDoor(Door):
         self._companions, self._epilog_drains = companions, Drains(worker.state, BY_EPILOGS, worker.log)
         self.system = cgroups.step and cgroups.step.child("system")  # RunInJob's hooks, beside the front
         self.logins = cgroups.step and cgroups.step.child("user")
-        self.pod = pod_of(worker, frame, context, cgroups.job)
+        self.pod = pod_of(frame, context, cgroups.job)
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
 
@@ -61,7 +61,7 @@ class ExternDoor(Door):
             raise Refusal(self._frame.spec.refusal)
         await self._refuse_a_drained_node(drained_before)
         if self.pod:
-            await self.pod.start(cancel)
+            await self.pod.start(self._worker.tasks, cancel)
 
     async def _see_earlier_run_out(self, state: State, cancel: asyncio.Future[Any]) -> None:
         """If craned gave up an extern step that was slow or dead, its job can be requeued onto its remains."""

@@ -14,11 +14,10 @@ from typing import Any
 from cgroup import CgroupError
 
 from ...engine.context import Context
-from ...engine.hooks import HookList
 from ...engine.job import Job
 from ...engine.owed import File
+from ...engine.scripts import HookList
 from ...procs.waiting import first, resolve
-from ...rules.environment import node_hook_env
 from ...rules.hooks import NODE_HOOKS, Hook
 from ...rules.lifecycle import Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status, failure
@@ -125,25 +124,15 @@ class ExternSupervisor(Supervisor):
         return self.cgroups.refusal if self.frame.hooks.scripts(Hook.PROLOG) else None
 
     def _own(self, context: Context, recorder: Recorder, account: User, refusal: Result | None) -> Job:
-        spec, config = self.frame.spec, self.frame.hooks
+        spec, config, umask = self.frame.spec, self.frame.hooks, context.inherited.umask
         frame = self.frame._replace(spec=spec._replace(refusal=refusal))
         door = self._door = ExternDoor(self.worker, frame, self.cgroups, context, self._companions)
         if door.system:
             door.system.spared = {self.front.pid}
-        hooks = {
-            hook: HookList(
-                scripts=config.scripts(hook),
-                env=node_hook_env(spec.job, hook, account),
-                user=account,
-                umask=context.inherited.umask,
-                holds_node=True,
-                config_path=self._companions.config_path,
-                job_uid=spec.job.user.uid,
-                max_output=config.max_output,
-                scope=None if self._companions or self.is_over else door.system,
-            )
-            for hook in NODE_HOOKS
-        }
+        hooks = {hook: HookList.of_root(hook, config, spec.job, account, umask) for hook in NODE_HOOKS}
+        for listed in hooks.values():
+            listed.holds_node, listed.config_path = True, self._companions.config_path
+            listed.scope = None if self._companions or self.is_over else door.system
         self._job = Job(context, door, recorder, hooks)
         return self._job
 
@@ -158,11 +147,8 @@ class ExternSupervisor(Supervisor):
                 if self._companions:  # the job ends with this step, and the drain must come first
                     await self.worker.ctld.settled()
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
-            told = self.frame.spec.job
-            nodes, orders = self.frame.nodes, tuple(self._orders)
-            return admission.Answer(
-                None, job.provision, told.devices, told.comment, nodes=nodes, orders=orders
-            )
+            told, orders = self.frame.spec.job, tuple(self._orders)
+            return admission.Answer(None, job.provision, told.devices, told.comment, self.frame.nodes, orders)
         if message.peak:
             job.step_peaks.append(message.peak)
         if message.step_id == PRIMARY:
@@ -196,9 +182,7 @@ class ExternSupervisor(Supervisor):
                     self.shut_down(None)
                 if await self.worker.ctld.fail_job(self.frame.spec.job.id, job.failure):
                     return
-                self.log.write(
-                    "error", "reporting Running as a last resort; each step of the job will fail here"
-                )
+                self.log.write("error", "reporting Running as a last resort; the job's steps will fail here")
         if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and not self.is_over:
             self.reporter.send(Status.Running)
 
@@ -240,10 +224,8 @@ class ExternSupervisor(Supervisor):
         if request.pid <= 0 or request.pid in (os.getpid(), self.front.pid):  # 0 would mean the writer
             return {"code": ErrCode.INVALID_PARAM}
         try:
-            job, door = self._job, self._door
-            if not (
-                job and door and door.logins and job.phase in (Phase.ALLOCATED, Phase.PROLOG, Phase.RUNNING)
-            ):
+            is_running = self._job and self._job.phase in (Phase.ALLOCATED, Phase.PROLOG, Phase.RUNNING)
+            if not (is_running and (door := self._door) and door.logins):
                 raise CgroupError("the job is not running on this node")
             door.logins.create(self.frame.spec.limits, leaf=True, shared=True)
             door.logins.adopt(request.pid)

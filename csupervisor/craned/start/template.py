@@ -61,11 +61,8 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
     if listener is None:
         work(first)
     held.enter_context(listener)
-    own, identity, exit_of_craned = (
-        File.just_made(path),
-        linux.process_identity(craned),
-        linux.open_pidfd(craned),
-    )
+    own = File.just_made(path)
+    identity, exit_of_craned = linux.process_identity(craned), linux.open_pidfd(craned)
     awaited = [listener.fileno()]
     if exit_of_craned:
         held.callback(os.close, exit_of_craned)
@@ -91,10 +88,8 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
         gc.collect()
         gc.freeze()
         while linux.is_alive(identity) and own.is_there():
-            if (
-                listener.fileno()
-                in select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)[0]
-            ):
+            ready, _, _ = select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)
+            if listener.fileno() in ready:
                 with listener.accept()[0] as connection, suppress(OSError):  # its front then starts cold
                     if linux.peer(connection)[1] == os.geteuid():
                         fork(connection)

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+from asyncio import TaskGroup
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -38,12 +39,7 @@ class Cranectld(Observer):
     """A drain is owed until cranectld has taken it, which it does not while the node is down."""
 
     def __init__(
-        self,
-        reaper: Reaper,
-        state: State | None,
-        log: Observer,
-        tasks: asyncio.TaskGroup,
-        told: NodeSettings | None,
+        self, reaper: Reaper, state: State | None, log: Observer, tasks: TaskGroup, told: NodeSettings | None
     ) -> None:
         """`told` is what craned has said of the node. Without it, the certificate is found through the config."""
         self._reaper, self._state, self._log, self._tasks, self._told = reaper, state, log, tasks, told

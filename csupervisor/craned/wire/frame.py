@@ -18,7 +18,7 @@ from cgroup import Limits
 from ...config.cluster import Tls
 from ...mpi.layout import Layout
 from ...mpi.settings import is_asked_for
-from ...rules.environment import MAX_ENV_BYTES, step_env
+from ...rules.environment import MAX_ENV_BYTES, with_step_env
 from ...rules.errors import Problem
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
@@ -252,15 +252,13 @@ def _user(step: Any) -> User:
 
 def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
     """`B:` is for the primary step's own process; the others are for crun's tasks."""
+    is_primary, by_crun = (
+        step.step_type == PRIMARY_TYPE,
+        what is StepKind.CRUN or step.step_type == COMMON_TYPE,
+    )
+    warnings = (Warn(one.number, one.seconds, root_only=one.flag == BATCH_ONLY) for one in step.signals)
     return tuple(
-        Warn(entry.number, entry.seconds, root_only=entry.flag == BATCH_ONLY)
-        for entry in step.signals
-        if 0 < entry.number < signal.NSIG
-        and (
-            step.step_type == PRIMARY_TYPE
-            if entry.flag == BATCH_ONLY
-            else what is StepKind.CRUN or step.step_type == COMMON_TYPE
-        )
+        w for w in warnings if 0 < w.number < signal.NSIG and (is_primary if w.root_only else by_crun)
     )
 
 
@@ -310,18 +308,9 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
     step = init.step
     user, cwd = _user(step), fsdecode(step.cwd)
     array = (step.array_task.array_job_id, step.array_task.index) if step.HasField("array_task") else None
-    job = JobSpec(
-        init.job_id,
-        fsdecode(init.job_name),
-        user,
-        cwd,
-        _variables(init.env),
-        init.enable_slurm_compatible_env,
-        None,
-        array,
-        _devices(step.res),
-        _comment(step.extra_attr),
-    )
+    env, slurm_names = _variables(init.env), init.enable_slurm_compatible_env
+    job = JobSpec(init.job_id, fsdecode(init.job_name), user, cwd, env, slurm_names, array=array)
+    job = job._replace(devices=_devices(step.res), comment=_comment(step.extra_attr))
     tasks = {
         task_id: _limits(step.task_res_map[task_id]) for task_id in sorted(step.task_res_map)[:MAX_TASKS]
     }
@@ -332,21 +321,13 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
     if what is StepKind.CRUN and (term := step.interactive_meta.term_env.replace(b"\0", b"")):
         submitted["TERM"] = fsdecode(term)
     nodes = list(step.nodelist)
-    return StepSpec(
+    spec = StepSpec(
         job=job,
         id=init.step_id,
         name=fsdecode(step.name),
         argv=_argv(step, what, script_path),
         cwd=cwd or "/",
-        env=step_env(
-            job,
-            init.step_id,
-            submitted,
-            time_limit,
-            tasks,
-            len(step.task_node_list),
-            by_crun=what is StepKind.CRUN,
-        ),
+        env=submitted,
         tasks=tasks,
         limits=with_memory_floor(_limits(step.res)),
         prologs=() if what is StepKind.CALLOC else hooks.task_prologs(fsdecode(step.task_prolog)),
@@ -361,3 +342,4 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
         refusal=None if what is StepKind.EXTERN else refusal,
         suspendable=True,
     )
+    return with_step_env(spec, time_limit, len(step.task_node_list), by_crun=what is StepKind.CRUN)

@@ -19,14 +19,8 @@ LONGEST_PAUSE_SECONDS = 0.5
 
 
 def status_change(job_id: int, step_id: int, status: Status, result: Result | None = None) -> Any:
-    seconds, nanos = divmod(time.time_ns(), 10**9)
-    change = make(
-        "StatusChange",
-        job_id=job_id,
-        step_id=step_id,
-        new_status=status,
-        timestamp={"seconds": seconds, "nanos": nanos},
-    )
+    change = make("StatusChange", job_id=job_id, step_id=step_id, new_status=status)
+    change.timestamp.seconds, change.timestamp.nanos = divmod(time.time_ns(), 10**9)
     if result:
         change.exit_code, change.reason = result.code, printable(result.reason)
     if result and status is Status.Completing:

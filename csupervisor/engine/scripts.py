@@ -1,0 +1,112 @@
+"""A hook's scripts, and reading them. They may be on a file system that does not answer, so a child does that."""
+
+import asyncio
+import errno
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from ..config import companions
+from ..procs.launch import Launch
+from ..procs.offload import Cancel, NoAnswer, call, compute
+from ..procs.scopes import Scope
+from ..procs.spool import Spool
+from ..procs.waiting import Backoff
+from ..rules.environment import node_hook_env
+from ..rules.header import parse_header
+from ..rules.hooks import DEFAULT_MAX_OUTPUT, NODE_HOOKS, Header, Hook, HookConfig, Script, misplaced
+from ..rules.outcome import NotStarted, Outcome, Signalled, Stage
+from ..rules.spec import JobSpec, User
+from ..rules.verdict import Interference, judge
+from .context import Context
+
+MOST_FAULTS = 10  # of one header, in the log
+
+T = TypeVar("T")
+
+
+@dataclass
+class HookList:
+    """A hook's scripts, and as whom and where they run."""
+
+    scripts: tuple[Script, ...]
+    env: Mapping[str, str]
+    user: User
+    cwd: str = "/"
+    umask: int = 0o022
+    cgroup: dict[str, str] | None = None  # that of `scope`; for a step, the parent of its tasks'
+    serial: bool = False
+    step_id: int | None = None
+    holds_node: bool = False  # the next job's Prolog waits for it
+    config_path: str = ""  # beside which a companion's directory is
+    job_uid: int | None = None  # for node hooks, which are told of the user's other jobs
+    max_output: int = DEFAULT_MAX_OUTPUT
+    _: KW_ONLY
+    scope: Scope | None = None  # None is outside the job; it may become that while the list runs
+    task_id: int | None = None
+    spool: Spool = field(default_factory=Spool)  # for the stdout of scripts that give directives
+    variables: Callable[[Script], Mapping[str, str]] | None = None  # in place of `env`
+
+    def __post_init__(self) -> None:
+        self.ids: tuple[int, ...] = () if self.step_id is None else (self.step_id,)  # as an entry of a ledger
+
+    @classmethod
+    def of_root(cls, hook: Hook, config: HookConfig, job: JobSpec, account: User, umask: int) -> "HookList":
+        env, uid = node_hook_env(job, hook, account), job.user.uid if hook in NODE_HOOKS else None
+        return cls(config.scripts(hook), env, account, "/", umask, job_uid=uid, max_output=config.max_output)
+
+    async def wait_for_room(self, pauses: Backoff) -> None:
+        if self.scope and self.task_id is not None:  # what the task left running may be what takes it
+            await self.scope.empty()
+        await pauses.pause()
+
+
+class Reader:
+    """Reads each script once, for one step or job."""
+
+    def __init__(self, context: Context) -> None:
+        self._reaper, self._observer, self._reading = context.reaper, context.observer, asyncio.Lock()
+        self._headers: dict[Script, Header | Outcome] = {}
+
+    async def listed(self, hooks: HookList, cancel: Cancel) -> tuple[Script, ...]:
+        """Returns the scripts with what its directory holds now in place of a companion."""
+        if not (companion := next(filter(companions.is_companion, hooks.scripts), None)):
+            return hooks.scripts
+        listing = partial(companions.expanded, hooks.scripts, hooks.config_path)
+        found = await _ask(companion, hooks, lambda limit: compute(self._reaper, listing, limit, cancel))
+        if isinstance(found, tuple):
+            return found
+        directory = companion._replace(path=companions.directory(companion.hook, hooks.config_path))
+        self._headers[directory] = found  # it then fails by name
+        return tuple(directory if script is companion else script for script in hooks.scripts)
+
+    async def header(self, script: Script, hooks: HookList, cancel: Cancel) -> Header | Outcome:
+        """Returns a script's rules, or why it could not be read."""
+        launch = Launch(user=hooks.user if script.from_user else None)  # theirs is not ours to open
+        read = partial(companions.read_head, script.path)
+        async with self._reading:
+            if (known := self._headers.get(script)) and not isinstance(known, NotStarted):
+                return known
+            head = await _ask(script, hooks, lambda limit: call(self._reaper, read, launch, limit, cancel))
+            header = self._headers[script] = parse_header(head) if isinstance(head, bytes) else head
+        if isinstance(header, Header):
+            for line, fault in header.faults[:MOST_FAULTS]:
+                self._observer.notice(f"{script.path}:{line}: #CHOOK {fault}; it is ignored")
+            for fault in misplaced(script, header):
+                self._observer.notice(f"{script.path}: #CHOOK {fault}; it is ignored")
+        return header
+
+
+async def _ask(script: Script, hooks: HookList, child: Callable[[float | None], Awaitable[T]]) -> T | Outcome:
+    """Returns the answer of a child that has the script's timeout, or why it gave none. An epilog waits for room."""
+    pauses = Backoff(shortest=0.05, longest=1)
+    while True:
+        try:
+            return await child(script.timeout or None)
+        except NoAnswer as error:
+            was_killed = isinstance(error.outcome, Signalled) and not script.from_user  # for want of memory
+            outcome = NotStarted(Stage.FORK, "", errno.ENOMEM) if was_killed else error.outcome
+        if script.is_prolog or judge(outcome).interference is not Interference.NO_ROOM:
+            return outcome
+        await hooks.wait_for_room(pauses)
