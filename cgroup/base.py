@@ -114,14 +114,10 @@ class Cgroup(ABC):
                         raise files.failure(f"remove {path}", error) from error
 
     def pids(self) -> set[int]:
-        """The processes in it and below it."""
-        return {
-            int(pid)
-            for directory in self.directories
-            for path in files.subtree(directory)
-            for pid in files.read(f"{path}/cgroup.procs").split()
-            if pid != "0"  # one in another pid namespace
-        }
+        """Returns the processes in it and below it."""
+        paths = (path for directory in self.directories for path in files.subtree(directory))
+        pids = {int(pid) for path in paths for pid in files.read(f"{path}/cgroup.procs").split()}
+        return pids - {0}  # which stands for one in another pid namespace
 
     def adopt(self, pid: int) -> None:
         """Move a running process in, with all of its threads."""
@@ -157,22 +153,20 @@ class Cgroup(ABC):
 
     def is_short_of_processes(self) -> bool:
         """Returns whether nine tenths of a limit that holds here are in use."""
-        limits = self._process_limits()
-        return any(
-            (files.number(f"{path}/pids.current") or 0) >= 0.9 * limit for path, limit in limits if limit
-        )
+        limits = ((path, limit) for path, limit in self._process_limits() if limit)
+        return any((files.number(f"{path}/pids.current") or 0) >= 0.9 * limit for path, limit in limits)
 
     def cores(self) -> set[int]:
         """Returns the cores that its cpuset names."""
         return files.cores(f"{self.paths.get('cpuset') or self.directory}/cpuset.cpus")
 
     def memory_stalls(self) -> int:
-        """How often it was slowed for being over `memory.high`, which only v2 has."""
+        """Returns how often it was slowed for being over `memory.high`, which only v2 has."""
         return 0
 
     @abstractmethod
     def throttled_seconds(self) -> float:
-        """For how long its own CPU quota has held it back."""
+        """Returns for how long its own CPU quota has held it back."""
 
     @abstractmethod
     def _freeze(self) -> None: ...
@@ -189,7 +183,7 @@ class Cgroup(ABC):
     def has_cpuset(self) -> bool: ...
 
     def has_devices(self) -> bool:
-        """Whether `deny` can work."""
+        """Returns whether `deny` can work."""
         return "" in self.paths or "devices" in self.paths
 
     @abstractmethod
@@ -213,4 +207,4 @@ class Cgroup(ABC):
 
     @abstractmethod
     def oom_kills(self) -> int:
-        """How many processes in it and below it the OOM killer has taken."""
+        """Returns how many processes in it and below it the OOM killer has taken."""

@@ -25,7 +25,7 @@ class Device(NamedTuple):
 
 
 def call(command: int, layout: str, *fields: int | ctypes.Array[ctypes.c_char]) -> int:
-    """bpf(2). A buffer among the fields is passed by address."""
+    """Call bpf(2). A buffer among the fields is passed by address."""
     if (number := SYSCALL.get(os.uname().machine)) is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     values = (field if isinstance(field, int) else ctypes.addressof(field) for field in fields)
@@ -38,7 +38,7 @@ def call(command: int, layout: str, *fields: int | ctypes.Array[ctypes.c_char]) 
 
 
 def read_map(path: str) -> dict[bytes, bytes]:
-    """All that a pinned hash map holds. Entries may come and go meanwhile."""
+    """Returns all that a pinned hash map holds. Entries may come and go meanwhile."""
     found, fd = {}, None
     try:
         fd = call(OBJ_GET, "Q", ctypes.create_string_buffer(os.fsencode(path)))

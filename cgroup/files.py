@@ -20,7 +20,7 @@ def failure(action: str, error: OSError) -> CgroupError:
 
 
 def read(path: str) -> str:
-    """The file's text; empty if the kernel lacks the file or the cgroup is gone."""
+    """Returns the file's text; empty if the kernel lacks the file or the cgroup is gone."""
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
@@ -58,7 +58,7 @@ def number(path: str) -> int | None:
 
 
 def counter(path: str, key: str) -> int | None:
-    """One value of a file of `key value` lines."""
+    """Returns one value of a file of `key value` lines."""
     for line in read(path).splitlines():
         name, _, value = line.partition(" ")
         if name == key:
@@ -67,7 +67,7 @@ def counter(path: str, key: str) -> int | None:
 
 
 def cores(path: str) -> set[int]:
-    """A list such as `0-3,8`."""
+    """Returns the cores in a file that holds a list such as `0-3,8`."""
     ranges = (part.split("-") for part in read(path).strip().split(",") if part)
     return {core for ends in ranges for core in range(int(ends[0]), int(ends[-1]) + 1)}
 
@@ -77,7 +77,7 @@ def online_cores() -> set[int]:
 
 
 def subtree(directory: str) -> list[str]:
-    """The directory and all below it, children before parents; empty if it is gone."""
+    """Returns the directory and all below it, children before parents; empty if it is gone."""
     try:
         # A cgroup directory has two links plus one per child, which spares listing a leaf.
         if os.stat(directory).st_nlink == 2:

@@ -22,7 +22,7 @@ class Mount(NamedTuple):
 
 
 def parse_mountinfo(text: str) -> dict[str, Mount]:
-    """Mounts by controller. A host is v2 or v1, and what it has of the other kind is left out."""
+    """Returns mounts by controller. A host is v2 or v1, and what it has of the other kind is left out."""
     found: dict[str, Mount] = {}
     for line in text.splitlines():
         before, _, after = line.partition(" - ")
@@ -52,27 +52,24 @@ def _mounts() -> dict[str, Mount]:
 
 
 def version() -> int | None:
-    """1 or 2; None if no cgroup file system is mounted."""
+    """Returns 1 or 2, or None if no cgroup file system is mounted."""
     mounts = _mounts()
     return None if not mounts else 2 if UNIFIED in mounts else 1
 
 
 def reopen(paths: dict[str, str]) -> Cgroup:
-    """The cgroup whose `paths` these are."""
+    """Returns the cgroup whose `paths` these are."""
     return CgroupV2(paths) if UNIFIED in paths else CgroupV1(paths)
 
 
 def _existing(paths: dict[str, str], controllers: Collection[str]) -> Cgroup | None:
-    wanted = {
-        key: os.path.normpath(path)
-        for key, path in paths.items()
-        if (key == UNIFIED or key in controllers) and os.path.exists(f"{path}/cgroup.procs")
-    }
+    wanted = {key: os.path.normpath(path) for key, path in paths.items() if key in (UNIFIED, *controllers)}
+    wanted = {key: path for key, path in wanted.items() if os.path.exists(f"{path}/cgroup.procs")}
     return reopen(wanted) if wanted else None
 
 
 def locate(path: str, controllers: Collection[str] = V1_CONTROLLERS) -> Cgroup | None:
-    """An existing cgroup, named by its path within the hierarchy or by one of its directories.
+    """Returns an existing cgroup, named by its path within the hierarchy or by one of its directories.
 
     On v1 it spans those of `controllers` in which it exists.
     """
@@ -87,7 +84,7 @@ def locate(path: str, controllers: Collection[str] = V1_CONTROLLERS) -> Cgroup |
 
 
 def current(controllers: Collection[str] = V1_CONTROLLERS, membership: str | None = None) -> Cgroup | None:
-    """This process's cgroup, or the one that an earlier copy of /proc/self/cgroup names."""
+    """Returns this process's cgroup, or the one that an earlier copy of /proc/self/cgroup names."""
     mounts, paths = _mounts(), {}
     for line in (files.read("/proc/self/cgroup") if membership is None else membership).splitlines():
         _, names, path = line.split(":", 2)

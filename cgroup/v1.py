@@ -63,10 +63,8 @@ class CgroupV1(Cgroup):
     def usage(self) -> Usage:
         cpu, memory = self.paths.get("cpuacct"), self.paths.get("memory")
         nanoseconds = files.number(f"{cpu}/cpuacct.usage") if cpu else None
-        return Usage(
-            cpu_seconds=None if nanoseconds is None else nanoseconds / 1e9,
-            peak_memory=files.number(f"{memory}/memory.max_usage_in_bytes") if memory else None,
-        )
+        peak = files.number(f"{memory}/memory.max_usage_in_bytes") if memory else None
+        return Usage(None if nanoseconds is None else nanoseconds / 1e9, peak)
 
     def oom_kills(self) -> int:
         # v1 counts a kill only in the victim's own cgroup.

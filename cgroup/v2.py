@@ -14,11 +14,11 @@ class CgroupV2(Cgroup):
         return f"{self.directory}/{name}"
 
     def available(self) -> set[str]:
-        """Those of our controllers that its parent has given it."""
+        """Returns those of our controllers that its parent has given it."""
         return set(CONTROLLERS).intersection(files.read(self._file("cgroup.controllers")).split())
 
     def delegated(self) -> set[str]:
-        """Those of our controllers that its children get."""
+        """Returns those of our controllers that its children get."""
         return set(CONTROLLERS).intersection(files.read(self._file("cgroup.subtree_control")).split())
 
     def delegate(self, only: Collection[str] = ()) -> None:
@@ -55,10 +55,8 @@ class CgroupV2(Cgroup):
 
     def usage(self) -> Usage:
         microseconds = files.counter(self._file("cpu.stat"), "usage_usec")
-        return Usage(
-            cpu_seconds=None if microseconds is None else microseconds / 1e6,
-            peak_memory=files.number(self._file("memory.peak")),
-        )
+        peak = files.number(self._file("memory.peak"))
+        return Usage(None if microseconds is None else microseconds / 1e6, peak)
 
     def oom_kills(self) -> int:
         return files.counter(self._file("memory.events"), "oom_kill") or 0

@@ -7,6 +7,7 @@ import stat
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from shlex import quote
 from typing import Any
@@ -66,30 +67,27 @@ def _describe(script: Script, run_by: str, config: Config) -> dict[str, Any]:
 
 def _rules(script: Script, run_by: str, config: Config) -> Iterator[Finding]:
     head = read_head(script.path)
-    header = parse_header(head)
+    header, first = parse_header(head), next(iter(rule_lines(head)), None)
+    warning = partial(Finding, "warning", script.path, first)
     for line, fault in header.faults:
         fix = "write `#CHOOK --timeout SECONDS --on-failure warn|fail|drain`, or add --outside-job or --directives"
         yield Finding("error", script.path, line, f"#CHOOK {fault}", fix)
-    first = next(iter(rule_lines(head)), None)
     for fault in misplaced(script, header):
         yield Finding("error", script.path, first, f"#CHOOK {fault}", "remove it")
     prologs = (prolog.path for prolog, _ in config.scripts(Hook.PROLOG)) if header.directives else ()
     if header.directives and script.hook in ROOT_HOOKS and script.path not in prologs:
-        yield Finding(
-            "warning", script.path, first, "#CHOOK --directives works only in a Prolog", "remove it"
-        )
+        yield warning("#CHOOK --directives works only in a Prolog", "remove it")
     if header._replace(faults=()) != Header() and run_by != "csupervisor":
-        message = f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK"
         fix = "rely on it only under `csupervisor run`"
         if run_by == "craned":
             fix = f"run it through {NAMES[script.hook]}, or set PrologFlags: RunInJob"
-        yield Finding("warning", script.path, first, message, fix)
+        yield warning(f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK", fix)
     elif script.hook is Hook.EPILOG and header.on_failure == "fail":
         message = "in a cluster an Epilog cannot fail its job, so `fail` only spares the node"
-        yield Finding("warning", script.path, first, message, "write warn or drain")
+        yield warning(message, "write warn or drain")
     if header.on_failure == "drain" and script.hook not in ROOT_HOOKS:
         message = f"{script.hook} runs as the job's user, so any user can make it fail and drain the node"
-        yield Finding("warning", script.path, first, message, "write fail, or make the test in the Prolog")
+        yield warning(message, "write fail, or make the test in the Prolog")
 
 
 def _companions(config: Config) -> Iterator[Finding]:
@@ -106,9 +104,7 @@ def _companions(config: Config) -> Iterator[Finding]:
 
 def _craneds_timeout(companion: Script, scripts: Sequence[Script], config: Config) -> Iterator[Finding]:
     hook = companion.hook
-    total = sum(
-        policy(script, parse_header(read_head(script.path))).timeout or math.inf for script in scripts
-    )
+    total = sum(policy(one, parse_header(read_head(one.path))).timeout or math.inf for one in scripts)
     if total > companion.timeout > 0:
         key = "PrologEpilogTimeout" if config.hooks.both_timeout else f"{hook}Timeout"
         own = "have no limit" if total == math.inf else f"may take {total:g} s"
@@ -128,18 +124,17 @@ def _exposed(config: Config) -> Iterator[Finding]:
 def _order(config: Config) -> Iterator[Finding]:
     """Find scripts that are listed twice, and names that are numbered as if they sorted by number."""
     for hook in HOOK_KEYS:
-        line, paths = config.lines.get(hook), [script.path for script, _ in config.scripts(hook)]
+        paths = [script.path for script, _ in config.scripts(hook)]
+        warning = partial(Finding, "warning", config.path, config.lines.get(hook))
         for path, count in Counter(paths).items():
             if count > 1:
-                yield Finding(
-                    "warning", config.path, line, f"{hook}: {path} runs {count} times", "list it once"
-                )
+                yield warning(f"{hook}: {path} runs {count} times", "list it once")
         numbered = [m for path in paths if (m := re.fullmatch(r"(.*/[^/0-9]*)([0-9]{1,9})[^/]*", path))]
         for earlier, later in pairwise(numbered):
             if earlier[1] == later[1] and int(earlier[2]) < int(later[2]):
                 a, b = os.path.basename(earlier[0]), os.path.basename(later[0])
                 message = f"{hook}: {a} runs before {b}, since names sort as text, highest first"
-                yield Finding("warning", config.path, line, message, "pad the numbers with zeros")
+                yield warning(message, "pad the numbers with zeros")
 
 
 def _print(path: str, hooks: list[dict[str, Any]], findings: list[Finding]) -> None:
@@ -152,10 +147,8 @@ def _print(path: str, hooks: list[dict[str, Any]], findings: list[Finding]) -> N
         emit(*table(rows), "")
     for finding in findings:
         label = paint(finding.severity, "red" if finding.severity == "error" else "yellow")
-        emit(
-            f"{label}: {printable(f'{finding.place}: {finding.message}')}",
-            f"    fix: {printable(finding.fix)}",
-        )
+        emit(f"{label}: {printable(f'{finding.place}: {finding.message}')}")
+        emit(f"    fix: {printable(finding.fix)}")
     errors = sum(finding.severity == "error" for finding in findings)
     counts = {"script": len(hooks), "error": errors, "warning": len(findings) - errors}
     summary = ", ".join(f"{count} {word}{'' if count == 1 else 's'}" for word, count in counts.items())

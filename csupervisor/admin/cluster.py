@@ -26,15 +26,13 @@ def faults(document: Document) -> Iterator[Finding]:
     try:
         ours = this_node(document)
     except Problem as problem:
-        yield Finding(
-            "warning", document.path, nodes[0].line, f"Nodes was not checked: {problem}", "correct it"
-        )
+        message = f"Nodes was not checked: {problem}"
+        yield Finding("warning", document.path, nodes[0].line, message, "correct it")
     path = document.root.child("Supervisor").child("Path")
     if path.text and (fault := _does_not_run(path.text)):
         severity = "warning" if nodes and not ours else "error"  # only a compute node needs it
-        yield Finding(
-            severity, document.path, path.line, f"Supervisor.Path: {path.text} {fault[0]}", fault[1]
-        )
+        what, fix = fault
+        yield Finding(severity, document.path, path.line, f"Supervisor.Path: {path.text} {what}", fix)
     declared, cores = (ours or Value(0)).child("cpu"), os.cpu_count() or 1
     if re.fullmatch("[0-9]{1,9}", declared.text) and int(declared.text) > cores:
         message = f"Nodes: {host_name()} is declared with {declared.text} cores and has {cores}, so jobs run unpinned"
@@ -43,17 +41,12 @@ def faults(document: Document) -> Iterator[Finding]:
 
 def _does_not_run(path: str) -> tuple[str, str] | None:
     if not os.path.isabs(path):
-        return (
-            "is not a full path, and craned starts in /",
-            "write /usr/bin/csupervisor, or where it is installed",
-        )
+        fix = "write /usr/bin/csupervisor, or where it is installed"
+        return "is not a full path, and craned starts in /", fix
     if not os.path.isfile(path):
         return "is missing, so craned will not start", "install csupervisor there, or correct the path"
     if exposed := next(writable_by_others(path), None):
         return f"was not tried: {exposed[0]}", exposed[1]
     outcome, errors = probe(path, "--version")
-    if outcome != OK:
-        return ": ".join(
-            ["does not run", str(outcome), *errors[-1:]]
-        ), "reinstall it, and try it with --version"
-    return None
+    fault = ": ".join(["does not run", str(outcome), *errors[-1:]])
+    return None if outcome == OK else (fault, "reinstall it, and try it with --version")

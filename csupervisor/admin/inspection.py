@@ -18,6 +18,7 @@ from ..rules.text import printable
 from .porting import assumptions
 from .probe import probe
 
+WITHOUT_BOM = "save it as UTF-8 without a BOM"
 MAX_READ = 1 << 20
 SHELLS = {"sh": (), "dash": (), "ksh": (), "zsh": ("-f",), "bash": ("-O", "extglob")}  # `shopt` is not run
 RULE_LIKE = re.compile(r"\s*(#CHOOK\b|#+\s*CHOOK\W*--)", re.IGNORECASE)
@@ -81,7 +82,7 @@ def _closed_to_users(path: str, mode: int, config_path: str) -> Iterator[tuple[s
 
 
 def _way_to(path: Path) -> dict[Path, os.stat_result]:
-    """The script and every directory that is searched to reach it, through every link."""
+    """Returns the script and every directory that is searched to reach it, through every link."""
     places: dict[Path, os.stat_result] = {}
     pending, seen = [path], set()
     while pending:
@@ -115,12 +116,10 @@ def _content(script: Script, data: bytes, run_by: str, config: Config) -> Iterat
     if data.startswith(b"\x7fELF"):
         return
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        yield Finding(
-            "error", path, 1, "it is UTF-16, with a BOM before #!", "save it as UTF-8 without a BOM"
-        )
+        yield Finding("error", path, 1, "it is UTF-16, with a BOM before #!", WITHOUT_BOM)
         return
     if data.startswith(codecs.BOM_UTF8):
-        yield Finding("error", path, 1, "a BOM stands before #!", "save it as UTF-8 without a BOM")
+        yield Finding("error", path, 1, "a BOM stands before #!", WITHOUT_BOM)
     lines = os.fsdecode(data.removeprefix(codecs.BOM_UTF8)).split("\n")
     if crlf := next((number for number, line in enumerate(lines, 1) if line.endswith("\r")), None):
         yield Finding("error", path, crlf, "it has CRLF line endings", f"sed -i 's/\\r$//' {quote(path)}")
@@ -141,7 +140,7 @@ def _content(script: Script, data: bytes, run_by: str, config: Config) -> Iterat
 
 
 def _syntax(script: Script, first_line: str) -> Iterator[Finding]:
-    """What the system's shell of that name says on parsing the script, which runs none of it."""
+    """Returns what the system's shell of that name says on parsing the script, which runs none of it."""
     words = first_line[2:].split() if first_line.startswith("#!") else ["sh"]
     names = (os.path.basename(word) for word in words if not word.startswith("-") and "=" not in word)
     name = next((name for name in names if name != "env"), "")

@@ -12,10 +12,9 @@ from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.text import message, printable
 from ..store import records
-from ..store.drains import OWED, Drain, Drains
+from ..store.drains import OWED, Drain, Drains, Sent, sent_drains
 from ..store.ledger import dead_ledgers, live_jobs
 from ..store.node import Node
-from ..store.sent import Sent, sent_drains
 from ..store.state import State
 from .cluster import host_name, this_node
 from .output import emit, emit_json, local_time, paint, timestamp
@@ -68,9 +67,8 @@ def _cluster(state: State, owed: list[Drain], env: Mapping[str, str]) -> Cluster
         return None
     name = [host_name(), *(drain.node for drain in sent), *(drain.node for drain in owed if drain.node)][-1]
     resumed = max(arrivals, default=0) - IN_FLIGHT_NS
-    return Cluster(
-        name, [s for s in sent if s.order < resumed], [s for s in sent if s.order >= resumed], owed
-    )
+    earlier = [drain for drain in sent if drain.order < resumed]
+    return Cluster(name, earlier, [drain for drain in sent if drain not in earlier], owed)
 
 
 def _is_configured(env: Mapping[str, str]) -> bool:

@@ -32,7 +32,7 @@ def width(text: str) -> int:
 
 
 def table(rows: Sequence[Sequence[Cell]]) -> list[str]:
-    """One line per row; the first row is the heading. Cells may hold anything."""
+    """Returns one line per row; the first row is the heading. Cells may hold anything."""
     return ["  ".join(row).rstrip() for row in zip(*map(_column, zip(*rows, strict=True)), strict=True)]
 
 
@@ -67,5 +67,5 @@ def emit_json(value: object) -> None:
 
 
 def emit_json_rows(values: Iterable[object]) -> None:
-    """An array with a line for each value, which is several times faster than indenting."""
+    """Print an array with a line for each value, which is several times faster than indenting."""
     emit("[" + ",".join(f"\n  {json.dumps(value)}" for value in values) + "\n]")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from ..config.companions import NAMES
 from ..config.hooks import Config, Finding
@@ -40,24 +41,21 @@ def assumptions(script: Script, lines: list[str], run_by: str, config: Config) -
     codes = [re.sub(r"(^|\s)#.*", "", line[:1000]) for line in lines]
     judged = {name for code in codes for name in re.findall(SET, code)}
     for number, code in enumerate(codes, 1):
+        warning = partial(Finding, "warning", script.path, number)
         if re.search(NAME, code) and (match := re.search(COMMAND, code)):
             if match["crane"]:
                 message = f"it calls the Crane command {match['crane']}, which loads cranectld and can hang"
             else:
                 message = f"it calls Slurm's {match['slurm']}, which a CraneSched cluster does not have"
-            yield Finding(
-                "warning", script.path, number, message, "use the CRANE_* variables, and exit 1 to drain"
-            )
+            yield warning(message, "use the CRANE_* variables, and exit 1 to drain")
         for name in re.findall(READ, code):
             if name not in judged and (fix := _how_to_get(name, script, run_by, config)):
-                yield Finding(
-                    "warning", script.path, number, f"in a cluster {script.hook} does not get {name}", fix
-                )
+                yield warning(f"in a cluster {script.hook} does not get {name}", fix)
             judged.add(name)
 
 
 def _how_to_get(name: str, script: Script, run_by: str, config: Config) -> str | None:
-    """None if the script may have it already."""
+    """Returns None if the script may have it already."""
     if run_by == "crun":  # with its caller's environment
         return None
     if run_by == "cranectld":

@@ -36,8 +36,6 @@ async def recover(state: State, join_cluster: Callable[[Recovery, asyncio.TaskGr
         for number in cancel_signals():
             reaper.signals.handle(number, lambda arrived: os._exit(128 + arrived))
         if not await cluster.drains_taken():
-            console.notice(
-                "cranectld has not taken the node's drain; it stays owed, for the next job or `recover`"
-            )
+            console.notice("cranectld has not taken the node's drain; it stays owed, for the next job")
             return 1
     return 0 if all(results) else 1

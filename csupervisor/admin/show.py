@@ -30,9 +30,8 @@ def show(arguments: Namespace, state: State) -> int:
         return 0
     jobs = [parts for parts in history.jobs if arguments.job in (None, parts[0].job_id)]
     if not jobs:
-        raise Problem(
-            f"{state.path} has no record of {f'job {arguments.job}' if arguments.job else 'any job'}"
-        )
+        wanted_job = f"job {arguments.job}" if arguments.job else "any job"
+        raise Problem(f"{state.path} has no record of {wanted_job}")
     if (job := history.whole(jobs[-1])) is None:
         return 1
     if arguments.json:
@@ -105,9 +104,8 @@ def _bar(start: float, seconds: float, span: float) -> str:
 def _print_timeline(job: Record) -> None:
     title = paint(f"Job {job.job_id}", "bold")
     emit(f"{title}  {printable(job.name)}, user {printable(job.user)}, started {local_time(job.started)}", "")
-    span = max(
-        [_job_seconds(job), 1e-6, *(e.started + _entry_seconds(job, e) - job.started for e in job.entries)]
-    )
+    ends = (entry.started + _entry_seconds(job, entry) - job.started for entry in job.entries)
+    span = max(_job_seconds(job), 1e-6, *ends)
     rows: list[list[Cell]] = [["WHAT", "STEP", "TASK", "USER", "TIMELINE", "   TIME", "VERDICT", "SCRIPT"]]
     for entry in job.entries:
         seconds = _entry_seconds(job, entry)

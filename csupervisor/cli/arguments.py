@@ -17,6 +17,7 @@ from ..rules.patterns import check_widths
 from ..rules.spec import MAX_TASKS
 from ..rules.text import printable
 
+MAX_ID = 2**32 - 1
 Invalid = argparse.ArgumentTypeError
 _UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1 << 20}
 
@@ -51,9 +52,8 @@ def duration(text: str) -> int:
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
         if 0 < (total := ((days * 24 + hours) * 60 + minutes) * 60 + seconds) <= MAX_SECONDS:
             return total
-    raise Invalid(
-        f"'{text}' is not a time above zero in the form [DAYS-]HOURS:MINUTES:SECONDS, such as 0:10:00"
-    )
+    form = "[DAYS-]HOURS:MINUTES:SECONDS, such as 0:10:00"
+    raise Invalid(f"'{text}' is not a time above zero in the form {form}")
 
 
 def moment(text: str) -> float:
@@ -96,9 +96,7 @@ def _config(parser: Parser) -> None:
 
 
 def _state(parser: Parser) -> None:
-    text = (
-        "where node state and job records are kept (default: $CSUPERVISOR_STATE_DIR, else a standard place)"
-    )
+    text = "where node state and records are kept (default: $CSUPERVISOR_STATE_DIR, else a standard place)"
     parser.add_argument("--state-dir", metavar="DIR", default="", help=text)
 
 
@@ -121,7 +119,7 @@ def _job(parser: Parser) -> None:
     add("--comment", default="", metavar="TEXT", help="told to hooks")
     gpus = "GPUs of this node in the config, or else pretended ones"
     add("--gres", type=gres, default="", metavar="gpu:N", help=gpus)
-    add("--array", type=whole_number(2**32 - 1, 0), metavar="INDEX", help="play this task of a job array")
+    add("--array", type=whole_number(MAX_ID, 0), metavar="INDEX", help="play this task of a job array")
     add("-D", "--chdir", default="", metavar="DIR", help="working directory of the tasks")
     streams = "all (default), none, a task id, or a file pattern such as out-%%j-%%t.txt"
     add("-o", "--output", type=pattern, default="", metavar="WHERE", help=f"stdout: {streams}")
@@ -132,11 +130,9 @@ def _job(parser: Parser) -> None:
     add("--task-epilog", default="", metavar="SCRIPT", help="run before TaskEpilog")
     add("--mpi", choices=["pmix"], default="", help="start the tasks as the ranks of an MPI program")
     add("--user", default="", metavar="NAME", help="the job's user (root only)")
-    add("--job-id", type=whole_number(2**32 - 1), metavar="ID", help="default: from 4000000001 up")
+    add("--job-id", type=whole_number(MAX_ID), metavar="ID", help="default: from 4000000001 up")
     _state(parser)
-    add(
-        "--cgroup-root", default="", metavar="CGROUP", help="make cgroups beneath this one (default: our own)"
-    )
+    add("--cgroup-root", default="", metavar="CGROUP", help="make cgroups beneath this (default: our own)")
     add("-v", "--verbose", action="store_true", help="print each hook and task as it starts and ends")
     add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -149,15 +145,13 @@ def _check(parser: Parser) -> None:
 
 def _show(parser: Parser) -> None:
     which = parser.add_mutually_exclusive_group()
-    which.add_argument(
-        "job", nargs="?", type=whole_number(2**32 - 1), metavar="JOB", help="default: the last"
-    )
+    which.add_argument("job", nargs="?", type=whole_number(MAX_ID), metavar="JOB", help="default: the last")
     which.add_argument("--list", action="store_true", help="list recent jobs")
     add = parser.add_argument_group("with --list").add_argument
     add("--failed", action="store_true", help="only jobs that did not complete, or that drained the node")
     add("--user", metavar="NAME", help="only this user's jobs")
     add("--since", type=moment, metavar="TIME", help="only jobs started since: 2026-03-01T14:30, 30m, 2h, 7d")
-    add("--limit", type=whole_number(2**32 - 1), metavar="N", help="the last N that match (default: 50)")
+    add("--limit", type=whole_number(MAX_ID), metavar="N", help="the last N that match (default: 50)")
     _json(parser)
     _state(parser)
 

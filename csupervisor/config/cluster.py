@@ -32,12 +32,12 @@ def _load(env: Mapping[str, str]) -> Document:
 
 
 def controller(env: Mapping[str, str]) -> Controller:
-    """Where cranectld listens to the other daemons."""
+    """Returns where cranectld listens to the other daemons."""
     return _controller(_load(env), "CraneCtldForInternalListenPort", INTERNAL_PORT)
 
 
 def public_controller(env: Mapping[str, str]) -> tuple[Controller, Tls | None]:
-    """Where cranectld listens to users' commands, and the certificate that it shows them."""
+    """Returns where cranectld listens to users' commands, and the certificate that it shows them."""
     document = _load(env)
     where, section = _controller(document, "CraneCtldListenPort", PUBLIC_PORT), _tls_section(document)
     if not section:
@@ -63,7 +63,7 @@ def _port(document: Document, key: str, default: int) -> int:
 
 
 def tls(env: Mapping[str, str]) -> Tls | None:
-    """What craned would have sent in an init frame."""
+    """Returns what craned would have sent in an init frame."""
     document = _load(env)
     if not (section := _tls_section(document)):
         return None
@@ -72,7 +72,7 @@ def tls(env: Mapping[str, str]) -> Tls | None:
 
 
 def _tls_section(document: Document) -> Value | None:
-    """None if TLS is off."""
+    """Returns None if TLS is off."""
     section = document.root.child("TLS")
     enabled = section.get("Enabled") or "false"
     if enabled.lower() not in TRUTH:

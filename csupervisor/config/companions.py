@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 
 from ..rules.header import MAX_HEADER_BYTES
 from ..rules.hooks import Hook, Script
@@ -26,9 +27,8 @@ def directory(hook: Hook, config_path: str) -> str:
 
 def expanded(scripts: Iterable[Script], config_path: str) -> tuple[Script, ...]:
     """Returns the scripts with what its directory holds now in place of a companion. It can block."""
-    return tuple(
-        found for one in scripts for found in (_listing(one, config_path) if is_companion(one) else [one])
-    )
+    lists = (_listing(script, config_path) if is_companion(script) else [script] for script in scripts)
+    return tuple(chain.from_iterable(lists))
 
 
 def _listing(companion: Script, config_path: str) -> list[Script]:
@@ -41,10 +41,8 @@ def _listing(companion: Script, config_path: str) -> list[Script]:
         absent = isinstance(error, FileNotFoundError) and not os.path.islink(path)
         return [] if absent else [companion._replace(path=path)]
     paths = (f"{path}/{name}" for name in names if name[0] != "." and name not in NAMES.values())
-    kept = (path for path in paths if not (BACKUP.search(path) or os.path.isdir(path)))
-    return [
-        companion._replace(path=path, may_go=True) for path in sorted(kept, key=os.fsencode, reverse=True)
-    ]
+    kept = sorted((one for one in paths if not (BACKUP.search(one) or os.path.isdir(one))), key=os.fsencode)
+    return [companion._replace(path=path, may_go=True) for path in reversed(kept)]
 
 
 def read_head(path: str) -> bytes:

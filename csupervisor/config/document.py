@@ -47,9 +47,8 @@ class Value(NamedTuple):
         return not (self.text or self.items or self.pairs)
 
     def child(self, key: str) -> "Value":
-        return next(
-            (value for name, value in self.pairs if name.text.lower() == key.lower()), Value(self.line)
-        )
+        found = (value for name, value in self.pairs if name.text.lower() == key.lower())
+        return next(found, Value(self.line))
 
     def get(self, key: str) -> str:
         return self.child(key).text
@@ -97,15 +96,13 @@ def load(path: str | None, only: Collection[str] = ()) -> Document:
 
 
 def _with_only(text: str, keys: Collection[str]) -> str:
-    """Returns the text with comments blanked, and all lines beneath other top-level keys."""
+    """Returns the text without comments, and with a blank for each line beneath another top-level key."""
     lines, wanted = [], False
     for line in text.split("\n"):
-        if top := re.match(r"""["']?(\w+)["']?\s*:""", line):
-            wanted = top[1].lower() in map(str.lower, keys)
-        named = any(
-            key.lower() in line.lower() for key in keys
-        )  # one that is out of place must not be missed
-        lines.append(line if (wanted or named) and line.strip()[:1] not in ("", "#") else "")
+        if key := re.match(r"""(\s*)["']?(\w+)["']?\s*:""", line):
+            is_ours = key[2].lower() in map(str.lower, keys)
+            wanted = is_ours or (wanted and bool(key[1]))  # one of ours that is indented must not be missed
+        lines.append(line if wanted and line.strip()[:1] not in ("", "#") else "")
     return "\n".join(lines)
 
 
@@ -124,11 +121,9 @@ def parse(name: str, text: str) -> Value:
         if "nesting depth" in (error.problem or ""):  # some builds of libyaml have a limit of their own
             raise _too_deep(name, line) from error
         start = error.context_mark.line + 1 if error.context_mark else line
-        fault = f"broken YAML: {error.problem}" + (
-            "" if start == line else f" ({error.context}, from line {start})"
-        )
+        within = "" if start == line else f" ({error.context}, from line {start})"
         fix = _hints(text, line) or "look at the indentation and quotes here and just above"
-        raise Unreadable(name, line, fault, fix) from error
+        raise Unreadable(name, line, f"broken YAML: {error.problem}{within}", fix) from error
     except yaml.YAMLError as error:
         at = max(0, text.find(chr(getattr(error, "character", 0))))
         fault = f"broken YAML: the character {text[at : at + 1]!r} is not allowed"

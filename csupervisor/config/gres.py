@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
 
 
 def entry_of(document: Document, host: str) -> Value | None:
-    """The entry that names this host, by its full name or its short one."""
+    """Returns the entry that names this host, by its full name or its short one."""
     ours, room = {host, host.partition(".")[0]}, MAX_NAMES
     for entry in document.root.child("Nodes").items:
         names = _expand(document, entry.child("name"), room)
@@ -52,7 +52,7 @@ def _gpus_of(document: Document, entry: Value) -> Iterator[Gpu]:
 
 
 def _expand(document: Document, node: Value, room: int) -> list[str]:
-    """A list such as `cn[01-03,07],login`."""
+    """Returns the names in a list such as `cn[01-03,07],login`."""
     text, names = node.text.replace(" ", ""), list[str]()
     place = f"{document.path}:{node.line}: '{node.text[:60]}'"
     span = r"[0-9]{1,9}(?:-[0-9]{1,9})?"

@@ -31,6 +31,7 @@ _SLIPS = {
     "“": ("a curly quote", 'write ", or no quotes'),
     "‘": ("a curly quote", "write ', or no quotes"),
 }
+AS_COMMA_LIST = "write a comma-separated list"
 MAX_KEYS = 100  # in the section
 MAX_ITEMS = 1000  # in a list, before globbing
 MAX_PATH_BYTES = 4095  # the kernel's
@@ -190,15 +191,13 @@ class _Reader:
                     self._error(name, f"duplicate key {SECTION}", "merge the two sections")
                 found = found or value
             elif lower in _KEYS_BY_LOWER:
-                self._error(
-                    name, f"{name.text} is outside {SECTION}", "indent it under that key, with spaces"
-                )
+                fix = "indent it under that key, with spaces"
+                self._error(name, f"{name.text} is outside {SECTION}", fix)
             elif _like_section(lower):
                 self._error(name, f"unknown key '{name.text}'", f"did you mean {SECTION}?", InRun.WARN)
         if found and (found.text or found.items):
-            self._error(
-                found, f"{SECTION} does not hold keys", "write `Key: value` lines, with an ASCII `: `"
-            )
+            fix = "write `Key: value` lines, with an ASCII `: `"
+            self._error(found, f"{SECTION} does not hold keys", fix)
         self._strays(root, found or Value(1))
         return found or Value(1)
 
@@ -215,10 +214,8 @@ class _Reader:
                     fix = f"put it under {SECTION}"
                 else:
                     continue
-                self._error(
-                    name, f"{name.text} is under {parent.text}, where it is not read", fix, InRun.WARN
-                )
-                return
+                message = f"{name.text} is under {parent.text}, where it is not read"
+                return self._error(name, message, fix, InRun.WARN)
 
     def _read_keys(self, section: Value) -> None:
         if len(section.pairs) > MAX_KEYS:
@@ -244,7 +241,7 @@ class _Reader:
     def _items(self, key: str) -> list[str]:
         node = self._values.get(key, Value(0))
         if node.pairs or any(item.items or item.pairs for item in node.items):
-            self._error(node, f"{key} is neither text nor a list", "write a comma-separated list")
+            self._error(node, f"{key} is neither text nor a list", AS_COMMA_LIST)
             return []
         parts = node.items or (node,)
         if sum(len(part.text) for part in parts) > MAX_BYTES:  # aliases can repeat a long text
@@ -255,15 +252,11 @@ class _Reader:
             self._error(node, f"{key} has more than the limit of {MAX_ITEMS} items", "use a glob")
             return []
         if node.items:
-            self._warn(
-                node, f"Crane's daemons do not read a YAML list in {key}", "write a comma-separated list"
-            )
+            self._warn(node, f"Crane's daemons do not read a YAML list in {key}", AS_COMMA_LIST)
         text = "".join(items)
         if slip := next((slip for slip in _SLIPS if slip in text), None):
             self._error(node, f"{key} holds {_SLIPS[slip][0]}", _SLIPS[slip][1])
-        else:
-            return items
-        return []
+        return [] if slip else items
 
     def _paths(self, hook: Hook) -> tuple[str, ...]:
         base, paths, items = os.path.dirname(self._document.path), [], self._items(hook)

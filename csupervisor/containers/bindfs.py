@@ -44,7 +44,7 @@ def _move(user: User, stage: str, target: str) -> None:
 
 
 def remove_stage(stage: str) -> None:
-    """As far as it exists. What the user has put there stays."""
+    """Remove as much of a stage as exists. What the user has put there stays."""
     for undo, path in ((mounts.detach, f"{stage}/mount"), (os.rmdir, f"{stage}/mount"), (os.rmdir, stage)):
         with suppress(OSError):
             undo(path)

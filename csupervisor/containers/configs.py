@@ -83,7 +83,7 @@ def has_userns(pod: Any) -> bool:
 
 
 def host_ids(pod: Any) -> tuple[int, int]:
-    """The uid and gid that the node sees in the processes of a pod with a user namespace."""
+    """Returns the uid and gid that the node sees in the processes of a pod with a user namespace."""
     security = pod.linux.security_context
     maps = security.namespace_options.userns_options
     uid = maps.uids[0].host_id + security.run_as_user.value
@@ -91,7 +91,7 @@ def host_ids(pod: Any) -> tuple[int, int]:
 
 
 def id_mappings(pod: Any, user: User) -> dict[str, object]:
-    """For a mount in which the user's files, and no others, are the container's own."""
+    """Returns the maps for a mount in which the user's files, and no others, are the container's own."""
     uid, gid = host_ids(pod)
     return {
         "uid_mappings": [{"container_id": user.uid, "host_id": uid, "length": 1}],
@@ -100,7 +100,7 @@ def id_mappings(pod: Any, user: User) -> dict[str, object]:
 
 
 def container_config(step: StepSpec, container: ContainerSpec, pod: Any, token: str) -> Any:
-    """All but the image, the environment, the mounts, the log and the CPUs."""
+    """Returns all but the image, the environment, the mounts, the log and the CPUs."""
     user, inherited = step.job.user, pod.linux.security_context
     security = {
         name: getattr(inherited, name) for name in ("namespace_options", "run_as_user", "run_as_group")

@@ -87,7 +87,7 @@ class Runtime(NamedTuple):
             channel.close()
 
     async def uses_systemd(self) -> bool:
-        """Whether its cgroup driver is systemd. Before 2.0, containerd says so only in its configuration."""
+        """Returns whether its cgroup driver is systemd. Before 2.0, containerd says so only in its configuration."""
         try:
             return bool((await self.call("RuntimeConfig")).linux.cgroup_driver == SYSTEMD_DRIVER)
         except CriError as error:
@@ -99,7 +99,7 @@ class Runtime(NamedTuple):
 
 
 def verbose(info: Mapping[str, str], key: str) -> Any:
-    """One of the JSON documents that come with a verbose status."""
+    """Returns one of the JSON documents that come with a verbose status."""
     try:
         return json.loads(info.get(key, "{}"))
     except ValueError as error:

@@ -17,7 +17,7 @@ def pull_policy(image: Image) -> str:
 
 
 async def obtain(runtime: Runtime, image: Image, pod_config: Any) -> str:
-    """The image's id."""
+    """Returns the image's id."""
     if not image.name:
         raise Problem("the step names no image")
     policy, name = pull_policy(image), {"id": image.name}
@@ -27,13 +27,9 @@ async def obtain(runtime: Runtime, image: Image, pod_config: Any) -> str:
     if policy == NEVER:
         raise Problem(f"the image {image.name} is not on this node, and the pull policy is {NEVER}")
     auth = {"username": image.username, "password": image.password, "server_address": image.server}
+    login = auth if image.username or image.password else None
     try:
-        pulled = await runtime.call(
-            "PullImage",
-            image=name,
-            auth=auth if image.username or image.password else None,
-            sandbox_config=pod_config,
-        )
+        pulled = await runtime.call("PullImage", image=name, auth=login, sandbox_config=pod_config)
     except CriError as error:  # a registry's answer may repeat what it was sent
         raise Problem(str(error).replace(image.password, "***") if image.password else str(error)) from None
     return str(pulled.id)

@@ -82,9 +82,8 @@ class Container(TaskKind):
         self._config.linux.resources.cpuset_cpus = cpus
 
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
-        return RunningContainer(
-            self._tasks, self._site.runtime, self._group, partial(self._start, launch), self._request
-        )
+        start = partial(self._start, launch)
+        return RunningContainer(self._tasks, self._site.runtime, self._group, start, self._request)
 
     async def _start(self, launch: Launch) -> str | None:
         config = self._config
@@ -124,17 +123,14 @@ class Container(TaskKind):
         return container_id
 
     async def _create(self) -> str:
-        runtime, pod_id = self._site.runtime, self._pod_id
-        made = await runtime.call(
-            "CreateContainer", pod_sandbox_id=pod_id, config=self._config, sandbox_config=self._pod
-        )
+        runtime, in_pod = self._site.runtime, {"pod_sandbox_id": self._pod_id, "sandbox_config": self._pod}
+        made = await runtime.call("CreateContainer", config=self._config, **in_pod)
         status = await runtime.call("ContainerStatus", id=made.id, verbose=True)
         info, user = verbose(status.info, "info"), self._step.job.user
         configs.check_created(oci := info.get("runtimeSpec", {}), self._pod, user)
         if user.uid and not configs.has_userns(self._pod):
-            found = await runtime.call(
-                "Mounts", snapshotter=info.get("snapshotter"), key=info.get("snapshotKey")
-            )
+            snapshotter, key = info.get("snapshotter"), info.get("snapshotKey")
+            found = await runtime.call("Mounts", snapshotter=snapshotter, key=key)
             check = partial(rootfs.check, found.mounts, oci, self._claim.binds)
             await in_child(self._reaper, "start the container", check)
         return str(made.id)

@@ -28,7 +28,7 @@ class ContainerLog:
 
     @asynccontextmanager
     async def streams(self, task_ids: Iterable[int]) -> AsyncIterator[Streams]:
-        """For what the engine tells the user, which must reach the log in the runtime's format."""
+        """Lend streams for what the engine tells the user, which must reach the log in the runtime's format."""
         with (
             open(linux.memory_file("stdout"), "rb") as stdout,
             open(linux.memory_file("stderr"), "rb") as stderr,

@@ -24,7 +24,7 @@ def _mount(source: str, target: str, flags: int, kind: str = "", options: str = 
 
 @contextmanager
 def acting_as(user: User) -> Iterator[None]:
-    """For a child of root's. Only the saved uid stays 0."""
+    """Have a child of root's act as the user. Only the saved uid stays 0."""
     os.setgroups(user.groups)
     os.setresgid(user.gid, user.gid, user.gid)
     os.setresuid(user.uid, user.uid, 0)
@@ -35,7 +35,7 @@ def acting_as(user: User) -> Iterator[None]:
 
 
 def open_source(path: str) -> int:
-    """A descriptor of a file that the caller may read, or of a directory that they may also search."""
+    """Returns a descriptor of a file that the caller may read, or of a directory that they may also search."""
     directory = os.path.isdir(path)
     fd = os.open(path, os.O_PATH | os.O_DIRECTORY * directory)  # O_DIRECTORY makes autofs mount it
     if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK * directory):
@@ -62,7 +62,7 @@ def bind_source(user: User, source: str, target: str) -> bool:
 
 
 def make_unbindable(directory: str) -> None:
-    """A new directory for binds, which a bind of / or /run then leaves out, in place of doubling them."""
+    """Make a directory for binds, which a bind of / or /run then leaves out, in place of doubling them."""
     os.mkdir(directory)
     _mount("tmpfs", directory, 0, "tmpfs", "mode=700")
     _mount("none", directory, MS_UNBINDABLE)
@@ -91,7 +91,7 @@ def unbind(path: str) -> None:
 
 
 def unbind_all(directory: str) -> None:
-    """And remove the directory."""
+    """Undo every bind in a directory, and remove it."""
     with suppress(FileNotFoundError):
         for name in os.listdir(directory):
             unbind(f"{directory}/{name}")

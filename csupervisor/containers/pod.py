@@ -109,9 +109,8 @@ async def find(context: Context) -> tuple[Claim, Any]:
     state, job_id = state_of(context), context.job_id
     found = [claim for ledger in others(state, job_id) for claim in ledger.entries([Claim])]
     found += set_aside(state, context.observer)  # an extern step of release 0.2.0 has its claim there
-    claim = next(
-        (c for c in found if (c.job_id, c.step_id) == (job_id, EXTERN) and state.is_alive(c.owner)), None
-    )
+    pods = (claim for claim in found if (claim.job_id, claim.step_id) == (job_id, EXTERN))
+    claim = next((claim for claim in pods if state.is_alive(claim.owner)), None)
     if claim is None or not claim.pod_id:
         raise Problem(claim.failure if claim and claim.failure else "the job has no pod on this node")
     config = message("PodConfig").FromString(bytes.fromhex(claim.pod_config))

@@ -18,7 +18,7 @@ FRESH = ("tmpfs", "sysfs")  # made for this container, with nothing of the user'
 
 
 def check(snapshot: Sequence[Any], oci: Any, binds: str) -> None:
-    """For a child. `snapshot` is how containerd would mount the container's files."""
+    """Check the paths, in a child. `snapshot` is how containerd would mount the container's files."""
     if len(snapshot) != 1:
         raise Problem(f"the container's files are in {len(snapshot)} mounts, not one")
     mounts.look_at(snapshot[0].type, snapshot[0].source, snapshot[0].options, binds)
@@ -38,7 +38,7 @@ def check_paths(root: str, oci: Any, binds: str) -> None:
 
 
 def _follow(root: str, what: str, path: str, mounted: Mapping[str, str], allowed: Sequence[str]) -> str:
-    """The path without links. It may end at a mount, but enter only those of the `allowed` types."""
+    """Returns the path without links. It may end at a mount, but enter only those of the `allowed` types."""
     if ".." in (names := path.split("/")):  # runtimes differ on whether that comes before links or after
         raise Problem(f"the {what} {path} has '..' in it")
     here, inside, links = "/", "", 0

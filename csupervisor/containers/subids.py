@@ -18,7 +18,7 @@ class Range(NamedTuple):
 
 
 def ranges(user: User, subids: Subids, etc: str = "/etc") -> tuple[Range, Range]:
-    """The user's first range of uids and of gids. Managed ones are entered in both files, or in neither."""
+    """Returns the user's first range of uids and of gids. Managed ones are entered in both files, or in neither."""
     uids, gids = _Table(f"{etc}/subuid", user), _Table(f"{etc}/subgid", user)
     if not subids.managed:
         return uids.first(), gids.first()
@@ -60,11 +60,8 @@ class _Table:
     def _ranges(self, *, own: bool) -> list[Range]:
         names = (self._user.name, str(self._user.uid))
         rows = (os.fsdecode(line).split(":") for line in self._text().splitlines())
-        return [
-            Range(int(row[1]), int(row[2]))
-            for row in rows
-            if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal() and (row[0] in names) == own
-        ]
+        sound = (row for row in rows if len(row) == 3 and row[1].isdecimal() and row[2].isdecimal())
+        return [Range(int(start), int(length)) for name, start, length in sound if (name in names) == own]
 
     def first(self) -> Range:
         if not (own := self._ranges(own=True)):

@@ -1,4 +1,4 @@
-"""A container job under craned: the pod for its extern step, and a container for any other."""
+"""A step under craned whose task is a container."""
 
 from contextlib import AsyncExitStack
 
@@ -6,19 +6,10 @@ import cgroup
 
 from ..containers.kind import Container
 from ..containers.logs import ContainerLog
-from ..containers.pod import Pod
 from ..engine.context import Context
 from ..engine.streams import Streams
-from ..procs.scopes import CgroupScope
 from ..rules.outcome import Code, Result, failure
 from .wire.frame import Frame
-
-
-def pod_of(frame: Frame, context: Context, job: CgroupScope | None) -> Pod | None:
-    """Returns None for a job that has no pod, or can have none; its container steps then say why."""
-    if not ((wanted := frame.containers) and wanted.site and context.ledger.state and job):
-        return None
-    return Pod(context, wanted.site, frame.spec, wanted.pod, job.group)
 
 
 async def attach(stack: AsyncExitStack, frame: Frame, context: Context) -> tuple[Streams, Container | Result]:

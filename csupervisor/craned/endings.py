@@ -7,8 +7,8 @@ from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Status, failure
 from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS
 from .wire.frame import Frame, StepKind
-from .wire.settings import CFORED_LOST
 
+CFORED_LOST = "Cfored connection failure"  # the reason that CraneSched gives
 REFUSED_ELSEWHERE = failure(Code.PROLOG, "the job cannot run on another of its nodes")
 EXTERN_LOST = failure(Code.REQUEUE, "the job has lost its extern step on this node")
 

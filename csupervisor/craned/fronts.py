@@ -68,11 +68,10 @@ class SpareFront:
         except OSError as error:
             return unborn(error)
         hooks = home.child("hooks")  # or the worker's own bound would kill it first
-        launch = Launch(join=hooks.join_files() if hooks else (), inherited=worker.inherited, detached=True)
+        launch = Launch(inherited=worker.inherited, detached=True, action=self._become)
         with theirs:
-            return worker.reaper.spawn(
-                launch._replace(streams=(theirs.fileno(), None, None), action=self._become)
-            )
+            stdio, join = (theirs.fileno(), None, None), hooks.join_files() if hooks else ()
+            return worker.reaper.spawn(launch._replace(streams=stdio, join=join))
 
     def release(self) -> None:
         self._released = True

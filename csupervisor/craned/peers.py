@@ -70,9 +70,8 @@ async def _terminate(job_id: int, step_id: int, source: int) -> bool:
     """Returns whether that step's supervisor on this node has heard."""
     with closing(Channel(path=sockets.path_of(job_id, step_id), codec=rpc.CODEC)) as channel:
         with suppress(*rpc.ERRORS):
-            await rpc.call(
-                channel, f"{rpc.SUPERVISOR}/TerminateStep", make("Terminate", source=source), CALL_SECONDS
-            )
+            request = make("Terminate", source=source)
+            await rpc.call(channel, f"{rpc.SUPERVISOR}/TerminateStep", request, CALL_SECONDS)
             return True
         return False
 

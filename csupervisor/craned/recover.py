@@ -12,7 +12,7 @@ from ..containers import claims
 from ..engine.context import open_state
 from ..engine.epilogs import Epilog
 from ..engine.locks import wait_for_owner
-from ..engine.recovery import Recovery
+from ..engine.recovery import ENGINE_KINDS, Recovery
 from ..procs import inheritance, linux, systemd
 from ..procs.loop import run
 from ..procs.reaper import Reaper
@@ -26,6 +26,8 @@ from . import home, sockets
 from .log import Log, LogSettings
 from .peers import end_orphaned_steps
 from .wire.ctld import Cranectld
+
+KINDS = (*ENGINE_KINDS, claims.Claim)
 
 
 async def recover(
@@ -49,9 +51,7 @@ async def recover(
         return job_id in (None, claim.job_id) or (bool(claim.owner) and not only)
 
     removed = await claims.retry(state, recovery.reaper, recovery.log, is_due)
-    results = await recovery._replace(kinds=[*recovery.kinds, claims.Claim]).run(
-        node_of, job_id if only else None
-    )
+    results = await recovery._replace(kinds=KINDS).run(node_of, job_id if only else None)
     ctld.deliver()  # a dead worker may have been waiting for cranectld
     return removed + results
 
@@ -73,10 +73,8 @@ class ClusterNode:
         self.ctld = Cranectld(recovery.reaper, recovery.state, recovery.log, tasks, None)
 
     async def recover(self, job_id: int | None = None, script_dir: str = "") -> list[bool]:
-        state, results = (
-            self._recovery.state,
-            await recover(self._recovery, self.ctld, job_id, only=bool(job_id)),
-        )
+        state = self._recovery.state
+        results = await recover(self._recovery, self.ctld, job_id, only=bool(job_id))
         if remove_leftovers(state, job_id, script_dir):
             results.append(True)
         return results + [False for claim in claims.set_aside(state, self._recovery.log) if not claim.owner]
@@ -118,7 +116,6 @@ async def main(name: str, log_path: str = "", script_path: str = "", *, for_comp
 
 
 if __name__ == "__main__":
-    by_companion = sys.argv[1] == "--epilog"
-    os._exit(
-        run(main(f"{sys.argv[2]}.{EXTERN}", for_companion=True) if by_companion else main(*sys.argv[1:]))
-    )
+    if sys.argv[1] == "--epilog":
+        os._exit(run(main(f"{sys.argv[2]}.{EXTERN}", for_companion=True)))
+    os._exit(run(main(*sys.argv[1:])))

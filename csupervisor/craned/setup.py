@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -66,9 +65,7 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
             beside = beside | home.process_limit_of(front)
     except CgroupError as error:  # then nothing may run in it
         return frame, Cgroups(refusal=failure(Code.CGROUP, str(error)))
-    job = CgroupScope(
-        worker.reaper, group.parent, beside=cgroup.reopen(beside) if beside else None, swept=True
-    )
+    job = CgroupScope(worker.reaper, group.parent, cgroup.reopen(beside) if beside else None, swept=True)
     step = job.child(os.path.basename(group.directory))
     return frame.with_job(cgroup=group.parent.directory), Cgroups(job, step, tuple(denied))
 
@@ -90,10 +87,8 @@ def _fit_cores(frame: Frame, log: Log) -> tuple[Frame, Cgroup | None]:
 
 async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Frame, User, Result | None]:
     """Returns the frame with its user's name and groups, our own account, and why the user is unknown if so."""
-    told, account = (
-        frame.spec.job.user,
-        User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root"),
-    )
+    told = frame.spec.job.user
+    account = User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
     try:
         user, account = await compute(worker.reaper, partial(users.look_up, told), users.SECONDS, cancel)
         if user:
@@ -116,14 +111,12 @@ def open_ledger(
     with ledger.if_possible():
         ledger = Ledger.begin(state, spec.job.id, log) if state else ledger
     if state:
-        head = Head.of(
-            state.owner, spec.job, cgroups.step.group if cgroups.step else None, outside.denied, recorder.file
-        )
-        head = replace(
-            head, under_craned=True, step=spec.id, node=frame.node.craned_id, stderr=frame.batch_stderr
-        )
+        head = Head.of(state.owner, spec.job, cgroups.step.group if cgroups.step else None, recorder.file)
+        head.under_craned, head.step, head.node = True, spec.id, frame.node.craned_id
+        head.spare_parent, head.denied = top.paths if top else None, cgroups.denied
+        head.stderr = frame.batch_stderr
         with ledger.if_possible():
-            for item in (replace(head, spare_parent=top.paths if top else None), *sockets):
+            for item in (head, *sockets):
                 ledger.put(item)
     observer = Observers(log, recorder, Syslog(spec.job.id), worker.ctld)
     return Context(worker.reaper, observer, ledger, outside, worker.inherited, presence), recorder

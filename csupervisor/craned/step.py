@@ -40,6 +40,7 @@ from .wire.relay import CranedRelay
 
 TELL_SECONDS = 5
 NEVER_STARTED = Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
+NO_FALLBACK = failure(Code.MPI, "--mpi pmix is left to CSUPERVISOR_FALLBACK, which could not be run")
 LOST = Ending(Status.Failed, signal.SIGKILL, 0, "its supervisor was killed, or craned gave it up")
 
 
@@ -81,9 +82,8 @@ class StepSupervisor(Supervisor):
                 result = await self._run(context, job_refusal or own_refusal)
             except Exception as error:  # craned must hear of the end all the same
                 result = failure(Code.SPAWN, f"internal error: {error!r}")
-            if (
-                job_refusal and not self._request.ending.done()
-            ):  # only now, when the step's crun has had the reason
+            # Only now, when the step's crun has had the reason.
+            if job_refusal and not self._request.ending.done():
                 await self._peers.refuse_job()
             await self._record(recorder, result)
             context.ledger.close()
@@ -111,13 +111,10 @@ class StepSupervisor(Supervisor):
             await self._crun.link.wait_for_registration(self._dismissed)
         if not answer:
             return ending.result().judge(None)
-        frame = self.frame.with_job(
-            devices=answer.devices or job.devices, comment=answer.comment or job.comment
-        )
-        self.frame, self._peers.job_nodes = (
-            frame._replace(spec=frame.spec.provided(answer.provision)),
-            answer.nodes,
-        )
+        devices, comment = answer.devices or job.devices, answer.comment or job.comment
+        frame = self.frame._replace(spec=self.frame.spec.provided(answer.provision))
+        self.frame = frame.with_job(devices=devices, comment=comment)
+        self._peers.job_nodes = answer.nodes
         for order in answer.orders:
             if order.covers(frame.spec.id):
                 self._end(order.source)
@@ -130,9 +127,7 @@ class StepSupervisor(Supervisor):
         async with AsyncExitStack() as stack:
             if self._crun:
                 stack.push_async_callback(self._crun.close)
-            spec, streams, kind = await self._prepare(
-                stack, context, self.frame.spec._replace(refusal=refusal)
-            )
+            spec, streams, kind = await self._prepare(stack, context, refusal)
             step = Step(context, spec, self.cgroups.step or Scope(context.reaper), self._request)
             if self.no_socket:  # no ExecuteStep can come, and the user is to be told why
                 self._tell(StepEvent.EXECUTE)
@@ -156,24 +151,21 @@ class StepSupervisor(Supervisor):
         return result
 
     async def _prepare(
-        self, stack: AsyncExitStack, context: Context, spec: StepSpec
+        self, stack: AsyncExitStack, context: Context, refusal: Result | None
     ) -> tuple[StepSpec, Streams, TaskKind]:
         """Returns what is to be run. After a fault that is a refusal, with streams on which to tell of it."""
-        frame, kind, refusal = self.frame, TaskKind(), spec.refusal
+        frame, spec, env, kind = self.frame, self.frame.spec, self.frame.spec.env, TaskKind()
         if frame.kind is StepKind.CONTAINER:
             streams, container = await containers.attach(stack, frame, context)
             if isinstance(container, TaskKind):
-                return spec, streams, container
+                return spec._replace(refusal=refusal), streams, container
             return spec._replace(refusal=refusal or container), streams, kind
-        if frame.layout and not os.environ.get(
-            "CSUPERVISOR_FALLBACK"
-        ):  # MPI is its business on every node, or no one's
+        # MPI is its business on every node, or no one's.
+        if frame.layout and not os.environ.get("CSUPERVISOR_FALLBACK"):
             self._relay = CranedRelay(context.reaper, frame, frame.layout)
             kind = Mpi(frame.mpi, frame.layout, self._relay)
         elif frame.mpi:
-            refusal = refusal or failure(
-                Code.MPI, "--mpi pmix is left to CSUPERVISOR_FALLBACK, which could not be run"
-            )
+            refusal = refusal or NO_FALLBACK
         try:
             streams = self._streams(spec, frame.io)
         except Problem as problem:
@@ -183,12 +175,10 @@ class StepSupervisor(Supervisor):
             if spec.argv and not refusal:
                 await stack.enter_async_context(owe(context, self._write_script()))
             if self._crun and frame.io.x11 and not refusal:
-                spec = spec._replace(
-                    env={**spec.env, **await self._crun.set_up_x11(stack, context, spec, frame.io.x11)}
-                )
+                env = {**env, **await self._crun.set_up_x11(stack, context, spec, frame.io.x11)}
         except Problem as problem:
             refusal = failure(Code.PREPARATION, str(problem))
-        return spec._replace(refusal=refusal), streams, kind
+        return spec._replace(refusal=refusal, env=env), streams, kind
 
     def _streams(self, spec: StepSpec, io: Io) -> Streams:
         def stdio(task_id: int) -> Stdio:
@@ -198,9 +188,7 @@ class StepSupervisor(Supervisor):
 
         if self._crun:
             return self._crun.streams(spec, io)
-        return Streams(
-            {task_id: stdio(task_id) for task_id in spec.tasks if self.frame.kind is StepKind.BATCH}
-        )
+        return Streams({task_id: stdio(task_id) for task_id in spec.tasks if spec.argv})
 
     def _write_script(self) -> File:
         user, path = self.frame.spec.job.user, self.frame.script_path
@@ -217,10 +205,8 @@ class StepSupervisor(Supervisor):
 
     async def _record(self, recorder: Recorder, result: Result) -> None:
         """Store the result, and tell the extern step of it."""
-        spec, (usage, peak) = (
-            self.frame.spec,
-            (self._step.usage, self._step.peak) if self._step else (Usage(), None),
-        )
+        spec = self.frame.spec
+        usage, peak = (self._step.usage, self._step.peak) if self._step else (Usage(), None)
         if usage.cpu_seconds is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
             usage = usage._replace(cpu_seconds=reaped.ru_utime + reaped.ru_stime)

@@ -122,9 +122,8 @@ class Supervisor(ABC):
         """Send the last report, if there is one. craned kills the front 2 s after it."""
         self.is_over = True
         if result and not self.lost.done():
-            self.log.write(
-                "info", f"ended {result.status.name}, code {int(result.code)} {result.reason}".rstrip()
-            )
+            line = f"ended {result.status.name}, code {int(result.code)} {result.reason}"
+            self.log.write("info", line.rstrip())
             await first(self.reporter.send(Status.Completing, result), self.lost)
 
     def leave(self, *, unfinished: bool = False) -> None:

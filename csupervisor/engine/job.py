@@ -172,10 +172,8 @@ class Job:
     # The work of each state
 
     async def _allocate(self) -> Result | None:
-        ledger, owed = (
-            self._context.ledger,
-            [one for one in (self._epilogs, self._ctld_epilogs) if one.scripts],
-        )
+        ledger = self._context.ledger
+        owed = [one for one in (self._epilogs, self._ctld_epilogs) if one.scripts]
         with nullcontext() if self._door.needs_ledger else ledger.if_possible():
             for item in [BeforeProlog(), *owed] if owed else []:
                 ledger.put(item)
@@ -191,18 +189,14 @@ class Job:
         await self._door.wait_for_steps()
 
     async def _complete(self) -> None:
-        context = self._context
+        state, log = self._context.ledger.state, self._context.observer
         if self._epilogs in self._owed and self._epilogs.holds_node:
-            self._holding.enter_context(
-                holding_the_node(context.ledger.state, context.job_id, context.observer)
-            )
+            self._holding.enter_context(holding_the_node(state, self._context.job_id, log))
         self._usage = self._door.usage()  # the cgroup may not outlast the steps
         hooks = self._inside.usage() if self._inside else Usage()
         await self._door.end_steps()
-        self._usage = Usage._make(
-            now or then for now, then in zip(self._door.usage(), self._usage, strict=True)
-        )
-        self._usage = without_hooks(self._usage, hooks, self.step_peaks)
+        latest = (now or then for now, then in zip(self._door.usage(), self._usage, strict=True))
+        self._usage = without_hooks(Usage._make(latest), hooks, self.step_peaks)
 
     async def _wait_for_epilog_call(self) -> None:
         await self._door.wait_for_epilog_call()

@@ -30,10 +30,10 @@ class TaskKind:
     async def prepare(
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
     ) -> None:
-        """Once for the step, before any task prolog; a Refusal fails it. `stack` unwinds after the last task."""
+        """Set the step up before any task prolog, or raise Refusal. `stack` unwinds after the last task."""
 
     def environment(self, task_id: int) -> Mapping[str, str]:
-        """More variables for the task and its hooks."""
+        """Returns more variables for the task and its hooks."""
         return {}
 
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
@@ -41,18 +41,18 @@ class TaskKind:
         return Process(context, launch, scope)
 
     async def task_ended(self, task_id: int, own: Result) -> None:
-        """When its process has ended, and again when the task is over. An ending made here still judges it."""
+        """It is called when the process has ended, and again when the task is over. An ending made here counts."""
 
 
 class Process:
     def __init__(self, context: Context, launch: Launch, scope: Scope) -> None:
-        self._reaper, self._scope, self._earlier_kills = context.reaper, scope, self._oom_kills(scope)
+        self._reaper, self._scope = context.reaper, scope
+        self._earlier_kills = self._oom_kills()
         self._child = context.reaper.spawn(scope.place(launch))
         self.ended = self._child.ended
 
-    @staticmethod
-    def _oom_kills(scope: Scope) -> int:
-        return scope.group.oom_kills() if scope.group else 0
+    def _oom_kills(self) -> int:
+        return self._scope.group.oom_kills() if self._scope.group else 0
 
     def _pids(self) -> set[int]:
         return self._scope.pids(self._child.live)
@@ -71,7 +71,7 @@ class Process:
         await end(self._pids, ending.signal, ending.grace, hurry=hurry, leader=self.ended, kill=self._kill)
 
     def out_of_memory(self) -> bool:
-        return self._oom_kills(self._scope) > self._earlier_kills
+        return self._oom_kills() > self._earlier_kills
 
     def peak_memory(self) -> int | None:
         return self._scope.usage().peak_memory

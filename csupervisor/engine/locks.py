@@ -14,8 +14,8 @@ from ..procs.reaper import Reaper
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import EXTERN
+from ..store.directory import try_lock
 from ..store.ledger import Head, Ledger, lock_file, others
-from ..store.locks import try_lock
 from ..store.state import State
 from .context import Context
 from .owed import RunningHook
@@ -42,15 +42,13 @@ async def _wait(context: Context, fd: int, mode: int, line: str, cancel: Cancel)
 
 @asynccontextmanager
 async def serial_turn(context: Context, cancel: Cancel) -> AsyncIterator[None]:
-    """No other process with this state directory runs a node hook meanwhile. The lock's text names its holder."""
+    """No other process with this state directory runs a node hook in this block. The lock names its holder."""
     with ExitStack() as stack:
         try:
             if state := context.ledger.state:
                 stack.callback(os.close, fd := state.open_lock("serial.lock"))
-                line = _whose(fd) + (
-                    "" if cancel else "; this job's Epilog is owed, so no cancel ends the wait"
-                )
-                if await _wait(context, fd, fcntl.LOCK_EX, line, cancel):
+                owed = "" if cancel else "; this job's Epilog is owed, so no cancel ends the wait"
+                if await _wait(context, fd, fcntl.LOCK_EX, _whose(fd) + owed, cancel):
                     if holder := _holder(fd):  # it was killed, and its script's children were not
                         dead = Ledger(state, holder[0], holder[1], context.observer).refresh()
                         for running in dead.entries([RunningHook]):

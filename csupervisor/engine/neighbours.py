@@ -69,8 +69,7 @@ def _other_users(context: Context, state: State) -> list[int]:
         if head := ledger.get(Head):  # a dead job is here until its recovery, whose Epilog counts in its turn
             uids.append(head.job.user.uid)
             seen.add(ledger.job_id)
-    if unknown := {
-        job_id for job_id in in_cluster - seen if os.path.exists(f"{SOCKETS}/step_{job_id}.0.sock")
-    }:
-        raise Problem(f"job {min(unknown)} has a supervisor that does not say whose it is")
+    for job_id in in_cluster - seen:
+        if os.path.exists(f"{SOCKETS}/step_{job_id}.{EXTERN}.sock"):  # or it has left as we looked
+            raise Problem(f"job {job_id} has a supervisor that does not say whose it is")
     return uids

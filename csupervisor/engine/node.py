@@ -21,6 +21,5 @@ class LocalNode(Observer):
 
 async def recover_local_jobs(recovery: Recovery) -> list[bool]:
     """What is owed under craned is left to those who can drain the cluster's node."""
-    return await recovery.run(
-        lambda head: None if head.under_craned else LocalNode(recovery.state, recovery.log)
-    )
+    node = LocalNode(recovery.state, recovery.log)
+    return await recovery.run(lambda head: None if head.under_craned else node)

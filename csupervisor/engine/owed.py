@@ -65,11 +65,8 @@ class DeadOwner(NamedTuple):
         """Returns a cgroup beneath its own, if that is still there to be joined."""
         if not (paths and self.scope.group):
             return None
-        scope = self.scope
-        for name in (
-            *os.path.relpath(cgroup.reopen(paths).directory, self.scope.group.directory).split("/"),
-            *names,
-        ):
+        scope, below = self.scope, os.path.relpath(cgroup.reopen(paths).directory, self.scope.group.directory)
+        for name in (*below.split("/"), *names):
             scope = scope.child(name)
         return None if scope.lost else scope
 
@@ -194,9 +191,8 @@ class File(Entry):
     def is_there(self, *, whatever_its_time: bool = False) -> bool:
         with suppress(OSError, ValueError):
             found = os.lstat(self.path)
-            return self.inode in (0, found.st_ino) and (
-                whatever_its_time or found.st_mtime_ns == self.modified_ns
-            )
+            same_time = whatever_its_time or found.st_mtime_ns == self.modified_ns
+            return same_time and self.inode in (0, found.st_ino)
         return False
 
     def remove(self, *, whatever_its_time: bool = False) -> None:

@@ -34,7 +34,7 @@ from .owed import DeadOwner, Entry, File, JobCgroup, JobProcesses, Order, Runnin
 from .streams import output_file
 from .task import LAST_WORDS_SECONDS
 
-KINDS = (RunningHook, TaskEpilogs, StepEpilogs, CrunEpilog, Scratch, Epilog, CtldEpilog, File)
+ENGINE_KINDS = (RunningHook, TaskEpilogs, StepEpilogs, CrunEpilog, Scratch, Epilog, CtldEpilog, File)
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 NodeOf = Callable[[Head], Observer | None]  # gives what hears of a job's drains, or None to leave it alone
@@ -46,17 +46,15 @@ class Recovery(NamedTuple):
     inherited: Inherited
     log: Observer
     home: Cgroup | None = None  # for hooks outside the job
-    kinds: Sequence[type[Entry]] = KINDS
+    kinds: Sequence[type[Entry]] = ENGINE_KINDS
 
     async def run(self, node_of: NodeOf, only_job: int | None = None) -> list[bool]:
         """Returns, for each dead supervisor that it took on, whether all that it owed has been done."""
         results, tried = [], set[int]()
 
         def wanted(job_id: int | None) -> list[tuple[Ledger, Head | None]]:
-            dead = ((ledger, self._head(ledger)) for ledger in dead_ledgers(self.state, job_id))
-            return [
-                (one, head) for one, head in dead if one.owner not in tried and (not head or node_of(head))
-            ]
+            dead = (ledger for ledger in dead_ledgers(self.state, job_id) if ledger.owner not in tried)
+            return [(ledger, head) for ledger in dead if not (head := self._head(ledger)) or node_of(head)]
 
         # Jobs that arrive meanwhile take these for live, and must still wait for their Epilogs.
         at_first = [ledger for ledger, _ in wanted(only_job)]

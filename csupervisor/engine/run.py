@@ -28,9 +28,8 @@ from .context import Context
 TICK_SECONDS = 0.5
 CARRY_SECONDS = 5
 
-Start = Callable[
-    [Launch], Capture
-]  # adds the variables, which may be too large to hold while the script runs
+# Adds the variables, which may be too large to hold while the script runs.
+Start = Callable[[Launch], Capture]
 
 
 class Run:

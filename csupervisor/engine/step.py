@@ -99,9 +99,7 @@ class Step:
             refusal = spec.refusal or await self._prepare(stack, kind)
             stack.enter_context(closing(self.epilogs.spool))
             kind = TaskKind() if refusal else kind  # it may not have been prepared
-            resources = StepResources(
-                context, spec, streams, Runner(context), request, kind, self.epilogs, set()
-            )
+            resources = StepResources(Runner(context), spec, streams, request, kind, self.epilogs, set())
             tasks = []
             for task_id in sorted(spec.tasks):
                 tasks.append(task := Task(resources, task_id, self._scope_of(task_id)))

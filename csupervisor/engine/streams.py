@@ -41,11 +41,11 @@ class Streams:
         return stdin, stdout, stderr
 
     def stderr(self, task_id: int) -> object:
-        """Where it leads: the same for tasks that share it, and None if nowhere."""
+        """Returns where it leads: the same for tasks that share it, and None if nowhere."""
         return self.planned(task_id)[2]
 
     def open(self, task_id: int) -> Stdio:
-        """Called at most once, just before the task's process is forked."""
+        """Returns the task's streams. It is called at most once, just before the task's process is forked."""
         return self.planned(task_id)
 
     def say(self, task_id: int, words: bytes) -> bool:
@@ -56,4 +56,4 @@ class Streams:
         """The process has its copies of what `open` returned."""
 
     def finished(self, task_id: int, result: Result) -> None:
-        """The task, its epilogs and all its processes are over. Called once for every task."""
+        """It is called once for every task, when the task, its epilogs and all its processes are over."""

@@ -6,6 +6,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..procs.capture import Capture
@@ -22,7 +23,6 @@ from ..rules.events import Activity
 from ..rules.hooks import Script
 from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
-from .context import Context
 from .epilogs import StepEpilogs, TaskEpilogs, TaskHooks
 from .hooks import Failure, Runner
 from .kinds import RunningTask, TaskKind
@@ -36,10 +36,9 @@ OPENED = (Stage.OPEN, Stage.CHDIR, Stage.EXEC)  # a process that failed here has
 class StepResources(NamedTuple):
     """What the tasks of a step have in common."""
 
-    context: Context
+    runner: Runner
     spec: StepSpec
     streams: Streams
-    runner: Runner
     request: EndRequest
     kind: TaskKind
     epilogs: StepEpilogs
@@ -49,16 +48,14 @@ class StepResources(NamedTuple):
 class Task:
     def __init__(self, step: StepResources, task_id: int, scope: Scope) -> None:
         spec = self._spec = step.spec
-        self._step, self._context, self.id, self._scope = step, step.context, task_id, scope
+        self._step, self._context, self.id, self._scope = step, step.runner.context, task_id, scope
         own: Changes = {**rank_env(spec, task_id), **step.kind.environment(task_id)}
-        self._hooks = TaskHooks(
-            step.runner, spec.job, replace(step.epilogs, scope=scope, task_id=task_id), own
-        )
+        epilogs = replace(step.epilogs, scope=scope, task_id=task_id)
+        self._hooks = TaskHooks(step.runner, spec.job, epilogs, own)
         self.epilogs = TaskEpilogs(task_id, own, hooks=self._hooks)
         self.epilogs.ids = (spec.id, task_id)
-        self._preamble: list[tuple[int, Kept]] = (
-            [(1, lambda: os.fsencode(spec.printed))] if spec.printed else []
-        )
+        printed: Kept = partial(os.fsencode, spec.printed)
+        self._preamble = [(1, printed)] if spec.printed else []
         self._process: RunningTask | None = None
 
     async def run(self) -> Result:
@@ -83,9 +80,7 @@ class Task:
         changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
         warned = b"".join(text.message(f"{script.hook} {script.path}: {warning}") for warning in warnings)
         spool = self._step.epilogs.spool
-        self._preamble += [
-            (fd, spool.keep(data, once=True)) for fd, data in ((2, warned), (1, printed)) if data
-        ]
+        self._preamble += [(fd, spool.keep(one, once=True)) for fd, one in ((2, warned), (1, printed)) if one]
         if packed := pack(changes):
             self._hooks.exports.append(spool.keep(packed))
             if self._spec.epilogs:

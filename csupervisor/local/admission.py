@@ -48,9 +48,8 @@ class Admitted(NamedTuple):
 def refuse_if_drained(state: State, request: Request) -> None:
     if reasons := Node(state).reasons():
         option = f" --state-dir {state.path}" if request.state_dir else ""
-        raise Problem(
-            f"the node is drained: {'; '.join(reasons)}. To take jobs again: csupervisor node resume{option}"
-        )
+        advice = f"To take jobs again: csupervisor node resume{option}"
+        raise Problem(f"the node is drained: {'; '.join(reasons)}. {advice}")
 
 
 async def admit(process: Process, placement: Placement | None, request: Request, config: Config) -> Admitted:
@@ -68,11 +67,12 @@ async def admit(process: Process, placement: Placement | None, request: Request,
             job = plan.job(job_id, request, config, user, group.directory if group else None, share)
             recorder = records.Recorder.begin(state, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
-            denied = share.denied if isinstance(group, CgroupV2) else ()
-            head = Head.of(state.owner, job, group, denied, recorder.file)
-            if placement and group:
-                head = replace(head, vacated=placement.vacated, spare_parent=group.parent.paths)
-            if not (placement and group) or _make_cgroup(placement, group, ledger, head):
+            head = Head.of(state.owner, job, group, recorder.file)
+            if not (placement and group):
+                break
+            head.vacated, head.spare_parent = placement.vacated, group.parent.paths
+            head.denied = share.denied if isinstance(group, CgroupV2) else ()
+            if _make_cgroup(placement, group, ledger, head):
                 break
         else:
             raise Problem(f"--job-id: {request.job_id} is taken by a job that has not ended")

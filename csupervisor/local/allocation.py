@@ -170,9 +170,8 @@ class Allocation:
             asked, own = getattr(request, option), getattr(held, option)
             if asked not in (None, "") and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
                 flag = "--" + option.replace("_", "-")
-                raise Problem(
-                    f"{flag} {asked} differs from job {held.job_id}'s; give it to alloc, not a step"
-                )
+                advice = "give it to alloc, not to a step"
+                raise Problem(f"{flag} {asked} differs from job {job.spec.id}'s; {advice}")
         return plan.within(request, self._request)
 
     async def _play(

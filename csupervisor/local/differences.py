@@ -25,10 +25,8 @@ def differences(config: Config, *, verbose: bool) -> Iterator[str]:
             lost = {"craned": [name for name in named if name in HOOK_VARIABLES], "cranectld": list(named)}
             uses = ([KEYWORD] if rule_lines(head) else []) + lost.get(runner, [])
             if uses or (verbose and runner in lost):
-                what, advice = (
-                    ", ".join(uses) or "csupervisor's variables",
-                    ADVICE if runner == "craned" else "",
-                )
+                what = ", ".join(uses) or "csupervisor's variables"
+                advice = ADVICE if runner == "craned" else ""
                 yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{advice}"
     if os.geteuid() and any(map(config.scripts, NODE_HOOKS)):
         yield f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"

@@ -23,7 +23,7 @@ from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS
 from ..rules.lifecycle import Event
-from ..rules.spec import Inherited
+from ..rules.spec import EXTERN, Inherited
 from .admission import Admitted, Process
 
 
@@ -37,26 +37,20 @@ class LocalJob(Door):
         self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
         outside = Outside(reaper, None, self.scope.group and self.scope.group.parent, denied)
         presence = neighbours.arrive(self.spec.id, self.spec.user.uid)
-        self.context = Context(
-            reaper, Observers(console, *self._keepers), ledger, outside, inherited, presence
-        )
+        observer = Observers(console, *self._keepers)
+        self.context = Context(reaper, observer, ledger, outside, inherited, presence)
         self._steps_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-        self._inside = self.scope.child("step_0").child(
-            "system" if Flag.RUN_IN_JOB in config.flags else "user"
-        )
+        inside = "system" if Flag.RUN_IN_JOB in config.flags else "user"
+        self._inside = self.scope.child(f"step_{EXTERN}").child(inside)
         hooks, account = {}, users.ourselves()
         for hook in ROOT_HOOKS:
             listed = hooks[hook] = HookList.of_root(hook, config.hooks, self.spec, account, inherited.umask)
-            listed.config_path, listed.serial = (
-                config.path,
-                Flag.SERIAL in config.flags and hook in NODE_HOOKS,
-            )
+            listed.config_path = config.path
+            listed.serial = Flag.SERIAL in config.flags and hook in NODE_HOOKS
             if config.runs_in_job(hook):
-                listed.scope, listed.cgroup = (
-                    self._inside,
-                    self._inside.group.paths if self._inside.group else None,
-                )
+                listed.scope = self._inside
+                listed.cgroup = self._inside.group.paths if self._inside.group else None
         self.job = Job(self.context, self, self._recorder, hooks)
 
     def context_for(self, console: Observer, inherited: Inherited) -> Context:

@@ -35,7 +35,7 @@ class Caller(NamedTuple):
 
     @property
     def stop_signal(self) -> int:
-        """As in CraneSched: HUP for interactive work, which may be a shell that ignores TERM."""
+        """HUP for interactive work, as in CraneSched: that may be a shell, which ignores TERM."""
         return signal.SIGHUP if os.isatty(self.streams[0]) else signal.SIGTERM
 
     def session(self, user: User) -> Session | int:
@@ -112,10 +112,8 @@ def job(
     for prefix in prefixes if array else ():
         env |= {f"{prefix}_ARRAY_JOB_ID": str(job_id), f"{prefix}_ARRAY_TASK_ID": str(request.array)}
     devices = {GPU: tuple(gpu.path for gpu in gpus.own)} if gpus.own else {}
-    work_dir = request.chdir or request.cwd
-    return JobSpec(
-        job_id, name, user, work_dir, env, config.slurm_names, cgroup, array, devices, request.comment
-    )
+    job = JobSpec(job_id, name, user, request.chdir or request.cwd, env, config.slurm_names, cgroup)
+    return job._replace(array=array, devices=devices, comment=request.comment)
 
 
 def within(step: Request, allocation: Request) -> Request:

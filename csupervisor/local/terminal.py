@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 
 def fill_closed_streams() -> None:
-    """Or the next file that we opened would become a task's stdout."""
+    """Open /dev/null on them, or the next file that we opened would become a task's stdout."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

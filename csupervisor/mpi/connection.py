@@ -35,7 +35,7 @@ class Connection(ABC):
 
     @abstractmethod
     def take(self, received: bytearray) -> bool:
-        """Remove the first message and act on it. False if it is not all there."""
+        """Remove the first message and act on it. Returns False if it is not all there."""
 
     def read(self) -> None:
         """Act on what has arrived. Call it once a process has ended, to hear its last words first."""

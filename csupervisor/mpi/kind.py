@@ -93,15 +93,13 @@ class Mpi(TaskKind):
         return self._pmix.environment(task_id) | pmi
 
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
-        if (why := self._pmix.unavailable.result()) and task_id == self._layout.local_ranks()[0]:
-            line = (
-                f"no PMIx on {self._layout.host} ({why}): MPICH works, but Open MPI needs libpmix 3 or newer"
-            )
+        why, host = self._pmix.unavailable.result(), self._layout.host
+        if why and task_id == self._layout.local_ranks()[0]:
+            line = f"no PMIx on {host} ({why}): MPICH works, but Open MPI needs libpmix 3 or newer"
             launch = launch._replace(preamble=[*launch.preamble, (2, message(line))])
         with self._pmi.connect(task_id) as theirs:
-            return await super().start(
-                context, task_id, launch._replace(pass_fds={PMI_FD: theirs.fileno()}), scope
-            )
+            launch = launch._replace(pass_fds={PMI_FD: theirs.fileno()})
+            return await super().start(context, task_id, launch, scope)
 
     async def task_ended(self, task_id: int, own: Result) -> None:
         """A rank that fails the step waits here to be given the step's result, like all the others."""

@@ -22,21 +22,21 @@ class Layout(NamedTuple):
         return [rank for rank, node in enumerate(self.node_of) if node == self.here]
 
     def fits(self, tasks: Collection[int]) -> bool:
-        """Whether it is whole, and gives this node those tasks."""
+        """Returns whether it is whole, and gives this node those tasks."""
         return set(self.node_of) == set(range(len(self.nodes))) and self.local_ranks() == sorted(tasks)
 
     def describe(self, rank: int) -> str:
         return f"rank {rank} on {self.nodes[self.node_of[rank]]}"
 
     def pmix_maps(self) -> tuple[str, str]:
-        """The values of `pmix.nmap` and `pmix.pmap`, from which libpmix derives all else."""
+        """Returns the values of `pmix.nmap` and `pmix.pmap`, from which libpmix derives all else."""
         ranks: list[list[str]] = [[] for _ in self.nodes]
         for rank, node in enumerate(self.node_of):
             ranks[node].append(str(rank))
         return f"pmix[{','.join(self.nodes)}]", f"pmix[{';'.join(map(','.join, ranks))}]"
 
     def pmi_mapping(self) -> str:
-        """The value of `PMI_process_mapping`: blocks of (first node, nodes, ranks on each)."""
+        """Returns the value of `PMI_process_mapping`: blocks of (first node, nodes, ranks on each)."""
         blocks: list[list[int]] = []
         for node, run in groupby(self.node_of):
             count = len(list(run))

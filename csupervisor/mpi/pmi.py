@@ -70,7 +70,7 @@ class Pmi:
             self._store.put(b"PMI_process_mapping", mapping)
 
     def connect(self, rank: int) -> socket.socket:
-        """The rank's end of a new connection."""
+        """Returns the rank's end of a new connection."""
         ours, theirs = socket.socketpair()
         self._clients[rank] = Client(ours, self, rank)
         return theirs

@@ -16,6 +16,7 @@ from ..procs.ending import end
 from ..procs.launch import Launch
 from ..procs.linux import memory_file
 from ..procs.scopes import Scope
+from ..rules.directives import changed, unpack
 from ..rules.outcome import Outcome
 from ..rules.spec import StepSpec
 from ..rules.text import printable
@@ -89,10 +90,7 @@ class Pmix:
 
     def environment(self, rank: int) -> dict[str, str]:
         """Without a server, what is left makes Open MPI 4 fail in MPI_Init."""
-        entries = (
-            entry.partition("=") for entry in os.fsdecode(self._environments.get(rank, b"")).split("\0")
-        )
-        return {name: value for name, _, value in entries if name} | self._for_open_mpi
+        return changed({}, unpack(self._environments.get(rank, b"") + b"\0")) | self._for_open_mpi
 
     def catch_up(self) -> None:
         """The server tells us of a rank's call before it lets the rank go on, so this hears all of an ended one."""

@@ -56,9 +56,8 @@ OnModex = CFUNCTYPE(c_int, Procs, c_void_p, c_size_t, c_void_p, c_void_p)
 def infos(values: dict[str, bool | int | bytes]) -> tuple["ctypes.Array[Info]", c_size_t]:
     array = (Info * len(values))()
     for info, (key, value) in zip(array, values.items(), strict=True):
-        type, field = {bool: (BOOL, "flag"), int: (UINT32, "uint32"), bytes: (STRING, "string")}[
-            value.__class__
-        ]
+        kinds = {bool: (BOOL, "flag"), int: (UINT32, "uint32"), bytes: (STRING, "string")}
+        type, field = kinds[value.__class__]
         info.key, info.value.type = key.encode(), type
         setattr(info.value.data, field, value)
     return array, c_size_t(len(values))
@@ -67,9 +66,8 @@ def infos(values: dict[str, bool | int | bytes]) -> tuple["ctypes.Array[Info]", 
 class Supervisor:
     def __init__(self) -> None:
         self._input = os.fdopen(SUPERVISOR_FD, "rb")
-        self._output = os.fdopen(
-            os.dup(SUPERVISOR_FD), "wb"
-        )  # buffered, so each write is whole among threads
+        # Buffered, so each write is whole among threads.
+        self._output = os.fdopen(os.dup(SUPERVISOR_FD), "wb")
 
     def send(self, type: int, a: int = 0, b: int = 0, c: int = 0, data: bytes = b"") -> None:
         self._output.write(HEADER.pack(type, a, b, c, len(data)) + data)

@@ -37,13 +37,13 @@ def join_seconds(env: Mapping[str, str]) -> int:
 
 
 def for_libpmix(spec: StepSpec) -> dict[str, str]:
-    """The user's settings for it, which must match the ranks'; and our own search path, not the user's."""
+    """Returns the user's settings for it, which must match the ranks'; and our own search path, not the user's."""
     env = {name: value for name, value in spec.env.items() if name.startswith("PMIX_MCA_")}
     return env | {"HOME": spec.job.user.home, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
 
 
 def for_open_mpi(spec: StepSpec, directory: str) -> dict[str, str]:
-    """What its mpirun would see to. A value that the user has set stays."""
+    """Returns what its mpirun would see to. A value that the user has set stays."""
     cpus = len(spec.limits.cpu_ids or os.sched_getaffinity(0))
     env = {
         "OMPI_MCA_schizo": "^orte",  # or version 4 takes itself for a job of one rank

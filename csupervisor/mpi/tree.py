@@ -34,7 +34,7 @@ class Relay(Protocol):
         """Publish our card, and return those of the other nodes that came in that time. May raise OSError."""
 
     async def resolve(self, node: str) -> list[str]:
-        """A node's addresses. May raise OSError."""
+        """Returns a node's addresses, or raises OSError."""
 
 
 class JoinError(Exception):
@@ -55,7 +55,7 @@ def children(node: int, nodes: int) -> range:
 
 
 def towards(here: int, there: int) -> int:
-    """The neighbour through which another node is reached."""
+    """Returns the neighbour through which another node is reached."""
     while there > here:
         if parent(there) == here:
             return there
@@ -67,7 +67,7 @@ Connected = Callable[[int, socket.socket], None]
 
 
 async def join(layout: Layout, relay: Relay, seconds: float, connected: Connected) -> None:
-    """Hands over a socket to each neighbour. The cards may take `seconds`, and the neighbours as long again."""
+    """Hand over a socket to each neighbour. The cards may take `seconds`, and the neighbours as long again."""
     below = children(layout.here, len(layout.nodes))
     secret = os.urandom(SECRET_BYTES)
     with ExitStack() as stack:
@@ -109,9 +109,8 @@ def _read_cards(layout: Layout, cards: Mapping[str, bytes], seconds: float) -> d
     others = {node: name for node, name in enumerate(layout.nodes) if node != layout.here}
     if missing := [name for name in others.values() if name not in cards]:
         raise JoinError(f"{_names(missing)} did not join the step within {seconds:g} s")
-    if foreign := [
-        n for n in others.values() if len(cards[n]) != CARD.size or not cards[n].startswith(VERSION)
-    ]:
+    sound = {name for name, card in cards.items() if len(card) == CARD.size and card.startswith(VERSION)}
+    if foreign := [name for name in others.values() if name not in sound]:
         raise JoinError(f"the supervisor on {_names(foreign)} cannot work with the one on {layout.host}")
     return {node: Card(*CARD.unpack(cards[name])[1:]) for node, name in others.items()}
 
@@ -128,7 +127,7 @@ async def _read_secret(link: socket.socket) -> bytes:
 async def _admit(
     listener: socket.socket, awaited: dict[int, bytes], secret: bytes, connected: Connected
 ) -> None:
-    """Until `awaited` is empty. A silent stranger holds up no one, and the oldest makes room for the newest."""
+    """Accept until `awaited` is empty. A silent stranger holds up no one, and the oldest makes room."""
     complete = asyncio.get_running_loop().create_future()
 
     async def examine(link: socket.socket) -> None:

@@ -98,8 +98,7 @@ class Capture:
             if fd in self._open and reader:
                 # Closing it would kill the daemon by SIGPIPE. This reader ends when the last writer does.
                 os.set_blocking(fd, True)
-                self._reaper.spawn(
-                    reader._replace(argv=["/bin/cat"], streams=(fd, None, None), detached=True)
-                )
+                cat = reader._replace(argv=["/bin/cat"], streams=(fd, None, None), detached=True)
+                self._reaper.spawn(cat)
             if fd in self._open:
                 self._close(fd)

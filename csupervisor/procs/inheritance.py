@@ -40,7 +40,7 @@ def shed_oom_score() -> None:
 
 
 def apply(inherited: Inherited, *, pinned: bool) -> None:
-    """As the user, so that the kernel refuses whatever would be a gain."""
+    """Set them as the user, so that the kernel refuses whatever would be a gain."""
     with suppress(OSError, ValueError, OverflowError):
         if inherited.cpus and not pinned:
             os.sched_setaffinity(0, inherited.cpus)

@@ -171,7 +171,7 @@ def _open_files(streams: Sequence[Stream]) -> None:
 
 
 def _execute(launch: Launch) -> NoReturn:
-    """As execvp(3), with the new environment's PATH."""
+    """Do as execvp(3) does, with the new environment's PATH."""
     name = launch.argv[0]
     paths = [name]
     if launch.search and "/" not in name:

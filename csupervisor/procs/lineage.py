@@ -8,7 +8,7 @@ from .scopes import Scope
 
 class Lineage:
     def __init__(self, scope: Scope, launch: Launch) -> None:
-        """Made just before the launch, and then told its `child`."""
+        """Make it just before the launch, and then set its `child`."""
         self.scope, self.mark = scope, launch.mark
         self.earlier = scope.pids()
         self.child: Child
@@ -25,6 +25,4 @@ class Lineage:
         return inside - marks.descendants_among(inside, self.earlier)
 
     def _tree(self) -> set[int]:
-        return marks.find(
-            lambda mark: 0 != mark == self.mark, self.child.live, session=self.child.pid or None
-        )
+        return marks.find(lambda mark: 0 != mark == self.mark, self.child.live, self.child.pid or None)

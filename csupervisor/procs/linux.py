@@ -47,14 +47,14 @@ else:
 
 
 def memory_file(name: str) -> int:
-    """memfd_create(2), which conda-forge's Python lacks, and so does glibc before 2.27."""
+    """Call memfd_create(2), which conda-forge's Python lacks, and so does glibc before 2.27."""
     arguments = (os.fsencode(name), ctypes.c_long(MFD_CLOEXEC))
     number = MEMFD_CREATE.get(os.uname().machine)
     return libc("syscall", ctypes.c_long(number), *arguments) if number else libc("memfd_create", *arguments)
 
 
 def punch_hole(fd: int, offset: int, size: int) -> None:
-    """Where the file system can."""
+    """Give a part of a file back, where the file system can."""
     mode = FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
     LIBC.fallocate64(fd, mode, ctypes.c_int64(offset), ctypes.c_int64(size))
 
@@ -68,19 +68,19 @@ def write_file(path: str, data: bytes) -> None:
 
 
 def open_pidfd(pid: int) -> int | None:
-    """Readable once the process has exited. None if it has, or before Linux 5.3."""
+    """Returns a descriptor that is readable once the process has exited; None if it has, or before Linux 5.3."""
     fd = int(LIBC.syscall(ctypes.c_long(PIDFD_OPEN), ctypes.c_long(pid), ctypes.c_long(0)))
     return None if fd < 0 else fd
 
 
 def peer(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end."""
+    """Returns the pid and uid at the other end."""
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
 
 
 def own_status(name: bytes) -> bytes:
-    """One value of /proc/self/status."""
+    """Returns one value of /proc/self/status."""
     with open("/proc/self/status", "rb", buffering=0) as file:
         return file.read().partition(b"\n%b:" % name)[2].split(None, 1)[0]
 
@@ -96,13 +96,13 @@ def reset_reserved_signals() -> None:
 
 
 def stat_fields(pid: int | str) -> list[bytes]:
-    """/proc/PID/stat from its third field on; the second is a name that may hold anything."""
+    """Returns /proc/PID/stat from its third field on; the second is a name that may hold anything."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()
 
 
 def is_before_exec(pid: int) -> bool:
-    """Whether a live process has been forked and has not yet run a program of its own."""
+    """Returns whether a live process has been forked and has not yet run a program of its own."""
     try:
         fields = stat_fields(pid)
     except OSError:
@@ -123,7 +123,7 @@ def boot_id() -> str:
 
 
 def process_identity(pid: int) -> str:
-    """Names a live process as no later one with its pid is named. Empty if it has ended."""
+    """Returns a name that no later process with that pid has, or nothing if it has ended."""
     try:
         fields = stat_fields(pid)
     except OSError:
@@ -137,7 +137,7 @@ def is_alive(identity: str) -> bool:
 
 
 def set_title(title: str) -> None:
-    """What `ps` shows. A title longer than the original command line is cut."""
+    """Set what `ps` shows. A title longer than the original command line is cut."""
     original_environment()  # python-prctl writes over it
     if prctl:
         with suppress(RuntimeError):  # it could not find argv

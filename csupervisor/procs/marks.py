@@ -46,7 +46,7 @@ class Marks:
         return self._small[-serial % len(self._small)] if self._small else 0
 
     def is_unmarked(self, pid: int) -> bool:
-        """Whether a live process lacks our mark, as after `ulimit -x` or the PAM session of `su`."""
+        """Returns whether a live process lacks our mark, as after `ulimit -x` or the PAM session of `su`."""
         if (mark := _snapshot()[0].get(pid)) is None:
             return False
         ours = range(self.owner, self.owner + 2 * _IN_JOB) if self._small is None else self._small
@@ -70,7 +70,7 @@ def mark_of(pid: int) -> int:
 
 @cache
 def _snapshot() -> tuple[dict[int, int], dict[int, list[int]]]:
-    """Marks by pid, and pids by parent. One scan serves all who ask in the same turn of the loop."""
+    """Returns marks by pid, and pids by parent. One scan serves all who ask in the same turn of the loop."""
     asyncio.get_running_loop().call_soon(_snapshot.cache_clear)
     marks: dict[int, int] = {}
     children: dict[int, list[int]] = {}
@@ -99,17 +99,16 @@ def _with_descendants(pids: Iterable[int]) -> set[int]:
 
 
 def find(wanted: Callable[[int], bool], roots: Iterable[int] = (), session: int | None = None) -> set[int]:
-    """`roots`, our descendants that have a wanted mark or are in that session, and the descendants of both."""
+    """Returns `roots`, our descendants with a wanted mark or in that session, and the descendants of both."""
     marks, ours = _snapshot()[0], _with_descendants([os.getpid()]) - {os.getpid()}
     found = [pid for pid in ours if wanted(marks[pid]) or (session and _session(pid) == session)]
     return _with_descendants([*roots, *found])
 
 
 def find_anywhere(wanted: Callable[[int], bool]) -> set[int]:
-    """For recovery, to which a dead supervisor's processes are strangers."""
-    return _with_descendants(
-        pid for pid, mark in _snapshot()[0].items() if mark > _LOWEST_OWNER and wanted(mark)
-    )
+    """Returns the marked processes of the whole machine, since a dead supervisor's are not our children."""
+    marks, _ = _snapshot()
+    return _with_descendants(pid for pid, mark in marks.items() if mark > _LOWEST_OWNER and wanted(mark))
 
 
 def _session(pid: int) -> int | None:
@@ -119,7 +118,7 @@ def _session(pid: int) -> int | None:
 
 
 def descendants_among(pids: set[int], roots: set[int]) -> set[int]:
-    """`roots` and their descendants, within a few known processes and so without a scan of the machine."""
+    """Returns `roots` and their descendants among a few known processes, with no scan of the machine."""
     parents = {}
     for pid in pids if roots else ():
         with suppress(OSError):
@@ -131,7 +130,7 @@ def descendants_among(pids: set[int], roots: set[int]) -> set[int]:
 
 
 def describe(pids: Iterable[int], most: int = 5) -> str:
-    """Pid, command and state of processes that would not die."""
+    """Returns the pid, command and state of processes that would not die."""
     ordered, named = sorted(pids), []
     for pid in ordered[:most]:
         try:

@@ -64,7 +64,7 @@ async def call(
 
 
 async def compute(reaper: Reaper, work: Callable[[], T], timeout: Seconds, cancel: Cancel = None) -> T:
-    """Like `call`, for any value. The child stays who we are, or its answer could not be trusted."""
+    """Do as `call` does, for any value. The child stays who we are, or its answer could not be trusted."""
     answer = await call(reaper, lambda: pickle.dumps(work()), Launch(), timeout, cancel)
     return cast(T, pickle.loads(answer))
 
@@ -85,7 +85,6 @@ async def until(
             await brief.pause()
         else:
             await anext(again)
-            await reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0))).end_within(
-                None, cancel
-            )
+            waiter = reaper.spawn(Launch(streams=(fd, None, None), action=lambda: wait(0)))
+            await waiter.end_within(None, cancel)
     return False

@@ -67,6 +67,4 @@ class Outside(Scope):
         """Returns the spare cgroups that killed supervisors have left."""
         prefixes = tuple(f"epilog_{owner:x}_" for owner in owners)
         children = self.spare_parent.children() if self.spare_parent else {}
-        return [
-            CgroupScope(self._reaper, group) for name, group in children.items() if name.startswith(prefixes)
-        ]
+        return [CgroupScope(self._reaper, children[name]) for name in children if name.startswith(prefixes)]

@@ -63,9 +63,8 @@ class Reaper:
         self._failures: dict[int, NotStarted] = {}
         # All children report a failure to start here, so a running task costs no descriptor. Unlike a pipe,
         # a socket cannot be opened as /dev/fd/3 by an output path.
-        self._reports, self._report_end = (
-            end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)
-        )
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._reports, self._report_end = ours.detach(), theirs.detach()
         os.set_blocking(self._reports, False)
         asyncio.get_running_loop().add_reader(self._reports, self._read_reports)
         self.signals = Signals()

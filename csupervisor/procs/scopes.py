@@ -47,7 +47,7 @@ class Scope:
             raise CgroupError("a CPU or memory limit cannot be enforced without cgroups")
 
     def place(self, launch: Launch) -> Launch:
-        """The launch, changed so that it starts in here."""
+        """Returns the launch, changed so that it starts in here."""
         return self._note(launch._replace(mark=launch.mark or self._reaper.marks.new(in_job=True)))
 
     def _note(self, launch: Launch) -> Launch:
@@ -61,7 +61,7 @@ class Scope:
             scope._marks.discard(mark)
 
     def pids(self, roots: set[int] | None = None) -> set[int]:
-        """All that is in it. `roots` are our running children in it, which may not have entered yet."""
+        """Returns all that is in it. `roots` are our running children in it, which may not have entered yet."""
         last = self._adopters == {self}
         orphans = self._reaper.orphans() if self._marks or last else set()
         if not roots and not orphans:
@@ -84,10 +84,10 @@ class Scope:
         send(pids, signal.SIGKILL)
 
     def thaw(self) -> None:
-        """All that is in it and, if it is frozen itself, its whole job: nothing can end in a frozen one."""
+        """Thaw all that is in it and, if it is frozen itself, its whole job: nothing can end in a frozen one."""
 
     def limit_hits(self) -> LimitHits:
-        """How often, so far, the limits that hold here have been in the way."""
+        """Returns how often, so far, the limits that hold here have been in the way."""
         own = _own_cgroup()
         return LimitHits(refused_forks=own.refused_forks() if own else 0)
 
@@ -100,7 +100,7 @@ class Scope:
         return waited
 
     async def is_swept(self, *, killed: bool) -> bool:
-        """Whether its cgroup is gone or, after a SIGKILL that was not ours, is about to go."""
+        """Returns whether its cgroup is gone or, after a SIGKILL that was not ours, is about to go."""
         return False
 
     def usage(self) -> Usage:

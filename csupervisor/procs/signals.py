@@ -13,7 +13,7 @@ PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)  # these mean something only to the
 
 
 def job_signals() -> list[int]:
-    """Those that `run` and `alloc` take for their job."""
+    """Returns those that `run` and `alloc` take for their job."""
     return cancel_signals() + [number for number in PASSED_ON if signal.getsignal(number) != signal.SIG_IGN]
 
 

@@ -18,6 +18,6 @@ def device_files(devices: Devices) -> str:
 
 
 def gpu_numbers(devices: Devices) -> str:
-    """The numbers that end the GPUs' names. They are not the indexes of CUDA or nvidia-smi."""
+    """Returns the numbers that end the GPUs' names. They are not the indexes of CUDA or nvidia-smi."""
     endings = (re.search("[0-9]+$", path) for path in devices.get(GPU, ()))
     return ",".join(natural_order(ending[0].lstrip("0") or "0" for ending in endings if ending))

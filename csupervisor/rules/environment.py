@@ -15,10 +15,8 @@ from .spec import JobSpec, StepSpec, User
 from .text import duration
 
 MAX_TOLD_BYTES = 100_000
-SAFE_ENV_BYTES, MAX_ENV_BYTES = (
-    120_000,
-    6 << 20,
-)  # exec takes the first whatever the stack limit, and never more than the second
+SAFE_ENV_BYTES = 120_000
+MAX_ENV_BYTES = 6 << 20
 UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
 
 # What only csupervisor gives a hook.
@@ -45,7 +43,7 @@ SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
 
 
 def job_env(job: JobSpec) -> dict[str, str]:
-    """craned's variables, and the other names that its newer releases have for them."""
+    """Returns craned's variables, and the other names that its newer releases have for them."""
     others = {"CRANE_NODELIST": job.env.get("CRANE_JOB_NODELIST")}
     if job.slurm_names:
         others["SLURM_JOB_NODELIST"] = job.env.get("SLURM_NODELIST")
@@ -56,12 +54,9 @@ def job_env(job: JobSpec) -> dict[str, str]:
 
 
 def submitters_own(job: JobSpec, submitted: Mapping[str, str]) -> dict[str, str]:
-    """Without what describes the job, task or hook from which this one was submitted."""
-    env = {
-        name: value
-        for name, value in submitted.items()
-        if name not in _OCCASIONAL or (name.startswith("SLURM_") and not job.slurm_names)
-    }
+    """Returns the variables without those of the job, task or hook from which this one was submitted."""
+    stale = {name for name in _OCCASIONAL if job.slurm_names or not name.startswith("SLURM_")}
+    env = {name: value for name, value in submitted.items() if name not in stale}
     if "PMI_FD" in env:  # every rank of ours has it, and no task inherits the descriptor that it names
         env = {name: value for name, value in env.items() if not _OF_A_RANK.fullmatch(name)}
     from_gpu_job = submitted.get("CRANE_GPUS", "0") != "0" and submitted.get("CRANE_JOB_ID") != str(job.id)
@@ -90,7 +85,7 @@ def with_step_env(step: StepSpec, time_limit: float | None, total: int, *, by_cr
 
 
 def rank_env(step: StepSpec, task_id: int) -> dict[str, str]:
-    """The variables that differ between a step's tasks."""
+    """Returns the variables that differ between a step's tasks."""
     env = {"CRANE_PROCID": str(task_id), "CRANE_PROC_ID": str(task_id)}
     if step.job.slurm_names:
         env |= {"SLURM_PROCID": str(task_id), "SLURM_LOCALID": str(task_id - min(step.tasks))}
@@ -136,7 +131,7 @@ def task_hook_env(
 
 
 def node_hook_env(job: JobSpec, hook: Hook, account: User) -> dict[str, str]:
-    """For node and controller hooks: no PATH, and nothing that the submitter chose."""
+    """Returns the variables of root's hooks: no PATH, and nothing that the submitter chose."""
     return changed(
         {"HOME": account.home, "USER": account.name}, _fit_for_exec(job_env(job)) | _told(job, hook)
     )

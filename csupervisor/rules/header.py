@@ -15,7 +15,7 @@ def parse_header(head: bytes) -> Header:
 
 
 def rule_lines(head: bytes) -> dict[int, list[str]]:
-    """The words of each `#CHOOK` line that stands before the first command, by line number."""
+    """Returns the words of each `#CHOOK` line that stands before the first command, by line number."""
     if KEYWORD.encode() not in head:
         return {}
     if len(head) >= MAX_HEADER_BYTES:

@@ -26,6 +26,7 @@ class Hook(StrEnum):
 
 
 NODE_HOOKS = (Hook.PROLOG, Hook.EPILOG)
+TASK_PROLOGS = (Hook.TASK_PROLOG, Hook.USER_TASK_PROLOG)
 ROOT_HOOKS = (*NODE_HOOKS, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
 
 
@@ -107,9 +108,7 @@ def policy(script: Script, header: Header) -> Policy:
         fails=on_failure is OnFailure.FAIL or (drains and traits.is_prolog),
         drains=drains,
         outside_job=header.outside_job and script.hook in ROOT_HOOKS,
-        directives=header.directives
-        if script.hook is Hook.PROLOG
-        else traits.is_prolog and traits.fails == "task",
+        directives=header.directives if script.hook is Hook.PROLOG else script.hook in TASK_PROLOGS,
     )
 
 

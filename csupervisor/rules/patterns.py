@@ -27,7 +27,7 @@ def check_widths(pattern: str) -> None:
 
 
 def expand(pattern: str, step: StepSpec, task_id: int) -> str:
-    """The path that a pattern names for one task. A backslash turns expansion off."""
+    """Returns the path that a pattern names for one task. A backslash turns expansion off."""
     literal = "\\" in pattern or "%" not in pattern
     path = pattern.replace("\\", "") if literal else _substitute(pattern, step, task_id)
     if "\0" in path:
@@ -53,7 +53,7 @@ def _substitute(pattern: str, step: StepSpec, task_id: int) -> str:
 
 
 def route(option: str, task_id: int, total_tasks: int) -> Route | None:
-    """Where `all`, `none` or a task id sends one task's stream. None: the option is a file pattern."""
+    """Returns where `all`, `none` or a task id sends one task's stream, or None for a file pattern."""
     if option.lower() in ("", "all"):
         return Route.FORWARD
     if option.lower() == "none":
@@ -64,5 +64,5 @@ def route(option: str, task_id: int, total_tasks: int) -> Route | None:
 
 
 def is_node_local(pattern: str) -> bool:
-    """Whether the node opens this file for a crun step. crun opens the others itself."""
+    """Returns whether the node opens this file for a crun step. crun opens the others itself."""
     return "\\" not in pattern and any(token in "AaNnt" for _, token in _TOKEN.findall(pattern))

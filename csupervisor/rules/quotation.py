@@ -11,9 +11,7 @@ TAIL_LINES, TAIL_BYTES, LINE_BYTES = 100, 4096, 1200
 
 _SECRETS = {
     re.compile(rb"(\bexport\s+\w+\s*=).+", re.DOTALL): rb"\1***",
-    re.compile(
-        rb"://(?:[^\s?#]*@|[^\s/]{256,})"
-    ): b"://***@",  # so long a host is a password that was cut short
+    re.compile(rb"://(?:[^\s?#]*@|[^\s/]{256,})"): b"://***@",  # the second is a password that was cut short
     re.compile(rb"(://[^\s?#]*[?#])[^\s'\"]+"): rb"\1***",
 }
 _TRACE = re.compile(rb"\+(?![0-9.]+ ?[A-Za-z])")  # of `set -x`; not a voltage or the like

@@ -2,7 +2,7 @@
 
 
 def printable(value: str | bytes, limit: int = 2000) -> str:
-    """One line of valid UTF-8, with control characters and undecodable bytes as escapes."""
+    """Returns one line of valid UTF-8, with control characters and undecodable bytes as escapes."""
     text = value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
     if len(text) > limit:
         text = text[:limit] + "..."
@@ -18,7 +18,7 @@ def _escape(char: str) -> str:
 
 
 def message(text: str) -> bytes:
-    """A line of our own, for a task's stderr."""
+    """Returns a line of our own, for a task's stderr."""
     return f"csupervisor: {printable(text)}\n".encode()
 
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from ..rules.errors import Problem
 from .directory import Blank, Damaged, Directory, decode, encode
-from .locks import if_free
 
 BUCKET_SECONDS = (0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30, 60, 300)
 USER_SCRIPT, OTHER_SCRIPT = "user", "other"
@@ -68,7 +67,7 @@ class Counters:
             return
         directory = state.child("counters")
         for number in range(MAX_FILES):
-            with if_free(directory, f"{number}.lock") as held:
+            with directory.locked(f"{number}.lock") as held:
                 try:
                     stored, size = _read(directory, file := f"{number}.lines")
                 except Problem:  # it is kept, and `totals` names it

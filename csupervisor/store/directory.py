@@ -5,6 +5,7 @@ at its first write, so reading works on a disk that is full or read-only.
 """
 
 import errno
+import fcntl
 import json
 import os
 import stat
@@ -93,6 +94,12 @@ class Directory:
                     raise
             return self._open(name, os.O_RDONLY)
 
+    @contextmanager
+    def locked(self, name: str, *, wait: bool = False) -> Iterator[bool]:
+        """Yields whether we hold the lock. Few are worth waiting for, since a holder may be stopped."""
+        with open(self.open_lock(name), "rb") as file:
+            yield try_lock(file.fileno(), fcntl.LOCK_EX, wait=wait)
+
     def touch(self, name: str) -> None:
         """Make an empty file, for which even a full disk has room."""
         os.close(self.open_lock(name))
@@ -150,6 +157,14 @@ class Directory:
         """Returns None if there is no such file. One that cannot be read is a Problem, and is left as it is."""
         content = self.read_bytes(name)
         return None if content is None else decode(f"{self.path}/{name}", content, kind)
+
+
+def try_lock(fd: int, mode: int, *, wait: bool = False) -> bool:
+    try:
+        fcntl.flock(fd, mode if wait else mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def encode(value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Drains of the cluster's node that still matter: one file each, in one of two directories."""
+"""Drains of the cluster's node: a file for each that still matters, in one of two directories, and the last sent."""
 
 import os
 import time
@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from ..rules.errors import Problem
 from ..rules.events import Observer
+from .records import next_order
 from .state import State
 
 OWED = "drains"  # until cranectld has taken them
 BY_EPILOGS = "epilog-drains"  # until a job finds that the node has been resumed
+SENT, MOST_SENT = "sent-drains.json", 10
 STRUCK = "/run/csupervisor/taken-"  # and the name of a file that has been struck out but must stay
 
 
@@ -66,3 +68,26 @@ class Drains:
             with suppress(OSError):  # the next process then sends it once more
                 Path(STRUCK).parent.mkdir(0o700, exist_ok=True)
                 Path(STRUCK + name).touch()
+
+
+class Sent(NamedTuple):
+    """A drain that cranectld has taken, for `csupervisor node`. Only their one sender writes these."""
+
+    node: str
+    reason: str
+    time: float
+    order: int  # as of records
+
+
+class LastSent(NamedTuple):
+    drains: tuple[Sent, ...] = ()
+
+
+def sent_drains(state: State) -> tuple[Sent, ...]:
+    """Returns the oldest first."""
+    return (state.read(SENT, LastSent) or LastSent()).drains
+
+
+def note_sent(state: State, node: str, reason: str) -> None:
+    drains = (*sent_drains(state), Sent(node, reason, time.time(), next_order(state)))
+    state.write(SENT, LastSent(drains[-MOST_SENT:]))

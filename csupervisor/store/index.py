@@ -28,7 +28,7 @@ class Index:
         self._index = state.child("index")
 
     def add(self, file: str, begins_job: bool, size: int, summary: Iterable[Any]) -> None:
-        """Takes no lock. A line that is lost is added by the next reader to miss it."""
+        """Append a line, with no lock. One that is lost is added by the next reader to miss it."""
         line = json.dumps(Row(FORMAT, file, begins_job, size, list(summary)), separators=(",", ":")).encode()
         self._index.append(OPEN, b"\n%08x %b" % (zlib.crc32(line), line))
 

@@ -70,13 +70,9 @@ class Head(Item):
     files: tuple[FileInHead, ...] = ()  # earlier releases kept these here; now each is an entry
 
     @classmethod
-    def of(
-        cls, owner: Owner, job: JobSpec, group: Cgroup | None, denied: tuple[Device, ...], record: str
-    ) -> "Head":
+    def of(cls, owner: Owner, job: JobSpec, group: Cgroup | None, record: str) -> "Head":
         paths, inodes = (group.paths, tuple(group.inodes())) if group else ({}, ())
-        return cls(
-            job, owner.boot, (owner.id,), False, paths, inodes, record, process=owner.process, denied=denied
-        )
+        return cls(job, owner.boot, (owner.id,), False, paths, inodes, record, process=owner.process)
 
     @property
     def base(self) -> Cgroup | None:

@@ -1,9 +1,6 @@
 """Whether the local node is drained, and why."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ..rules.errors import Problem
@@ -27,21 +24,15 @@ class Node:
     def __init__(self, state: Directory) -> None:
         self._state = state
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Held only across a few file operations."""
-        fd = self._state.open_lock("node.lock")
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(fd)
+    def locked(self) -> AbstractContextManager[bool]:
+        """Take the node's lock, which is only ever held across a few file operations."""
+        return self._state.locked("node.lock", wait=True)
 
     def _load(self) -> tuple[Reason, ...]:
         return (self._state.read(FILE, NodeState) or NodeState(())).reasons
 
     def reasons(self) -> list[str]:
-        """Empty unless drained."""
+        """Returns why the node is drained, and nothing if it is not."""
         unwritten = [name.removeprefix(UNWRITTEN).replace("|", "/") for name in self._unwritten()]
         return [reason.text for reason in self._load()] + unwritten
 

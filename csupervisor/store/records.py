@@ -22,7 +22,6 @@ from ..rules.text import printable
 from .counters import USER_SCRIPT, Counters
 from .directory import Blank, Damaged, Directory
 from .index import OPEN_BYTES, Index
-from .locks import if_free
 from .state import State
 
 MAX_ENTRIES = 2000  # past this, only failures and hooks outside tasks, up to a quarter more
@@ -84,7 +83,7 @@ class Record(NamedTuple):
         return self.ended is None and state.is_alive(self.writer)
 
     def now(self) -> float:
-        """The time by the clock of a record that is live."""
+        """Returns the time by the clock of a record that is live."""
         return time.time() if self.booted is None else self.booted + _uptime()
 
     def interrupted(self) -> "Record":
@@ -150,9 +149,8 @@ def prune(state: State) -> None:
             count += name.part in FIRST_PARTS
     first_end = min(kept.values(), default=0)
     for file, ended in list(older.items()):
-        if ended <= first_end and _may_go(
-            state, file
-        ):  # a long job is among the last, however early it began
+        # A long job is among the last, however early it began.
+        if ended <= first_end and _may_go(state, file):
             jobs.remove(file)
             jobs.remove(f"{file}.tmp")
             del older[file]
@@ -180,7 +178,7 @@ def _last(state: Directory, file: str, otherwise: Callable[[], int]) -> int:
 
 def _set_last(state: Directory, file: str, number: int) -> None:
     """Store it unless another has the lock, who is then writing much the same."""
-    with suppress(Problem), if_free(state, f"{file}.lock") as held:
+    with suppress(Problem), state.locked(f"{file}.lock") as held:
         if held:
             state.write(file, Last(number))
 
@@ -326,7 +324,7 @@ class Recorder(Observer):
             self.save()
         try:
             enter_in_index(self._state, self._name, self._record)
-            with if_free(self._state.child("index"), "lock") as held:
+            with self._state.child("index").locked("lock") as held:
                 if held and Index(self._state).is_full():
                     prune(self._state)
         except (Problem, OSError) as problem:

@@ -56,7 +56,7 @@ class Sink:
             self._flush()
 
     def end(self) -> None:
-        """Close once what is waiting has been written."""
+        """Close it once what is waiting has been written."""
         self.ended = True
         self._flush()
 
@@ -124,9 +124,7 @@ class Inbox:
 
     async def _deliver(self, sinks: Iterable[Sink | None], data: bytes, eof: bool) -> None:
         chosen = [sink for sink in sinks if sink]
-        while (
-            data and (takers := [sink for sink in chosen if not sink.ended]) and not self._hold(data, takers)
-        ):
+        while data and (takers := [one for one in chosen if not one.ended]) and not self._hold(data, takers):
             self.progress.clear()
             try:
                 await asyncio.wait_for(self.progress.wait(), STALL_SECONDS)

@@ -15,14 +15,13 @@ from grpclib.const import Cardinality
 
 from ...procs.ending import EndRequest
 from ...procs.waiting import Backoff, first, owned_tasks, resolve
-from ...rules.hooks import GRACE_SECONDS
-from ...rules.outcome import Ending, Status
+from ..endings import Source, for_source
 from ..setup import Worker
 from ..wire import rpc
 from ..wire.dial import dial
 from ..wire.frame import Frame
 from ..wire.messages import kind, make
-from ..wire.settings import CFORED_LOST, retry_seconds
+from ..wire.settings import retry_seconds
 from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 
@@ -52,7 +51,7 @@ class Link:
     def __init__(
         self, worker: Worker, frame: Frame, request: EndRequest, outbox: Outbox, inbox: Inbox
     ) -> None:
-        self._worker, self._spec, self._io, self._node = worker, frame.spec, frame.io, frame.node
+        self._worker, self._frame, self._io, self._node = worker, frame, frame.io, frame.node
         self._ids = {"craned_id": frame.node.craned_id, "job_id": frame.spec.job.id, "step_id": frame.spec.id}
         self._request, self._outbox, self._inbox = request, outbox, inbox
         self._last_heard = time.monotonic()  # when cfored last took something
@@ -95,11 +94,8 @@ class Link:
                     self._registered, attempts = False, _attempts()
                 if attempts.left <= 0:
                     notice(f"giving cfored up, and the output that it has not had: {why}")
-                    self._request.end(
-                        Ending(Status.Failed, self._spec.stop_signal, GRACE_SECONDS, CFORED_LOST)
-                    )
                     self.given_up = True
-                    return
+                    return self._request.end(for_source(Source.FRONTEND_DISCONNECT, self._frame))
                 notice(f"no stream to cfored; trying for {attempts.left:.0f} s: {why}")
                 await attempts.pause()
         finally:
@@ -160,7 +156,7 @@ class Link:
         self._last_heard = time.monotonic()
         if sharers > 1:
             await outbox.peek()
-            await asyncio.sleep(GAP_SECONDS * (self._spec.node_index % sharers))
+            await asyncio.sleep(GAP_SECONDS * (self._frame.spec.node_index % sharers))
         while True:
             item = await outbox.peek()
             gap = STATUS_GAP_SECONDS if item and item.type is previous is Type.EXIT else GAP_SECONDS

@@ -48,9 +48,8 @@ class ForwardedStreams(Streams):
         """A path is a file on this node. crun opens any other file itself."""
         if route := patterns.route(option, task_id, self._total_tasks):
             return route
-        return (
-            patterns.expand(option, self._spec, task_id) if patterns.is_node_local(option) else Route.FORWARD
-        )
+        is_ours = patterns.is_node_local(option)
+        return patterns.expand(option, self._spec, task_id) if is_ours else Route.FORWARD
 
     def _pump(self, task_id: int, fd: int, type: Type) -> None:
         pump = self._outbox.pump(fd, type, task_id if type is Type.STDOUT else 0, self._over[task_id])

@@ -98,9 +98,8 @@ def _listen() -> tuple[int, list[socket.socket]]:
     """Given `:N`, clients try an abstract socket first. It is ours too, or a stranger's would get the cookie."""
     for number in DISPLAYS:
         with suppress(OSError), ExitStack() as undo:
-            tcp, local = (
-                undo.enter_context(socket.socket(family)) for family in (socket.AF_INET, socket.AF_UNIX)
-            )
+            tcp = undo.enter_context(socket.socket(socket.AF_INET))
+            local = undo.enter_context(socket.socket(socket.AF_UNIX))
             tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             tcp.bind(("127.0.0.1", BASE_PORT + number))
             local.bind(f"\0/tmp/.X11-unix/X{number}")

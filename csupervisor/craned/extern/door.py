@@ -8,6 +8,7 @@ from typing import Any
 
 from cgroup import CgroupError, Usage
 
+from ...containers.pod import Pod
 from ...engine.context import Context
 from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
@@ -20,7 +21,6 @@ from ...store.drains import BY_EPILOGS, Drain, Drains
 from ...store.ledger import Head, others
 from ...store.state import State
 from .. import sockets
-from ..containers import pod_of
 from ..peers import STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
 from ..recover import recover
 from ..setup import Cgroups, Worker
@@ -36,7 +36,9 @@ class ExternDoor(Door):
         self._companions, self._epilog_drains = companions, Drains(worker.state, BY_EPILOGS, worker.log)
         self.system = cgroups.step and cgroups.step.child("system")  # RunInJob's hooks, beside the front
         self.logins = cgroups.step and cgroups.step.child("user")
-        self.pod = pod_of(frame, context, cgroups.job)
+        self.pod = None  # if a job can have none, its container steps say why
+        if (wanted := frame.containers) and wanted.site and context.ledger.state and cgroups.job:
+            self.pod = Pod(context, wanted.site, frame.spec, wanted.pod, cgroups.job.group)
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
 
@@ -91,9 +93,8 @@ class ExternDoor(Door):
 
     async def wait_for_steps(self) -> None:
         await self._wait_for_ledgers()
-        async for _ in Backoff(
-            shortest=0.01, longest=5
-        ):  # upstream's steps have no ledger, nor any at the gate
+        # Upstream's steps have no ledger, nor any at the gate.
+        async for _ in Backoff(shortest=0.01, longest=5):
             if not supervised_steps(self._job):
                 break
         await self._wait_for_ledgers()  # a dead worker's front has just set its recovery going
@@ -112,9 +113,8 @@ class ExternDoor(Door):
         with self._using_the_state("recover the job's dead steps"):
             if self._worker.state:
                 await self._recover(self._worker.state, only=True)
-        await race(
-            self._wait_for_ledgers(), timeout=patience.left
-        )  # a step's own recovery may have been first
+        # A step's own recovery may have been first.
+        await race(self._wait_for_ledgers(), timeout=patience.left)
         if self.pod:
             await self.pod.remove()
 

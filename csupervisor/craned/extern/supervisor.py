@@ -79,9 +79,8 @@ class ExternSupervisor(Supervisor):
             listener = self._listen_to_steps(path := sockets.job_path(self.frame.spec.job.id))
             stack.callback((job_socket := File.just_made(path)).remove)
             refusal = self.no_socket or await self._find_hooks(stack, listener)
-            self.frame, account, _ = await look_user_up(
-                self.worker, self.frame, None
-            )  # a Prolog may add them
+            # A Prolog may add them.
+            self.frame, account, _ = await look_user_up(self.worker, self.frame, None)
             context, recorder = open_ledger(
                 self.worker, self.frame, self.cgroups, [self.socket, job_socket], self._presence
             )

@@ -28,13 +28,10 @@ def main(words: list[str]) -> int:
         worker.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _pack(source) + _pack(answer))])
         while True:
             data, passed, *_ = worker.recvmsg(protocol.ORDER_BYTES, _socket.CMSG_LEN(4), _socket.MSG_WAITALL)
-            order, *details = (
-                data.split(b"\0") if data else (protocol.REFUSE, b"the worker died as it started")
-            )
+            order, *details = (data or protocol.REFUSE + b"\0the worker died as it started").split(b"\0")
             if order == protocol.HAND_OVER:
-                _hand_over(
-                    worker, details[0], details[1], int.from_bytes(passed[0][2], sys.byteorder), answer
-                )
+                frame = int.from_bytes(passed[0][2], sys.byteorder)
+                _hand_over(worker, details[0], details[1], frame, answer)
             elif order == protocol.WAIT:
                 protocol.wait(worker.fileno(), details[0], details[1:4])
             else:

@@ -68,9 +68,8 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
         protocol.wait(0, _argument(f"{frame.title} spare front"), [*map(_argument, recovery)])
 
     async def main() -> int:
-        await supervise(
-            Handshake(frame, Front(front), SpareFront(become_spare), listener, presence, inherited, notes)
-        )
+        fronts = Front(front), SpareFront(become_spare)
+        await supervise(Handshake(frame, *fronts, listener, presence, inherited, notes))
         return 0
 
     run(main())

@@ -17,10 +17,8 @@ WAIT = b"wait"  # the title, and the recovery command's arguments
 REFUSE = b"refuse"  # why
 HAND_OVER = b"hand over"  # the title and a program, with a copy of the frame; answered only if the exec fails
 READY, NOT_READY = b"\x02\x08\x01", b"\x00"  # SupervisorReady, for craned
-IGNORED_SIGNALS = [
-    getattr(_signal, f"SIG{name}")
-    for name in ("INT", "TERM", "HUP", "QUIT", "TSTP", "PIPE", "USR1", "USR2", "ALRM")
-]
+_IGNORED = ("INT", "TERM", "HUP", "QUIT", "TSTP", "PIPE", "USR1", "USR2", "ALRM")
+IGNORED_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _IGNORED]
 
 
 def ignore_signals() -> None:

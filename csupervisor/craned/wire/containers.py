@@ -18,17 +18,13 @@ class Containers(NamedTuple):
 
 
 def decode(init: Any) -> Containers | None:
-    """None for a job that has no pod."""
+    """Returns None for a job that has no pod."""
     step = init.step
     if not (step.HasField("pod_meta") or step.HasField("container_meta")):
         return None
-    return Containers(
-        _site(init.container_config, printable(init.craned_id))
-        if init.HasField("container_config")
-        else None,
-        _pod(step.pod_meta),
-        _container(step.container_meta) if step.HasField("container_meta") else None,
-    )
+    site = _site(init.container_config, init.craned_id) if init.HasField("container_config") else None
+    container = _container(step.container_meta) if step.HasField("container_meta") else None
+    return Containers(site, _pod(step.pod_meta), container)
 
 
 def refusal(step: Any, env: Mapping[str, str]) -> Result | None:
@@ -41,19 +37,19 @@ def refusal(step: Any, env: Mapping[str, str]) -> Result | None:
 
 
 def argv(step: Any) -> tuple[str, ...]:
-    """What the step's record shows."""
+    """Returns what the step's record shows."""
     meta = step.container_meta
     return (meta.image.name, *filter(None, [meta.command]), *meta.args)
 
 
-def _site(config: Any, node: str) -> Site:
+def _site(config: Any, node: bytes) -> Site:
     def rules(mappings: Any) -> tuple[SubidRule, ...]:
         return tuple(SubidRule(m.id, m.id_count, m.subid_start, m.subid_size) for m in mappings)
 
     dns, subid, bindfs = config.dns, config.subid, config.bindfs
     return Site(
         Runtime(config.runtime_endpoint, config.image_endpoint, retry_seconds()),
-        node,
+        printable(node),
         Dns(dns.cluster_domain, tuple(dns.servers), tuple(dns.searches), tuple(dns.options)),
         Subids(subid.managed, rules(subid.uid_mappings), rules(subid.gid_mappings)),
         Bindfs(bindfs.binary, bindfs.mount_base_dir) if config.HasField("bindfs") else None,

@@ -18,9 +18,8 @@ from ...rules.events import Observer
 from ...rules.outcome import Result, Status
 from ...rules.spec import EXTERN
 from ...rules.text import printable
-from ...store.drains import OWED, Drain, Drains
-from ...store.locks import try_lock
-from ...store.sent import note_sent
+from ...store.directory import try_lock
+from ...store.drains import OWED, Drain, Drains, note_sent
 from ...store.state import State
 from . import rpc
 from .dial import dial

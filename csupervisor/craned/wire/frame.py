@@ -103,9 +103,8 @@ class Frame(NamedTuple):
         """The file of a batch script's errors; empty for any other kind of step."""
         with suppress(Problem):
             if self.kind is StepKind.BATCH:
-                return expand(
-                    self.io.error or self.io.output or BATCH_OUTPUT, self.spec, min(self.spec.tasks)
-                )
+                pattern = self.io.error or self.io.output or BATCH_OUTPUT
+                return expand(pattern, self.spec, min(self.spec.tasks))
         return ""
 
     def with_job(self, **changes: Any) -> "Frame":
@@ -118,9 +117,8 @@ class Frame(NamedTuple):
 
     def unpinned(self) -> "Frame":
         tasks = {task_id: limits._replace(cpu_ids=()) for task_id, limits in self.spec.tasks.items()}
-        return self._replace(
-            spec=self.spec._replace(tasks=tasks, limits=self.spec.limits._replace(cpu_ids=()))
-        )
+        limits = self.spec.limits._replace(cpu_ids=())
+        return self._replace(spec=self.spec._replace(tasks=tasks, limits=limits))
 
 
 def decode(data: bytes) -> Frame:
@@ -144,10 +142,9 @@ def decode(data: bytes) -> Frame:
     script_path = sockets.script_path(fsdecode(init.crane_script_dir), job_id, step_id)
     hooks = _hooks(init)
     spec = _spec(init, what, hooks, script_path, _drop_what_is_too_large(step) or _refusal(step, what))
-    x11, on_one_node = (
-        meta.x11_meta,
-        what in (StepKind.BATCH, StepKind.CALLOC) or (what is StepKind.CRUN and meta.pty),
-    )
+    on_one_node = what in (StepKind.BATCH, StepKind.CALLOC) or (what is StepKind.CRUN and meta.pty)
+    asked = meta.x11_meta
+    x11 = X11(fsdecode(asked.target), asked.port, fsdecode(asked.cookie), asked.enable_forwarding)
     io = Io(
         input=fsdecode(step.io_meta.input),
         output=fsdecode(step.io_meta.output),
@@ -157,9 +154,7 @@ def decode(data: bytes) -> Frame:
         pty=meta.pty,
         nodes=1 if meta.pty else max(1, len(step.nodelist)),
         total_tasks=max(len(step.task_node_list), max(spec.tasks, default=0) + 1),
-        x11=X11(fsdecode(x11.target), x11.port, fsdecode(x11.cookie), x11.enable_forwarding)
-        if meta.x11
-        else None,
+        x11=x11 if meta.x11 else None,
     )
     return Frame(
         kind=what,
@@ -191,9 +186,8 @@ def _layout(step: Any, what: StepKind, spec: StepSpec) -> Layout | None:
 
 def _node(init: Any) -> NodeSettings:
     log_path = init.log_dir and os.path.join(init.log_dir, b"%d.%d.log" % (init.job_id, init.step_id))
-    log = LogSettings(
-        fsdecode(log_path), fsdecode(init.debug_level), init.max_log_file_size, init.max_log_file_num
-    )
+    rotation = init.max_log_file_size, init.max_log_file_num
+    log = LogSettings(fsdecode(log_path), fsdecode(init.debug_level), *rotation)
     files = init.tls.certificates
     tls = Tls(*map(fsdecode, (files.cert, files.key, files.ca, init.tls.domain_suffix)))
     return NodeSettings(printable(init.craned_id), log, tls if init.tls.enabled else None)
@@ -203,12 +197,8 @@ def _hooks(init: Any) -> HookConfig:
     if not init.HasField("hooks"):  # then its zeros are not the site's
         return HookConfig()
     sent = init.hooks
-    lists = {
-        Hook.PROLOG: sent.prologs,
-        Hook.EPILOG: sent.epilogs,
-        Hook.TASK_PROLOG: sent.task_prologs,
-        Hook.TASK_EPILOG: sent.task_epilogs,
-    }
+    lists = {Hook.PROLOG: sent.prologs, Hook.EPILOG: sent.epilogs}
+    lists |= {Hook.TASK_PROLOG: sent.task_prologs, Hook.TASK_EPILOG: sent.task_epilogs}
     return HookConfig(
         paths={hook: tuple(map(fsdecode, paths)) for hook, paths in lists.items()},
         prolog_timeout=sent.prolog_timeout,
@@ -252,14 +242,11 @@ def _user(step: Any) -> User:
 
 def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
     """`B:` is for the primary step's own process; the others are for crun's tasks."""
-    is_primary, by_crun = (
-        step.step_type == PRIMARY_TYPE,
-        what is StepKind.CRUN or step.step_type == COMMON_TYPE,
-    )
+    is_primary = step.step_type == PRIMARY_TYPE
+    by_crun = what is StepKind.CRUN or step.step_type == COMMON_TYPE
     warnings = (Warn(one.number, one.seconds, root_only=one.flag == BATCH_ONLY) for one in step.signals)
-    return tuple(
-        w for w in warnings if 0 < w.number < signal.NSIG and (is_primary if w.root_only else by_crun)
-    )
+    known = (warning for warning in warnings if 0 < warning.number < signal.NSIG)
+    return tuple(warning for warning in known if (is_primary if warning.root_only else by_crun))
 
 
 def _drop_what_is_too_large(step: Any) -> Result | None:
@@ -279,10 +266,8 @@ def _refusal(step: Any, what: StepKind) -> Result | None:
     known = step.type in (INTERACTIVE, BATCH, CONTAINER) and step.step_type in (PRIMARY_TYPE, COMMON_TYPE)
     if not known or step.interactive_meta.interactive_type not in (CALLOC, CRUN):
         return failure(Code.SPAWN, "this kind of step is unknown; craned may be newer than csupervisor")
-    if not 0 < len(step.task_res_map) <= MAX_TASKS and what is not StepKind.CALLOC:
-        return failure(
-            Code.SPAWN, f"the step has {len(step.task_res_map)} tasks; the limit is 1 to {MAX_TASKS}"
-        )
+    if not 0 < (tasks := len(step.task_res_map)) <= MAX_TASKS and what is not StepKind.CALLOC:
+        return failure(Code.SPAWN, f"the step has {tasks} tasks; the limit is 1 to {MAX_TASKS}")
     return None
 
 
@@ -311,9 +296,7 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
     env, slurm_names = _variables(init.env), init.enable_slurm_compatible_env
     job = JobSpec(init.job_id, fsdecode(init.job_name), user, cwd, env, slurm_names, array=array)
     job = job._replace(devices=_devices(step.res), comment=_comment(step.extra_attr))
-    tasks = {
-        task_id: _limits(step.task_res_map[task_id]) for task_id in sorted(step.task_res_map)[:MAX_TASKS]
-    }
+    tasks = {task: _limits(step.task_res_map[task]) for task in sorted(step.task_res_map)[:MAX_TASKS]}
     if len(step.task_res_map) > MAX_TASKS or (not tasks and what is not StepKind.EXTERN):
         tasks = {min(tasks, default=0): Limits()}  # calloc's placeholder, or one to tell of the refusal
     time_limit = max(0, step.time_limit.seconds) or None

@@ -37,9 +37,8 @@ class Reporter:
 
     def send(self, status: Status, result: Result | None = None) -> asyncio.Task[None]:
         """Returns a task that ends when craned has this report."""
-        self.last = self._tasks.create_task(
-            self._deliver(status_change(*self._ids, status, result), self.last)
-        )
+        change = status_change(*self._ids, status, result)
+        self.last = self._tasks.create_task(self._deliver(change, self.last))
         return self.last
 
     async def _deliver(self, change: Any, earlier: asyncio.Task[None] | None) -> None:

@@ -29,9 +29,8 @@ GZIP = 16 + zlib.MAX_WBITS
 # All that finding a peer in the config, dialling it and calling it can raise.
 ERRORS = (Problem, OSError, GRPCError, ProtocolError, StreamTerminatedError, DecodeError, zlib.error)
 
-Method = tuple[
-    str, str, Callable[[Any], Mapping[str, object]]
-]  # request type, reply type, the reply's fields
+# Request type, reply type, the reply's fields.
+Method = tuple[str, str, Callable[[Any], Mapping[str, object]]]
 
 
 class _Service:
@@ -100,7 +99,7 @@ async def call(channel: Channel, path: str, request: Any, timeout: float | None 
 
 
 async def check_status(path: str) -> Any:
-    """The reply of the supervisor at that socket to CheckStatus, or None if there is none."""
+    """Returns the reply of the supervisor at that socket to CheckStatus, or None if there is none."""
     with closing(Channel(path=path, codec=CODEC)) as channel, suppress(*ERRORS):
         reply = await ask(channel, f"{SUPERVISOR}/CheckStatus", make("Empty"), "StatusReply", STATUS_SECONDS)
         return reply if reply.ok else None
@@ -113,9 +112,8 @@ def warm_up(path: str) -> None:
     async def calls() -> None:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(path)
-        server = await serve(
-            listener, {f"{SUPERVISOR}/CheckStatus": ("Empty", "StatusReply", lambda _: {"ok": True})}
-        )
+        method: Method = ("Empty", "StatusReply", lambda _: {"ok": True})
+        server = await serve(listener, {f"{SUPERVISOR}/CheckStatus": method})
         for _ in range(WARM_UP_CALLS):
             await check_status(path)
         server.close()

@@ -7,7 +7,6 @@ from ...config.cluster import Tls
 from ..log import LogSettings
 
 DEFAULT_RETRY_SECONDS = 120.0
-CFORED_LOST = "Cfored connection failure"  # the reason that CraneSched gives
 
 
 class NodeSettings(NamedTuple):
@@ -17,6 +16,6 @@ class NodeSettings(NamedTuple):
 
 
 def retry_seconds() -> float:
-    """How long cranectld or cfored may be out of reach before a job stops waiting for it."""
+    """Returns how long cranectld or cfored may be out of reach before a job stops waiting for it."""
     text = os.environ.get("CSUPERVISOR_RETRY_SECONDS", "")
     return float(text) if text.isascii() and text.replace(".", "", 1).isdigit() else DEFAULT_RETRY_SECONDS
