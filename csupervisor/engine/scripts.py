@@ -49,7 +49,8 @@ class HookList:
     variables: Callable[[Script], Mapping[str, str]] | None = None  # in place of `env`
 
     def __post_init__(self) -> None:
-        self.ids: tuple[int, ...] = () if self.step_id is None else (self.step_id,)  # as an entry of a ledger
+        if self.step_id is not None:
+            self.ids: tuple[int, ...] = (self.step_id,)  # as an entry of a ledger
 
     @classmethod
     def of_root(cls, hook: Hook, config: HookConfig, job: JobSpec, account: User, umask: int) -> "HookList":
