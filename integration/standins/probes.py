@@ -85,22 +85,22 @@ class Gate:
     """Formats as a shell command that waits, without polling, until `open` is called."""
 
     def __init__(self, name):
-        self._path = SCRATCH / f"gate.{name}"
-        self._lock = self._path.open("w")
-        self._path.chmod(0o666)
+        self.path = SCRATCH / f"gate.{name}"
+        self._lock = self.path.open("w")
+        self.path.chmod(0o666)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def __str__(self):
-        return f"{{ echo $$ >>{self._path}; /usr/bin/flock -s {self._path} /bin/true; }}"
+        return f"{{ echo $$ >>{self.path}; /usr/bin/flock -s {self.path} /bin/true; }}"
 
     @property
     def arrivals(self):
         """The pid of each shell that has come this far."""
-        return list(map(int, self._path.read_text().split()))
+        return list(map(int, self.path.read_text().split()))
 
     def reached(self, count=1):
         """Waits for so many arrivals, and returns the pid of the last."""
-        until(lambda: len(self.arrivals) >= count, f"{count} at {self._path.name}")
+        until(lambda: len(self.arrivals) >= count, f"{count} at {self.path.name}")
         return self.arrivals[count - 1]
 
     def open(self):
