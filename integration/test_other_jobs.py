@@ -1,0 +1,108 @@
+"""A count of the node's other jobs is true or unset, so the example Epilog deletes no running job's files."""
+
+import os
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.harness import until
+
+from .doors import through
+from .mishaps import full, tmpfs
+from .standins import ALICE
+
+EXAMPLE = Path(__file__).parents[1] / "examples/hooks/epilog.d/30-last-job.sh"
+DIRECTORIES = "directories=(/dev/shm /tmp)"
+COUNTS = "note ${CRANE_USER_OTHER_JOBS-unset} ${CRANE_NODE_OTHER_JOBS-unset}"
+
+
+@pytest.fixture
+def in_use(door):
+    """A file of alice's, in the only directory that the Epilog, a copy of the example, clears."""
+    file = door.site.write("shared/in-use", "")
+    os.chown(file, ALICE, ALICE)
+    example = EXAMPLE.read_text()
+    assert DIRECTORIES in example
+    copy = door.site.write("example.sh", example.replace(DIRECTORIES, f"directories=({file.parent})"), 0o755)
+    door.hooks(Epilog=f"{COUNTS}; exec {copy}")
+    return file
+
+
+def test_the_last_job_of_a_user_is_told_so(door, in_use):
+    assert (door.play().status, door.notes, in_use.exists()) == ("Completed", ["0 0"], False)
+
+
+@through("batch")
+@pytest.mark.parametrize("disk", ["has room again", "is still full"])
+def test_a_job_that_started_on_a_full_state_disk_is_counted(door, in_use, disk):
+    node = door.node
+
+    def end_the_first():
+        door.site.open_gate("gate")
+        door.step.finish()
+        door.job.end()
+        until(lambda: door.notes, "the Epilog")
+
+    with tmpfs(door.state, "size=1m,mode=700"):
+        door.start("mark task; await gate")
+        door.site.process("task")
+        with full(door.state):
+            second = node.job(43).start()
+            if disk == "is still full":
+                end_the_first()
+        if disk == "has room again":
+            end_the_first()
+        second.end()
+        assert (node.leftovers(), door.notes, in_use.exists()) == ([], ["1 1"], True)
+
+
+@through("run")
+def test_a_run_on_a_full_state_disk_is_refused_or_counted(door, in_use):
+    site = door.site
+    with tmpfs(door.state, "size=1m,mode=700"):
+        door.start("mark task; await gate")
+        site.process("task")
+        with full(door.state):
+            second = site.start_job("linger second", "--user=alice", "-C", site.write("no-hooks.yaml", "{}"))
+            until(lambda: "second" in site.survivors() or not second.running, "a start or a refusal")
+        site.open_gate("gate")
+        assert door.process.wait().status == 0
+        if second.running:
+            assert (door.notes, in_use.exists()) == (["1 1"], True)
+            site.process("second").kill()
+        assert second.wait().status == 137 or second.wait().said("No space left")
+
+
+def test_nothing_is_counted_beside_a_job_of_another_supervisor(door, node, in_use):
+    (path := Path("/tmp/crane/step_7.0.sock")).parent.mkdir(exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as theirs:
+        theirs.bind(str(path))
+        theirs.listen()
+        door.start()
+        if not door.local:
+            door.step.finish()
+            door.job.end()
+        until(lambda: door.notes, "the Epilog")
+        path.unlink()
+    assert door.process.wait().status == 0 if door.local else node.leftovers() == []
+    assert (door.notes, in_use.exists()) == (["unset unset"], True)
+
+
+@pytest.mark.parametrize(("user", "counts"), [("alice", "1 1"), ("bob", "0 1")])
+def test_a_run_with_another_state_directory_is_counted(door, in_use, user, counts):
+    site = door.site
+    flags = [f"--user={user}", "--state-dir", site.directory / "other", "-C", site.write("none.yaml", "{}")]
+    other = site.start_job("linger other", *flags)
+    site.process("other")
+    door.start()
+    if door.local:
+        door.process.wait()
+    else:
+        door.step.finish()
+        door.job.end()
+    until(lambda: door.notes, "the Epilog")
+    site.process("other").kill()
+    other.wait()
+    assert door.local or door.node.leftovers() == []
+    assert (door.notes, in_use.exists()) == ([counts], user == "alice")
