@@ -34,7 +34,8 @@ class Chain:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout * SLOWDOWN)
         if self.running:
-            os.killpg(self.process.pid, signal.SIGTERM)
-            time.sleep(0.01 * SLOWDOWN)
-            os.killpg(self.process.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGTERM)
+                time.sleep(0.01 * SLOWDOWN)
+                os.killpg(self.process.pid, signal.SIGKILL)
         return self.process.wait() == 0
