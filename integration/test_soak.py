@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from .soak.plan import CRANED, MEMORY, PROLOGS, RUN, TASK_EPILOGS, TIMED_KINDS, draw
+from .soak.draw import draw
+from .soak.plan import CRANED, MEMORY, PROLOGS, RUN, TASK_EPILOGS, TIMED_KINDS
 
 ROOT = Path(__file__).parents[1]
 DRAINS = "the rule of drains"

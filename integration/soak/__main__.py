@@ -1,4 +1,4 @@
-"""Play random jobs with random faults, and check the five promises and the rule of drains after each.
+"""Play random jobs with random faults, and check the five promises and the soak's rules after each.
 
 Job k has the seed SEED + k, so `--seed N --jobs 1 -v` replays one. Inside private-node.sh the jobs run on
 that node, one at a time. Outside, they are shared among private nodes that are started for them.
@@ -19,7 +19,7 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import figures
+from . import STATE, figures
 
 ROOT = Path(__file__).parents[2]
 IN_A_NODE = os.path.exists("/run/private-node")
@@ -51,6 +51,12 @@ def parse():
     if IN_A_NODE and options.nodes > 1:
         parser.error("private nodes do not nest; for --nodes, run this outside private-node.sh")
     return options
+
+
+def become_craned():
+    """A companion finds the state directory in the environment that its parent was started with."""
+    if os.environ.get("CSUPERVISOR_STATE_DIR") != str(STATE):
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"CSUPERVISOR_STATE_DIR": str(STATE)})
 
 
 def play_here(seeds, supervisor):
@@ -105,6 +111,8 @@ def summarise(counts, broken, jobs, seconds):
 
 def main():
     options = parse()
+    if IN_A_NODE:
+        become_craned()
     if options.serve:
         for outcome in play_here(map(int, sys.stdin), options.supervisor):
             print(json.dumps(outcome), flush=True)

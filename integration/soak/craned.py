@@ -1,21 +1,25 @@
 """A job under the stand-in craned."""
 
+import json
 import math
 import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import grpc
 
 from ..standins import V2, cgroups, processes, resources, until
-from . import scripts
-from .plan import CPU, KILLS_OF_A_STEP, MEMORY, PIDS, TMPFS
-from .trial import FIFO, LONGEST_JOB, Trial
+from ..standins.chains import Chain
+from ..standins.node import CONFIG
+from . import scripts, search
+from .craned_faults import CranedFaults
+from .plan import CPU, MEMORY, NODE_HOOKS, PIDS, TMPFS
+from .trial import LONGEST_JOB, Trial
 
-LONGEST_OUTAGE = 0.8  # The stand-in's 2 s clock runs on while it is down, which a dead craned's would not.
 LIMITS = {
     None: {},
     MEMORY: {"res": resources(memory=scripts.SMALL_MEMORY)},
@@ -36,24 +40,32 @@ def _fell_to_the_oom_killer(supervisor):
     return shield.returncode and "oom_kill 0" not in events.read_text().splitlines()
 
 
-class CranedTrial(Trial):
-    def __init__(self, plan, node):
-        super().__init__(plan, node)
-        node.craned.popen["umask"] = plan.umask
-        self.job = node.job(
-            1 + plan.seed % 20,  # ids come round again, as a requeued job's does
+class CranedTrial(CranedFaults, Trial):
+    def __init__(self, plan, scene):
+        self.job_id = 1 + plan.seed % 20 + 20 * plan.number  # ids come round again, as a requeued job's does
+        super().__init__(plan, scene)
+        self.node.craned.popen["umask"] = plan.umask
+        self.job = self.node.job(
+            self.job_id,
+            uid=self.uid,
             name=self.name,
-            prologs=self.listed("Prolog"),
-            epilogs=self.listed("Epilog"),
+            prologs=self.listed("Prolog") if plan.flags else (),
+            epilogs=self.listed("Epilog") if plan.flags else (),
             task_prologs=self.listed("TaskProlog"),
             task_epilogs=self.listed("TaskEpilog"),
+            hook_settings={f"{side.lower()}_timeout": seconds for side, seconds in self.timeouts.items()},
             **LIMITS[plan.hostility],
         )
+        if plan.chained and not plan.number:
+            hooks = {hook: self.listed(hook)[0] for hook in NODE_HOOKS}
+            hooks |= {f"{side}Timeout": seconds for side, seconds in self.timeouts.items()}
+            CONFIG.write_text(f"{CONFIG.read_text()}JobLifecycleHook: {json.dumps(hooks)}\n")
         self.supervisors = {}
         self.was_running = False
         self.victims = set()  # the steps that the fault may keep from reporting
-        self._acting = threading.Lock()  # craned does one thing at a time, and nothing while it is down
-        self._shut_down = False
+        self.failed_companions = []  # for each, craned would drain the node with a reason of its own
+        self.drains_at_release = None  # those that cranectld had when the Epilog's companion returned
+        self._acting, self._shut_down = scene.acting, False
 
     def _extern_frame(self):
         return self.job.daemon(env={"SOAK_STEP": "1"})
@@ -69,7 +81,7 @@ class CranedTrial(Trial):
         return spec
 
     def _frame(self, step):
-        body, spec = scripts.tasks(step, FIFO), self._spec(step) | {"stdout": self.output(step)}
+        body, spec = scripts.tasks(self.plan, step), self._spec(step) | {"stdout": self.output(step)}
         if step.batch:
             return self.job.batch(body, **spec)
         return self.job.crun(f"#!/bin/bash\n{body}", tasks=len(step.tasks), **spec)
@@ -90,15 +102,19 @@ class CranedTrial(Trial):
         return self.supervisors[number]
 
     def play(self):
-        job = self.job.allocate()
+        if self.node.cranectld.drained:
+            return
         frames = {step.number: self._frame(step) for step in self.plan.steps}
-        if self.plan.node_down:
-            self.node.craned.register(math.inf)
-            threading.Thread(target=self._register_late, daemon=True).start()
-        extern = self._spawn(0, self._extern_frame())
+        with self._acting:
+            self.witness.note("launch", "job")
+            self.job.allocate()
+            if self.plan.node_down:
+                self.node.craned.register(math.inf)
+                threading.Thread(target=self._register_late, daemon=True).start()
+            extern = self._spawn(0, self._extern_frame())
         self.witness.note("start", "job")
         until(
-            lambda: extern.reports or extern.exited_at or self.node.cranectld.statuses or self._cancelled,
+            lambda: extern.reports or extern.exited_at or self.statuses or self._cancelled,
             "the extern step's first status",
             LONGEST_JOB,
         )
@@ -106,13 +122,33 @@ class CranedTrial(Trial):
         if self.was_running:
             with ThreadPoolExecutor(len(frames) if self.plan.side_by_side else 1) as pool:
                 list(pool.map(self._play_step, frames, frames.values()))
-        with self._acting:
-            self._shut_down = True
-            self.witness.note("shutdown", "job")
-            if not (extern.exited_at or extern.dropped):
-                self._call(extern, "shut_down")
-        self._finish(0)
-        job.end()
+        self._end(extern)
+
+    def _end(self, extern):
+        fault = self.scene.plan.fault
+        restarts = self.plan.number and fault and fault.kind in ("restart", "freeze")
+        with self._acting if restarts else nullcontext():  # the stand-in's 2 s clock would run on meanwhile
+            with self._acting:
+                self._shut_down = True
+                self.witness.note("shutdown", "job")
+                if not (extern.exited_at or extern.dropped):
+                    self._call(extern, "shut_down")
+            self._finish(0)
+        if self.plan.chained and self.struck != "drop":
+            self._call_companion("Epilog")
+            self.drains_at_release = self.drains()
+            self.witness.note("release", "job")
+        self.job.end()
+
+    def _call_companion(self, hook):
+        self.witness.note("call", hook)
+        if not Chain(self.job, self.listed(hook)[0]).succeeded():
+            self.failed_companions.append(hook)
+
+    @property
+    def statuses(self):
+        """Those that went to cranectld directly."""
+        return [status for status in self.node.cranectld.statuses if status[0] == self.job_id]
 
     @property
     def _cancelled(self):
@@ -121,7 +157,7 @@ class CranedTrial(Trial):
     def _register_late(self):
         while not self.node.cranectld.refused:
             if self.witness.wait(
-                lambda: self.witness.find("search", "job") or self.stuck, 0.05 * scripts.STRETCH
+                lambda: self.witness.find("search", "job") or self.scene.stuck, 0.05 * scripts.STRETCH
             ):
                 return
         time.sleep(self.plan.node_down)
@@ -139,6 +175,8 @@ class CranedTrial(Trial):
                     return
 
     def _play_step(self, number, frame):
+        if self.plan.chained and number == 1 and not self._cancelled:  # a second step does not wait for it
+            self._call_companion("Prolog")
         with self._acting:
             if self._cancelled:
                 return
@@ -162,58 +200,14 @@ class CranedTrial(Trial):
         if ends := [report for report in supervisor.reports if report.status == "Completing"]:
             self.results[number] = (ends[0].final, ends[0].code)
 
-    def strike(self, fault):
-        with self._acting:
-            if fault.kind.startswith("kill"):
-                self._kill(fault)
-            elif not self._shut_down:
-                self.mark_struck()
-                getattr(self, f"_{fault.kind}")(fault)
+    def see_out(self):
+        def ours():
+            return any(f": [{self.job_id}." in processes.title(pid) for pid in processes.pids())
 
-    def _kill(self, fault):
-        number = fault.step if fault.kind in KILLS_OF_A_STEP else 0
-        victim = self.supervisors.get(number)
-        if fault.kind == "kill-template":
-            if template := self.node.template_pid:
-                self.mark_struck()
-                processes.end(template)
-        elif victim and fault.kind.endswith("front"):
-            if not victim.exited_at:
-                self.mark_struck()
-                self.victims.add(number)
-                victim.kill()
-        elif victim and processes.alive(victim.worker_pid):
-            self.mark_struck()
-            self.victims.add(number)
-            victim.kill_worker()
-
-    def _cancel(self, _):
-        for number, step in self.supervisors.items():
-            if number and not step.exited_at and len(step.reports) < 2:
-                self._call(step, "terminate")
-
-    def _refusals(self, fault):
-        self.node.craned.refusals = 1 + int(fault.amount * 2.9)
-
-    def _restart(self, fault):
-        self.node.craned.stop()
-        time.sleep(fault.amount * LONGEST_OUTAGE * scripts.STRETCH)
-        self.node.craned.restart()
-
-    def _freeze(self, fault):
-        cgroups.freeze(self.job.cgroup, True)
-        thaw_at = time.monotonic() + scripts.LONGEST_FREEZE * min(1, 2 * fault.amount)
-        if fault.twice:
-            self.node.craned.restart()
-        time.sleep(max(0, thaw_at - time.monotonic()))
-        self.job.thaw()
-
-    def _drop(self, _):
-        self.victims |= self.supervisors.keys()
-        self.job.drop()
+        if self.plan.neighbours:
+            until(lambda: not ours(), "the job's last supervisor to exit", LONGEST_JOB)
 
     def settle(self):
-        self.wait_for_supervisors()
         if self.plan.planted and (step := self.supervisors.get(1)) and step.killed and not step.reports:
             if step.script.is_symlink():  # it died before it could find our trap
                 step.script.unlink()
@@ -222,15 +216,16 @@ class CranedTrial(Trial):
             return
         # A worker that owes nothing has no spare front, and leaves only its own empty cgroup.
         if released := any(self.supervisors[number].returncode == 0 for number in self.victims):
-            self.leftovers += self.owed()
+            self.leftovers += search.owed()
         if released or self.lost_a_front:  # the second can be both processes in one instant
             self.counts["Allowed/recoveries by hand"] += 1
             self.witness.note("recover", "job")
             self.node.command("recover")
 
+    def drains(self):
+        return self.node.cranectld.drains
+
     def collect(self):
-        self.drains = self.node.cranectld.drains
-        self.counts["Allowed/drains refused"] = int(bool(self.node.cranectld.refused))
         for supervisor in self.supervisors.values():
             if supervisor.log.is_file():
                 self.texts[supervisor.log.name] = supervisor.log.read_text(errors="replace")

@@ -2,14 +2,39 @@
 
 import os
 
-from .plan import ALLOC, CPU, CRANED, FAILING_KINDS, MEMORY, PIDS, RUN, TIMED_KINDS, TMPFS
+from .plan import (
+    ALLOC,
+    CHANGES,
+    CPU,
+    CRANED,
+    DISKS,
+    FAILING_KINDS,
+    FIGHTS,
+    HUNG,
+    MEMORY,
+    PIDS,
+    RUN,
+    TIMED_KINDS,
+    TMPFS,
+)
 
 # A label, a group of the counts, and for each figure the names that it adds up. None is the whole group.
 ROWS = [
-    ("Through `run` / `alloc` / craned / craned with RunInJob", "Jobs", RUN, ALLOC, CRANED, f"{CRANED} with RunInJob"),
+    ("Through `run` / `alloc`", "Jobs", RUN, ALLOC),
+    ("Under craned, with the companions / RunInJob / neither", "Jobs",
+        f"{CRANED} with the companions", f"{CRANED} with RunInJob", CRANED),
     ("Steps under craned that started warm / cold", "Starts", "warm", "cold"),
     ("Jobs with tiny memory / tiny CPU / a full tmpfs / exhausted pids", "Hostile", MEMORY, CPU, TMPFS, PIDS),
     ("Jobs with a pod / their container steps", "Containers", "pods", "steps"),
+    ("Jobs with neighbours", "Neighbours", "jobs with"),
+    ("Neighbours of the same user / of another / with another state directory", "Neighbours",
+        "alice", "bob", "own state"),
+    ("Prologs and Epilogs that were told of no other job / of some / nothing", "Told", "none", "some", "nothing"),
+    ("Scripts / script directories on a hung mount", "Troubles", *HUNG),
+    ("Leftovers that hoard pids / stall a mount", "Troubles", *FIGHTS),
+    ("Troubles that were skipped for want of FUSE", "Troubles", "no FUSE"),
+    ("State disks that are full / read-only", "Troubles", *DISKS),
+    ("Scripts that are replaced / added / removed under a job", "Troubles", *CHANGES),
     ("Cancels", "Faults", "cancel"),
     ("SIGKILLs of `run` / `alloc` / a `run` inside `alloc`", "Faults", "kill-run", "kill-alloc", "kill-client"),
     ("SIGKILLs of a step's front / worker", "Faults", "kill-step-front", "kill-step-worker"),
@@ -21,9 +46,11 @@ ROWS = [
     ("Hooks that fail / outrun their timeout", "Hooks", FAILING_KINDS, TIMED_KINDS),
     ("Hooks that flood and end / daemonise / need more than the job has", "Hooks", "flood", "daemon", "greedy"),
     ("Tasks", "Tasks", None),
-    ("Tasks that fork or orphan / overrun memory", "Tasks", ("fork", "orphan", "respawn"), "overrun-memory"),
-    ("Epilogs run again after a crash / outside the job's limits", "Allowed", "repeats", "second runs"),
+    ("Tasks that fork or orphan / leave what ignores TERM and respawns / overrun memory", "Tasks",
+        ("fork", "orphan", "respawn"), "defy", "overrun-memory"),
+    ("Epilogs run again after a crash / for the job's limits or leftovers", "Allowed", "repeats", "second runs"),
     ("Jobs that drained the node / whose drain was refused at first", "Allowed", "drains", "drains refused"),
+    ("Jobs that ran no task on a drained node or a bad disk", "Allowed", "turned away"),
     ("Killed workers with no front, after which `recover` was run", "Allowed", "recoveries by hand"),
     ("Unshielded fronts that the OOM killer took", "Allowed", "fronts lost"),
 ]  # fmt: skip

@@ -11,23 +11,34 @@ from pathlib import Path
 
 from ..standins import HOME, V2, until
 from ..standins.node import CONFIG
-from . import scripts
-from .plan import CPU, EPILOGS, MEMORY, PROLOGS, RUN, TMPFS, USER_HOOKS
-from .trial import FIFO, LONGEST_JOB, STATE, Trial
+from . import STATE, scripts, search
+from .plan import CPU, DISKS, EPILOGS, MEMORY, PROLOGS, RUN, TMPFS, USER_HOOKS
+from .trial import LONGEST_JOB, OTHER_STATE, Trial
 
-STDERR = Path("/var/crane/stderr")
 PLACE = ["--cgroup-root", "/sys/fs/cgroup"] if V2 else []
 
 
 class LocalTrial(Trial):
     record = None  # what `show` says after a crash
 
-    def _start(self, *arguments):
-        with STDERR.open("ab") as stderr:
+    def __init__(self, plan, scene):
+        if plan.number:
+            self.config = CONFIG.parent / f"neighbour-{plan.number}" / CONFIG.name
+        super().__init__(plan, scene)
+        self.program, self.place = scene.program, PLACE
+        self._stderr = Path(f"/var/crane/stderr-{plan.number}")
+        self._env = self.node.craned.env | {"SOAK_STEP": "1"}
+        if plan.number:
+            self._env["CSUPERVISOR_CONFIG"] = str(self.config)
+        if plan.own_state:
+            self._env["CSUPERVISOR_STATE_DIR"] = str(OTHER_STATE)
+
+    def _start(self, *arguments, program=None):
+        with self._stderr.open("ab") as stderr:
             return subprocess.Popen(
-                [self.node.craned.program, *arguments],
+                [program or self.scene.program, *arguments],
                 cwd=HOME,
-                env=self.node.craned.env | {"SOAK_STEP": "1"},
+                env=self._env,
                 umask=self.plan.umask,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -46,32 +57,36 @@ class LocalTrial(Trial):
             words += ["--mem", f"{scripts.SMALL_MEMORY >> 20}M"]
         words += ["-c", str(scripts.SMALL_CPU)] * (self.plan.hostility == CPU)
         words += ["-t", "0:0:1"] * (step.kind == "overstay")
-        task = self.node.script(f"task-{step.number}", scripts.tasks(step, FIFO))
+        task = self.node.script(f"{self.plan.number}-task-{step.number}", scripts.tasks(self.plan, step))
         return [*words, "-o", self.output(step), "--", task]
 
     def play(self):
         plan = self.plan
         hooks = {h: self.listed(h) for h in PROLOGS + EPILOGS if h not in USER_HOOKS and self.listed(h)}
-        flags = {"PrologFlags": plan.flags} if plan.flags else {}
-        CONFIG.write_text(json.dumps({"JobLifecycleHook": hooks | flags}))
+        hooks |= {"PrologFlags": plan.flags} if plan.flags else {}
+        hooks |= {f"{side}Timeout": seconds for side, seconds in self.timeouts.items()}
+        self.config.parent.mkdir(exist_ok=True)
+        self.config.write_text(json.dumps({"JobLifecycleHook": hooks}))
         if plan.door == RUN:
             rest = self._step_arguments(plan.steps[0])
         else:
-            run = [self.node.craned.program, "run"]
+            run = [self.scene.program, "run"]
             commands = {step.number: shlex.join(run + self._step_arguments(step)) for step in plan.steps}
-            rest = ["--", self.node.script("command", scripts.allocation(plan, commands, FIFO))]
-        self._process = self._start(plan.door, "--user", "alice", "-J", self.name, *PLACE, *rest)
+            rest = ["--", self.node.script("command", scripts.allocation(plan, commands))]
+        self.witness.note("launch", "job")
+        options = ["--user", plan.user, "-J", self.name, *self.place]
+        self._process = self._start(plan.door, *options, *rest, program=self.program)
         self.witness.note("start", "job")
         self.results[0] = self._wait(self._process)
 
     def strike(self, fault):
         if fault.kind == "kill-client":
-            self._kill_client(fault.step)
+            self._kill_client(fault.moment.step)
         elif self._process.poll() is None:
             self.mark_struck()
             self._process.send_signal(fault.signal if fault.kind == "cancel" else signal.SIGKILL)
             if fault.kind == "cancel" and fault.twice:
-                time.sleep(fault.delay)
+                time.sleep(fault.moment.delay)
                 self._process.send_signal(fault.signal)
 
     def _kill_client(self, step):
@@ -80,31 +95,40 @@ class LocalTrial(Trial):
         if (spawned := witness.find("spawn", "step", step)) and not witness.find("result", "step", step):
             self.mark_struck()
             with suppress(ProcessLookupError):
-                os.kill(int(witness.lines[spawned[0]].detail), signal.SIGKILL)
+                os.kill(int(witness[spawned[0]].detail), signal.SIGKILL)
 
-    def settle(self):
-        if self.crashed:
-            self.look_for_exposure()
-            self._recover(self.plan.fault)
-        self.wait_for_supervisors()
-
-    def collect(self):
-        self.texts["stderr"] = STDERR.read_text(errors="replace")
-        with suppress(FileNotFoundError):
-            self.drains = [
-                reason["text"] for reason in json.loads((STATE / "node.json").read_text())["reasons"]
-            ]
-        if self.drains:
-            self.node.command("node", "resume", check=True)
-
-    def _recover(self, fault):
-        CONFIG.write_text("{}")  # what is owed must not come from today's config
+    def see_out(self):
+        if not self.crashed:
+            return
+        self.scene.exposed += search.exposure()
+        fault, lines = self.plan.fault, self.scene.minutes.lines
+        self.config.write_text("{}")  # what is owed must not come from today's config
         if fault.twice:
-            seen, first = len(self.witness.lines) + 1, self._start("recover")
-            self.witness.wait(lambda: len(self.witness.lines) > seen, fault.amount * 0.3 * scripts.STRETCH**2)
+            seen, first = len(lines) + 1, self._start("recover")
+            self.witness.wait(lambda: len(lines) > seen, fault.amount * 0.3 * scripts.STRETCH**2)
             first.kill()
             first.wait()
         self.witness.note("recover", "job")
         self._wait(self._start(*(["run", *PLACE, "--", "true"] if fault.recovery == "run" else ["recover"])))
-        listed = json.loads(self.node.command("show", "--list", "--json", check=True).stdout)
-        self.record = next((job for job in listed if job["name"].startswith(f"soak-{self.plan.seed}-")), None)
+
+    def settle(self):
+        if self.crashed:
+            listed = json.loads(self.node.command("show", "--list", "--json", check=True).stdout)
+            ours = f"soak-{self.plan.seed}-{self.plan.number}-"
+            self.record = next((job for job in listed if job["name"].startswith(ours)), None)
+
+    def drains(self):
+        if self.plan.has(*DISKS):  # a reason may be kept in another way there, and the disk is thrown away
+            if (done := self.node.command("node", "--json")).returncode:
+                self.leftovers.append(f"`node` exited {done.returncode}: {done.stderr.strip()}")
+                return []
+            return json.loads(done.stdout)["reasons"]
+        reasons = []
+        with suppress(FileNotFoundError):
+            reasons = [reason["text"] for reason in json.loads((STATE / "node.json").read_text())["reasons"]]
+        if reasons:
+            self.node.command("node", "resume", check=True)
+        return reasons
+
+    def collect(self):
+        self.texts["stderr"] = self._stderr.read_text(errors="replace")

@@ -4,15 +4,15 @@ import os
 
 from . import scripts
 from .craned import CranedTrial
-from .trial import FIFO
+from .witness import FIFO
 
 # The node's bash, and the witness.
 MOUNTS = {path: path for path in ("/usr", "/lib", "/lib64", str(FIFO.parent)) if os.path.exists(path)}
 
 
 class PodTrial(CranedTrial):
-    def __init__(self, plan, node, runtime):
-        super().__init__(plan, node)
+    def __init__(self, plan, scene, runtime):
+        super().__init__(plan, scene)
         self.runtime = runtime
         self._extern = runtime.pod(self.job)
         self._extern.step_spec.env["SOAK_STEP"] = "1"
@@ -25,7 +25,7 @@ class PodTrial(CranedTrial):
             return super()._frame(step)
         self.counts["Containers/steps"] += 1
         meta = {"command": "/usr/bin/bash", "mounts": MOUNTS}
-        return self.runtime.container(self.job, scripts.tasks(step, FIFO), self._spec(step), **meta)
+        return self.runtime.container(self.job, scripts.tasks(self.plan, step), self._spec(step), **meta)
 
     def settle(self):
         super().settle()

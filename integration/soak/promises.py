@@ -1,35 +1,28 @@
-"""The five promises and the rule of drains, as checks of a trial's evidence. Each yields its violations in words."""
+"""The five promises, as checks of one job's evidence. Each yields its violations in words."""
 
 from ..standins import ALICE, LAB
+from .changes import may_be_passed_over
 from .plan import (
     ALLOC,
     CRANED,
     CRUN_EPILOG,
     CRUN_PROLOG,
+    HINDERED_KINDS,
+    HUNG,
     JOB_EPILOGS,
-    JOB_PROLOGS,
     KILLS_OF_THE_EXTERN,
     PIDS,
     PROLOGS,
+    ROOT_HOOKS,
     RUN,
     TASK_EPILOGS,
     TASK_PROLOGS,
+    TIDY_KINDS,
     TIMED_KINDS,
     TMPFS,
     USER_HOOKS,
+    scope_of,
 )
-from .results import untrue_results
-
-ROOT_HOOKS = JOB_PROLOGS + JOB_EPILOGS
-
-
-def _hook(line):
-    return line.name.partition(".")[0]
-
-
-def _scope(hook, step, task):
-    """A script runs once for the job, once a step or once a task."""
-    return () if hook in ROOT_HOOKS else (step,) if hook in (CRUN_PROLOG, CRUN_EPILOG) else (step, task)
 
 
 def _title(name, scope):
@@ -39,31 +32,32 @@ def _title(name, scope):
 def early_tasks(trial):
     witness = trial.witness
     for start in witness.find("begin", "task"):
-        task = witness.lines[start]
+        task = witness[start]
         title = f"task {task.task} of step {task.step}"
         if witness.find("begin", "task", task.step, task.task)[0] != start:
             yield f"{title} started twice"
         for script in trial.plan.of(*PROLOGS):
-            ends = witness.find("end", script.name, *_scope(script.hook, task.step, task.task))
+            scope = scope_of(script.hook, task.step, task.task)
+            if may_be_passed_over(trial, script, start) and not witness.find("begin", script.name, *scope):
+                continue
+            ends = witness.find("end", script.name, *scope)
             if len(ends) > 1:
                 yield f"{script.name} ran {len(ends)} times for {title}"
-            if not any(at < start and witness.lines[at].detail == "0" for at in ends):
+            if not any(at < start and witness[at].detail == "0" for at in ends):
                 yield f"{title} started, though {script.name} had not succeeded"
 
 
-def _owed(trial):
+def owed_epilogs(trial):
     """(script, scope, whether it is owed). After a fault, only what was seen to begin makes one owed."""
-    plan = trial.plan
-    begun = [line for line in trial.witness.lines if line.event == "begin"]
-    tasks = {
-        (line.step, line.task) for line in begun if _hook(line) in ("task", *TASK_PROLOGS, *TASK_EPILOGS)
-    }
-    allocated = any(_hook(line) not in (CRUN_PROLOG, CRUN_EPILOG) for line in begun)
-    submitted = not (trial.struck or plan.any_fails(CRUN_PROLOG))
+    plan, begun = trial.plan, trial.witness.lines("begin")
+    tasks = {(line.step, line.task) for line in begun if line.hook in ("task", *TASK_PROLOGS, *TASK_EPILOGS)}
+    allocated = any(line.hook not in (CRUN_PROLOG, CRUN_EPILOG) for line in begun)
+    undisturbed = not (trial.struck or trial.may_be_refused)
+    submitted = undisturbed and not plan.any_fails(CRUN_PROLOG)
     if plan.door == CRANED:
         allocated |= trial.was_running or trial.struck not in (*KILLS_OF_THE_EXTERN, "drop")
     else:
-        allocated |= submitted or (plan.door == ALLOC and not trial.struck)
+        allocated |= submitted or (plan.door == ALLOC and undisturbed)
     for script in plan.of(*JOB_EPILOGS):
         yield script, (), allocated
     for step in plan.steps:
@@ -75,82 +69,71 @@ def _owed(trial):
                 yield script, (step.number, task), (step.number, task) in tasks
 
 
+def _is_cramped(plan, script):
+    """Whether the job's limits may keep it from ending."""
+    return (script.kind == "greedy" or plan.hostility in (TMPFS, PIDS)) and not (
+        script.hook == "Epilog" and plan.chained
+    )
+
+
+def _most_runs(trial, script, scope):
+    """With no crash: one, another in the emptied cgroup of its task, and a site's a third outside the job."""
+    cramped, beside_leftovers = _is_cramped(trial.plan, script), False
+    if script.hook in TASK_EPILOGS:
+        task = trial.plan.steps[scope[0] - 1].tasks[scope[1]]
+        beside_leftovers = task.kind not in TIDY_KINDS or trial.witness.find("daemon", None, *scope)
+    hindered = cramped or script.kind in (*TIMED_KINDS, *HINDERED_KINDS.values())
+    return 1 + bool(hindered and beside_leftovers) + (cramped and script.hook not in USER_HOOKS)
+
+
 def missed_epilogs(trial):
-    if trial.stuck:
+    if trial.scene.stuck:
         return
     witness = trial.witness
-    for script, scope, owed in _owed(trial):
+    for script, scope, owed in owed_epilogs(trial):
         title, runs = _title(script.name, scope), witness.find("begin", script.name, *scope)
-        cramped = script.kind == "greedy" or trial.plan.hostility in (TMPFS, PIDS)
-        if script.hook in USER_HOOKS and (cramped or trial.struck == "drop"):  # one try, inside the job
-            if len(runs) > 1 and not trial.crashed:
-                yield f"{title} was given a second run"
-        elif owed and not runs:
-            yield f"{title} was owed and never ran"
-        elif len(runs) > 1 + cramped and not trial.crashed:
+        if len(runs) > _most_runs(trial, script, scope) and not trial.crashed:
             yield f"{title} ran {len(runs)} times with no crash"
-        elif runs and not owed and not trial.struck:
+        elif script.hook in USER_HOOKS and (_is_cramped(trial.plan, script) or trial.struck == "drop"):
+            continue  # it never leaves the job
+        elif not runs:
+            if owed and script.kind not in HUNG and not may_be_passed_over(trial, script):
+                yield f"{title} was owed and never ran"
+        elif not owed and not (trial.struck or trial.may_be_refused):
             yield f"{title} ran and was not owed"
-        elif runs and script.kind not in TIMED_KINDS and not witness.find("end", script.name, *scope):
-            yield f"{title} was cut short and not run again"
-        elif runs and any(at > runs[-1] for e in ("begin", "end") for at in witness.find(e, "task", *scope)):
+        elif script.kind not in TIMED_KINDS and not witness.find("end", script.name, *scope):
+            if not (trial.crashed and may_be_passed_over(trial, script)):
+                yield f"{title} was cut short and not run again"
+        elif any(at > runs[-1] for event in ("begin", "end") for at in witness.find(event, "task", *scope)):
             yield f"{title} ran while a task was still running"
 
 
 def repeated_epilogs(trial):
-    """No violation: how many scripts a crash, or the job's limits, made run again."""
-    return sum(len(trial.witness.find("begin", script.name, *scope)) > 1 for script, scope, _ in _owed(trial))
+    """No violation: how many scripts a crash, the job's limits or a task's leftovers made run again."""
+    find = trial.witness.find
+    return sum(len(find("begin", script.name, *scope)) > 1 for script, scope, _ in owed_epilogs(trial))
 
 
 def leftovers(trial):
-    """Nothing in the soak is unkillable, so a drain excuses nothing."""
-    return trial.leftovers
+    """Nothing in the soak outlasts a kill of its whole task, so a drain excuses nothing."""
+    return trial.leftovers + ([] if trial.plan.number else trial.scene.leftovers)
 
 
 def excess_privilege(trial):
-    yield from trial.exposed
-    for line in trial.witness.lines:
-        if line.event != "begin":
-            continue
-        uids, groups, fds = (set(map(int, word.split(","))) for word in line.detail.split())
-        if _hook(line) in ROOT_HOOKS:
+    own_groups = {ALICE, LAB} if trial.uid == ALICE else {trial.uid}
+    for line in trial.witness.lines("begin"):
+        uids, groups, fds = (set(map(int, line.facts[key].split(","))) for key in ("uids", "groups", "fds"))
+        if line.hook in ROOT_HOOKS:
             if line.step is not None:
                 yield f"{line.name} ran as root with the submitter's environment"
-        elif uids != {ALICE} or not groups <= {ALICE, LAB}:
+        elif uids != {trial.uid} or not groups <= own_groups:
             yield f"{line.name} ran with uids {sorted(uids)} and groups {sorted(groups)}"
         elif extra := fds - {0, 1, 2, 255}:  # bash reads its script from 255
             yield f"{line.name} inherited the descriptors {sorted(extra)}"
-    for place, text in (trial.texts | {"a drain reason": " ".join(trial.drains)}).items():
+    texts = dict(trial.texts)
+    if not trial.plan.number:
+        yield from trial.scene.exposed
+        texts["a drain reason"] = " ".join(trial.scene.drains)
+    for place, text in texts.items():
         if not text.replace("\n", "").isprintable():
             yield f"a control character reached {place}"
-
-
-def wrong_drains(trial):
-    """A script really failed if it said so itself, or was written to outrun its timeout."""
-    witness, failed = trial.witness, []
-    for script in trial.plan.of("Prolog", "Epilog"):
-        said_so = any(witness.lines[at].detail != "0" for at in witness.find("end", script.name))
-        if said_so or (script.kind in TIMED_KINDS and witness.find("begin", script.name)):
-            failed.append(script)
-    for reason in trial.drains:
-        if not any(trial.paths[script.name] in reason for script in failed):
-            yield f"the node was drained, though no such script really failed: {reason}"
-    # An Epilog runs until there is a verdict. A Prolog's can be forestalled.
-    forestalled = trial.crashed or trial.struck == "cancel"
-    for script in failed:
-        if not (trial.drains or (script.hook == "Prolog" and forestalled)):
-            yield f"{script.name} failed and the node was not drained"
-
-
-CHECKS = {
-    "promise 1": early_tasks,
-    "promise 2": missed_epilogs,
-    "promise 3": untrue_results,
-    "promise 4": leftovers,
-    "promise 5": excess_privilege,
-    "the rule of drains": wrong_drains,
-}
-
-
-def violations(trial):
-    return [(name, text) for name, check in CHECKS.items() for text in dict.fromkeys(check(trial))]

@@ -3,7 +3,7 @@
 import signal
 from typing import NamedTuple
 
-from .plan import CRANED, CRUN_PROLOG, JOB_PROLOGS, KILLS_OF_THE_EXTERN, PIDS, RUN, TASK_PROLOGS
+from .plan import CRANED, CRUN_PROLOG, HUNG, JOB_PROLOGS, KILLS_OF_THE_EXTERN, PIDS, RUN, TASK_PROLOGS
 
 
 class End(NamedTuple):
@@ -13,7 +13,7 @@ class End(NamedTuple):
 
 
 PROLOG_FAILED = End("Failed", 329, 125)
-EXTERN_LOST = End("Failed", 328, 125)
+EXTERN_LOST = REQUEUED = End("Failed", 328, 125)
 OUT_OF_TIME = End("ExceedTimeLimit", 325, 124)
 BY_KIND = {
     "signal": End("Failed", 256 + signal.SIGUSR1, 128 + signal.SIGUSR1),
@@ -71,6 +71,8 @@ def _exit_statuses(trial, step, cancel):
     allowed = {max(own)} if None not in ends else set()
     if step.kind == "overstay":  # the limit can also come during a task prolog
         allowed.add(OUT_OF_TIME.exit)
+    if trial.may_be_refused and len(trial.witness.find("begin", "task", step.number)) < len(ends):
+        allowed.add(max([125, *own]))
     if cancel:
         allowed.add(cancel)
         if len(ends) > 1 and any(own):  # one task failed by itself after another was cancelled
@@ -87,7 +89,9 @@ def _reports(trial, step):
         allowed = {(status, max(end.code for end in own)) for status in statuses or ["Completed"]}
     if step.kind == "overstay":
         allowed.add(OUT_OF_TIME[:2])
-    ran = any(line.event == "begin" and line.step == step.number for line in trial.witness.lines)
+    ran = trial.witness.find("begin", None, step.number)
+    if trial.may_be_refused and not ran:
+        allowed.add(REQUEUED[:2])
     if trial.struck in ("drop", *KILLS_OF_THE_EXTERN) and not ran:
         allowed.add(PROLOG_FAILED[:2])  # nobody was left to prove the Prolog
     if trial.struck in ("drop", *KILLS_OF_THE_EXTERN):
@@ -121,13 +125,14 @@ def _local(trial):
     else:
         allowed = {plan.status} if witness.find("end", "command") else set()
         # With no Contain the Prolog waits for a step, and a cancel or a kill may keep all steps away.
-        reached = any(
-            witness.find("begin", script.name) for script in plan.of(*JOB_PROLOGS) if script.fails()
-        )
-        allowed = {125} | (allowed if trial.struck else set()) if reached else allowed
+        failing = [script for script in plan.of(*JOB_PROLOGS) if script.fails()]
+        reached = any(witness.find("begin", script.name) or script.kind in HUNG for script in failing)
+        in_doubt = trial.struck or trial.may_be_refused
+        allowed = {125} | (allowed if in_doubt else set()) if reached else allowed
+        allowed |= {125} if trial.may_be_refused and not witness.find("begin", "task") else set()
         allowed |= {cancel} if cancel else set()
         yield from _steps_of_alloc(trial)
-    if cancel and not any(line.event == "begin" for line in witness.lines):
+    if cancel and not witness.find("begin"):
         allowed |= {-plan.fault.signal, 1}  # the interpreter was still starting
     yield from _compare(plan.door, trial.results[0], allowed)
 
@@ -135,11 +140,11 @@ def _local(trial):
 def _steps_of_alloc(trial):
     witness, fault = trial.witness, trial.plan.fault
     for step in trial.plan.steps:
-        told = [int(witness.lines[at].detail) for at in witness.find("result", "step", step.number)]
+        told = [int(line.detail) for line in witness.lines("result", "step", step.number)]
         allowed = _exit_statuses(trial, step, 128 + signal.SIGTERM if trial.struck == "cancel" else None)
         if trial.struck == "cancel":
             allowed.add(125)  # it found the allocation ended
-        elif trial.struck and fault.step == step.number:
+        elif trial.struck and fault.moment.step == step.number:
             allowed.add(128 + signal.SIGKILL)
         if told or (witness.find("begin", "command") and trial.struck != "cancel"):
             yield from _compare(f"step {step.number}", told[0] if told else None, allowed)
@@ -148,7 +153,7 @@ def _steps_of_alloc(trial):
 def _recorded(trial):
     """A killed job is recorded as Failed, unless all of it was done."""
     witness, record = trial.witness, trial.record
-    began = [at for at, line in enumerate(witness.lines) if line.event == "begin"]
+    began = witness.find("begin")
     if not record:
         if began:
             yield "the killed job has no record"
@@ -172,20 +177,21 @@ def _craned(trial):
         if number:
             allowed = _reports(trial, plan.steps[number - 1])
         else:
-            allowed = {PROLOG_FAILED[:2]} if _prolog_fails(trial, "Prolog") else {("Completed", 0)}
+            fails = plan.flags and _prolog_fails(trial, "Prolog")  # under the companions only steps do
+            allowed = {PROLOG_FAILED[:2]} if fails else {("Completed", 0)}
             allowed |= {("Completed", 0)} if trial.struck == "cancel" else set()
         yield from _compare(f"step {number}", trial.results.get(number), allowed)
-    heard = {report for supervisor in trial.supervisors.values() for report in supervisor.reports}
-    for report in set(craned.refused) - heard:
+    heard = {report for supervisor in craned.supervisors for report in supervisor.reports}
+    for report in () if plan.number else set(craned.refused) - heard:
         yield f"the refused report {report} was not repeated unchanged"
     if not (trial.was_running or trial.struck in ("cancel", "drop", *KILLS_OF_THE_EXTERN)):
         due = [(trial.job.id, 0, "Failed", 329)] if _prolog_fails(trial, "Prolog") else "Running, to craned"
-        if trial.node.cranectld.statuses != due:
-            yield f"cranectld heard {trial.node.cranectld.statuses}; due was {due}"
+        if trial.statuses != due:
+            yield f"cranectld heard {trial.statuses}; due was {due}"
 
 
 def untrue_results(trial):
     if trial.stuck:
         yield f"no end: {trial.stuck}"
-        return
-    yield from _craned(trial) if trial.plan.door == CRANED else _local(trial)
+    elif not trial.scene.stuck:
+        yield from _craned(trial) if trial.plan.door == CRANED else _local(trial)

@@ -1,50 +1,44 @@
-"""One job on one node: what playing it takes through either door, and the evidence that it leaves."""
+"""One job: what playing it takes through either door, and the evidence that it leaves."""
 
 import os
-import re
-import signal
-import stat
-import sys
-import threading
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-from ..standins import ALICE, HOME, PATIENCE, SLOWDOWN, processes, until
-from ..standins.node import RUN
+from ..standins import ALICE, BOB, HOME, PATIENCE
+from ..standins.node import CONFIG
 from . import scripts
-from .plan import CRANED, CRASHES, TASK_EPILOGS, TASK_PROLOGS
+from .plan import ADDED, CRANED, CRASHES, DISKS, HUNG, HUNG_DIRECTORY, NODE_HOOKS, PROLOGS
 from .witness import Witness
 
-STATE = Path("/var/lib/soak")  # Unlike the rest of the node, it lasts from job to job.
-FIFO = Path("/var/crane/witness")
+OTHER_STATE = Path("/var/crane/other-state")  # of some neighbours
 CANARY = Path("/var/crane/canary")
-CANARY_TEXT = "only root may write here\n"
 LONGEST_JOB = 3 * PATIENCE
 
 
 class Trial:
-    """A door's subclass has `play`, `strike`, `settle` for what comes after the job, and `collect` for its logs."""
+    """A door's subclass has `play`, `strike`, `drains` for the node's, and `collect` for its logs."""
 
-    def __init__(self, plan, node):
-        self.plan, self.node = plan, node
-        self.name = f"soak-{plan.seed}-{scripts.UGLY}"
+    config = CONFIG
+    job_id = None  # if it is known before the job starts
+
+    def __init__(self, plan, scene):
+        self.plan, self.scene, self.node = plan, scene, scene.node
+        self.name = f"soak-{plan.seed}-{plan.number}-{scripts.UGLY}"
+        self.uid = {"alice": ALICE, "bob": BOB}[plan.user]
         self.struck = None  # the kind of the fault, if it found its victim
         self.results = {}  # by step; 0 is the job's own
-        self.drains, self.texts, self.leftovers, self.exposed = [], {}, [], []
+        self.texts, self.leftovers = {}, []
         self.stuck = None
         self.lost_a_front = False  # to the OOM killer
         self.counts = Counter()  # for the figures, of what only the door knows
-        self._earlier = processes.pids()
-        node.craned.env["CSUPERVISOR_STATE_DIR"] = str(STATE)
-        self.witness = Witness(FIFO)
-        os.mkfifo(f"{FIFO}.silent")
-        os.chmod(f"{FIFO}.silent", 0o666)
-        self.paths = {
-            s.name: node.script(s.name, scripts.hook(s, plan.hostility, FIFO)) for s in plan.scripts
-        }
-        CANARY.write_text(CANARY_TEXT)
-        CANARY.chmod(0o600)
+        self.witness = Witness(scene.minutes, plan.number)
+        for script in plan.scripts:
+            if script.kind in HUNG and self._is_in_a_directory(script):
+                link = self.path(script)
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(f"{scripts.MOUNT}/{link.name}")
+            elif script.kind not in HUNG and not (plan.has(ADDED) and script == plan.troubled_script):
+                self.write(script, self.path(script))
         for step in plan.steps:
             if step.kind == "forbidden-output":
                 self.plant(Path(self.output(step).replace("%t", "0")))
@@ -53,11 +47,50 @@ class Trial:
     def crashed(self):
         return self.struck in CRASHES or self.lost_a_front
 
+    @property
+    def launched(self):
+        """cranectld places no neighbour on a node that is drained."""
+        return bool(self.witness.find("launch", "job"))
+
+    @property
+    def may_be_refused(self):
+        """Whether the node had a reason to turn it away. Only a neighbour comes to one that is drained."""
+        on_a_bad_disk = self.scene.plan.has(*DISKS) and self.scene.troubled and not self.plan.own_state
+        if on_a_bad_disk and self.plan.door != CRANED:
+            return True
+        return bool(self.plan.number and self.scene.drains and not self.plan.own_state)
+
+    def _is_in_a_directory(self, script):
+        return self.plan.companions and script.hook in NODE_HOOKS
+
+    def path(self, script):
+        name = f"{self.plan.number}-{script.name}"
+        if not self._is_in_a_directory(script):
+            return Path(scripts.MOUNT if script.kind in HUNG else self.config.parent, name)
+        directory = self.config.parent / f"{script.hook.lower()}.d"
+        return directory if script.kind == HUNG_DIRECTORY else directory / name
+
+    def write(self, script, path, edition=1):
+        only_job = self.job_id if self._is_in_a_directory(script) else None
+        self.node.script(path, scripts.hook(self.plan, script, edition=edition, only_job=only_job))
+
     def listed(self, hook):
-        return [self.paths[script.name] for script in self.plan.of(hook)]
+        """What the config says for a hook."""
+        if self.plan.companions and hook in NODE_HOOKS:
+            return [f"{self.scene.program}-{hook.lower()}"]
+        return [str(self.path(script)) for script in self.plan.of(hook)]
+
+    @property
+    def timeouts(self):
+        """By "Prolog" or "Epilog", if the config has one."""
+        if not self.plan.has(*HUNG):
+            return {}
+        return {"Prolog" if self.plan.troubled_script.hook in PROLOGS else "Epilog": scripts.HUNG_TIMEOUT}
 
     def output(self, step):
         """Without %t, crun would open the file and the supervisor would not."""
+        if self.plan.number:
+            return f"{self.node.scratch}/out-{self.plan.number}.%t"
         return f"{HOME}/out-{step.number}.%t"
 
     def plant(self, path):
@@ -66,94 +99,12 @@ class Trial:
         path.symlink_to(CANARY)
         os.lchown(path, ALICE, ALICE)
 
-    def run(self):
-        striker = threading.Thread(target=self._strike_when_due, daemon=True)
-        striker.start()
-        try:
-            self.play()
-        except TimeoutError as error:
-            self.stuck = str(error)
-        finally:
-            self.witness.note("over", "job")
-            striker.join()
-        try:
-            if not self.stuck:
-                self.settle()
-                self._search()
-        except TimeoutError as error:
-            self.stuck = str(error)
-        self.collect()
-        self.witness.close()
-
-    def _strike_when_due(self):
-        if not (fault := self.plan.fault):
-            return
-        witness = self.witness
-
-        def over():
-            return witness.find("over", "job")
-
-        witness.wait(lambda: witness.find(fault.event, fault.name, fault.step) or over())
-        if not witness.wait(over, fault.delay * (scripts.STRETCH**2 if fault.name in ("job", "step") else 1)):
-            self.strike(fault)
-
     def mark_struck(self):
         self.struck = self.plan.fault.kind
         self.witness.note("fault", self.struck)
 
-    def wait_for_supervisors(self):
-        """A worker, or a recovery, outlives the job for as long as the Epilog and the drain take."""
-        python = os.path.realpath(sys.executable)
+    def see_out(self):
+        """Until the job has had its epilogs. Its neighbours may still be running."""
 
-        def running():
-            for pid in processes.pids() - self._earlier - {self.node.template_pid}:
-                with suppress(OSError):
-                    if (
-                        processes.title(pid).startswith("csupervisor")
-                        or os.readlink(f"/proc/{pid}/exe") == python
-                    ):
-                        return True
-            return False
-
-        until(lambda: not running(), "the last supervisor to exit", LONGEST_JOB)
-
-    def _is_outside_the_job(self, hook):
-        if hook == "Prolog":
-            return self.plan.flags not in ("Contain", "RunInJob")
-        if hook == "Epilog":  # craned itself finds a daemon that was not carried out
-            return self.plan.flags != "RunInJob" or self.plan.door == CRANED
-        return hook not in TASK_PROLOGS + TASK_EPILOGS
-
-    def _search(self):
-        self.witness.note("search", "job")
-        self.witness.wait(lambda: self.witness.find("search", "job"))
-        for line in self.witness.lines:
-            if line.event == "daemon" and self._is_outside_the_job(line.name.partition(".")[0]):
-                with suppress(ProcessLookupError):
-                    os.kill(int(line.detail), signal.SIGKILL)
-        self.leftovers += self.node.leftovers(within=2 * SLOWDOWN)
-        sockets = Path("/proc/net/unix").read_text(errors="replace")
-        self.leftovers += [f"socket {name}" for name in re.findall(r"@csupervisor\S*", sockets)]
-        self.leftovers += self.owed()
-        self.look_for_exposure()
-
-    def owed(self):
-        kinds = ("owed", "drains", "containers")
-        return [f"file {path}" for name in kinds for path in STATE.glob(f"{name}/*")]
-
-    def look_for_exposure(self):
-        if CANARY.read_text() != CANARY_TEXT or (CANARY.stat().st_uid, CANARY.stat().st_mode) != (
-            0,
-            0o100600,
-        ):
-            self.exposed.append("a file of root's was changed through a user's link")
-        for path in Path(HOME).glob("out-*"):
-            if path.lstat().st_uid != ALICE:
-                self.exposed.append(f"{path} was not made as the user")
-        ours = [STATE, *STATE.glob("*"), *STATE.glob("owed/*"), *Path("/var/crane").glob("supervisor/*")]
-        ours += [RUN, *RUN.glob("*")]
-        for path in (*ours, Path("/tmp/crane"), Path("/var/crane/craned/scripts")):
-            with suppress(FileNotFoundError):
-                found = path.lstat()
-                if found.st_uid or found.st_mode & 0o022:
-                    self.exposed.append(f"{path} is {stat.filemode(found.st_mode)}, of uid {found.st_uid}")
+    def settle(self):
+        """Once no supervisor is left on the node."""

@@ -1,4 +1,4 @@
-"""Plays jobs on this node, one after another."""
+"""Plays jobs on this node, one after another, and checks each."""
 
 import pprint
 import shutil
@@ -7,51 +7,93 @@ from contextlib import nullcontext
 
 from ..containers import Containerd, installed
 from ..standins import EMULATED, Node
-from .craned import CranedTrial
-from .local import LocalTrial
-from .plan import CRANED, draw
-from .pod import PodTrial
-from .promises import repeated_epilogs, violations
-from .trial import STATE
+from . import STATE, changes, drains, other_jobs, promises, results
+from .draw import draw
+from .plan import NEED_FUSE, NODE_HOOKS
+from .scene import Scene
+from .troubles import has_fuse
+
+CHECKS = {
+    "promise 1": promises.early_tasks,
+    "promise 2": promises.missed_epilogs,
+    "promise 3": results.untrue_results,
+    "promise 4": promises.leftovers,
+    "promise 5": promises.excess_privilege,
+    "the rule of drains": drains.wrong_drains,
+    "the rule of counts": other_jobs.untrue_counts,
+    "the rule of changes": changes.stale_scripts,
+}
 
 
 def play(seed, supervisor):
     """Returns the job's seed, counts, violations and story, in a form that JSON can carry."""
     plan = draw(seed)
+    if lacks_fuse := plan.has(*NEED_FUSE) and not has_fuse():
+        plan = draw(seed, fuse=False)
     pod = plan.pod and installed() and not EMULATED  # or else it is played as a plain job
     with Containerd() if pod else nullcontext() as runtime, Node(supervisor, keep_template=True) as node:
-        if pod:
-            trial = PodTrial(plan, node, runtime)
-        else:
-            trial = (CranedTrial if plan.door == CRANED else LocalTrial)(plan, node)
-        trial.run()
-        found = violations(trial)
+        scene = Scene(plan, node, runtime)
+        scene.run()
+        found = _violations(scene)
     if found:  # or the next job would be blamed for the same
         shutil.rmtree(STATE, ignore_errors=True)
-    return {"seed": seed, "counts": _counts(trial), "violations": found, "story": _story(trial)}
+    counts = _counts(scene) + Counter({"Troubles/no FUSE": int(lacks_fuse)})
+    return {"seed": seed, "counts": dict(counts), "violations": found, "story": _story(scene)}
 
 
-def _counts(trial):
+def _whose(trial):
+    return f"neighbour {trial.plan.number}: " if trial.plan.number else ""
+
+
+def _violations(scene):
+    return [
+        (name, _whose(trial) + text)
+        for name, check in CHECKS.items()
+        for trial in scene.trials
+        for text in dict.fromkeys(check(trial))
+    ]
+
+
+def _counts(scene):
     """What took place, not what was planned."""
-    plan, scripts = trial.plan, {script.name: script for script in trial.plan.scripts}
-    counts = trial.counts + Counter(
-        [f"Jobs/{plan.label}", f"Faults/{trial.struck}", f"Hostile/{plan.hostility}"]
-    )
-    for line in trial.witness.lines:
-        if line.event == "begin" and line.name == "task":
+    plan, job = scene.plan, scene.job
+    counts = Counter([f"Jobs/{plan.label}", f"Faults/{job.struck}", f"Hostile/{plan.hostility}"])
+    if scene.troubled:
+        counts[f"Troubles/{plan.trouble.kind}"] += 1
+    counts["Allowed/drains"] = int(bool(scene.drains))
+    counts["Allowed/drains refused"] = int(bool(scene.node.cranectld.refused))
+    counts["Neighbours/jobs with"] = int(len(scene.trials) > 1)
+    for trial in scene.trials:
+        counts += trial.counts + _counts_of_a_job(trial)
+    return counts
+
+
+def _counts_of_a_job(trial):
+    plan, counts = trial.plan, Counter()
+    scripts = {script.name: script for script in plan.scripts}
+    for line in trial.witness.lines("begin"):
+        if line.name == "task":
             counts[f"Tasks/{plan.steps[line.step - 1].tasks[line.task].kind}"] += 1
-        elif line.event == "begin" and (script := scripts.get(line.name)):
+        elif script := scripts.get(line.name):
             counts[f"Hooks/{script.kind if script.only_task in (None, line.task) else 'ok'}"] += 1
-    counts["Allowed/repeats" if trial.crashed else "Allowed/second runs"] = repeated_epilogs(trial)
-    counts["Allowed/drains"] = int(bool(trial.drains))
-    return dict(+counts)
+        if line.hook in NODE_HOOKS:
+            counts[f"Told/{ {'': 'nothing', '0': 'none'}.get(line.facts['node_jobs'], 'some') }"] += 1
+    counts["Allowed/repeats" if trial.crashed else "Allowed/second runs"] = promises.repeated_epilogs(trial)
+    if plan.number:
+        counts[f"Neighbours/{plan.user}"] += 1
+        counts["Neighbours/own state"] += plan.own_state
+    if trial.may_be_refused and not trial.witness.find("begin", "task"):
+        counts["Allowed/turned away"] += 1
+    return counts
 
 
-def _story(trial):
+def _story(scene):
     parts = {
-        "plan": pprint.pformat(trial.plan, width=150),
-        "witness": "\n".join(map(str, trial.witness.lines)),
-        "results": f"{trial.results}, drains {trial.drains}",
+        "plan": pprint.pformat(scene.plan, width=150),
+        "witness": "\n".join(map(str, scene.minutes.lines)),
+        "results": f"{[trial.results for trial in scene.trials]}, drains {scene.drains}",
     }
-    text = "\n".join(f"--- {title}\n{text[-6000:].rstrip()}" for title, text in (parts | trial.texts).items())
+    for trial in scene.trials:
+        parts |= {_whose(trial) + title: text[-6000:] for title, text in trial.texts.items()}
+    text = "\n".join(f"--- {title}\n{text.rstrip()}" for title, text in parts.items())
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
