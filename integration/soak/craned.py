@@ -208,8 +208,12 @@ class CranedTrial(CranedFaults, Trial):
             until(lambda: not ours(), "the job's last supervisor to exit", LONGEST_JOB)
 
     def settle(self):
-        if self.plan.planted and (step := self.supervisors.get(1)) and step.killed and not step.reports:
-            if step.script.is_symlink():  # it died before it could find our trap
+        if (
+            self.plan.planted
+            and (step := self.supervisors.get(1))
+            and not self.witness.find("begin", None, 1)
+        ):
+            if step.script.is_symlink():  # it was killed or refused before it could find our trap
                 step.script.unlink()
             step.script.parent.chmod(0o755)
         if self.struck not in ("kill-step-worker", "kill-extern-worker"):
