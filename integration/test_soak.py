@@ -10,7 +10,19 @@ from pathlib import Path
 import pytest
 
 from .soak.draw import draw
-from .soak.plan import CRANED, MEMORY, PROLOGS, RUN, TASK_EPILOGS, TIMED_KINDS
+from .soak.plan import (
+    CRANED,
+    FULL,
+    HOARD,
+    HUNG_SCRIPT,
+    MEMORY,
+    PROLOGS,
+    REMOVED,
+    REPLACED,
+    RUN,
+    TASK_EPILOGS,
+    TIMED_KINDS,
+)
 
 ROOT = Path(__file__).parents[1]
 DRAINS = "the rule of drains"
@@ -27,12 +39,13 @@ def test_a_short_soak_breaks_no_promise(users_can_run_it):
     assert re.search(r"^[1-9]\d* jobs in \d+ s; 0 had a violation$", done.stdout, re.MULTILINE)
 
 
-def first_seed(door, fault, suits, hostility=None):
+def first_seed(door, fault, suits, hostility=None, trouble=None, neighbours=False):
     """Of a quick job that suits."""
     for plan in map(draw, itertools.count()):
         kinds = {script.kind for script in plan.scripts} | {step.kind for step in plan.steps}
         quick = kinds.isdisjoint({*TIMED_KINDS, "overstay"})
         fits = (plan.door, plan.fault and plan.fault.kind, plan.hostility) == (door, fault, hostility)
+        fits &= (plan.trouble and plan.trouble.kind, bool(plan.neighbours)) == (trouble, neighbours)
         if quick and fits and not plan.pod and suits(plan):
             return plan.seed
 
@@ -43,9 +56,13 @@ def sabotaged(directory, module, code):
         shutil.copytree(ROOT / package, directory / package)
     with (directory / "csupervisor" / module).open("a") as file:
         file.write(f"\n{code}\n")
-    program = directory / "sabotaged"
-    program.write_text(f"#!{sys.executable}\nfrom csupervisor.cli import main\nmain()\n")
+    (directory / "bin").mkdir()
+    program = directory / "bin" / "csupervisor"  # the config knows a companion by its name
+    start = f"import sys\nsys.path.insert(0, {str(directory)!r})\nfrom csupervisor.cli import main\nmain()"
+    program.write_text(f"#!{sys.executable}\n{start}\n")
     program.chmod(0o755)
+    for name in ("csupervisor-prolog", "csupervisor-epilog"):  # these only ask the extern step
+        program.with_name(name).symlink_to(Path(sys.executable).with_name(name))
     return program
 
 
@@ -81,9 +98,8 @@ def check_caught(directory, seed, check, module, code, words):
         pytest.param(
             2,
             lambda plan: reaches("exit")(plan) and plan.of(*TASK_EPILOGS),
-            "engine/hooks.py",
-            "_run = Runner.run\n"
-            "Runner.run = lambda self, all, *a: _run(self, [s for s in all if TRAITS[s.hook].is_prolog], *a)",
+            "engine/epilogs.py",
+            "async def _nothing(_): pass\nTaskHooks.run_epilogs = _nothing",
             "was owed and never ran",
             id="epilogs are skipped",
         ),
@@ -120,18 +136,17 @@ def test_the_soak_catches_a_broken_promise(tmp_path, door, promise, suits, modul
 @pytest.mark.native
 def test_the_soak_catches_a_recovery_that_forgets_the_epilog(tmp_path):
     seed = first_seed(RUN, "kill-run", lambda plan: reaches("wait")(plan) and plan.of("Epilog"))
-    forget = (
-        "_get = Ledger.get\nLedger.get = lambda it, key, t: None if key is Hook.EPILOG else _get(it, key, t)"
-    )
+    forget = "KINDS = [kind for kind in KINDS if kind is not Epilog]\nLedger.still_owed = lambda _: ''"
     check_caught(tmp_path, seed, "promise 2", "engine/recovery.py", forget, "Epilog.0 was owed and never ran")
 
 
 @pytest.mark.native
 def test_the_soak_catches_a_drain_for_the_jobs_own_limits(tmp_path):
     def suits(plan):
-        return [script.kind for script in plan.of("Prolog")] == ["greedy"] and not plan.any_fails("Epilog")
+        kinds = [script.kind for script in plan.of("Prolog")]
+        return plan.flags and kinds == ["greedy"] and not plan.any_fails("Epilog")
 
-    seed, blame = first_seed(CRANED, None, suits, MEMORY), "_excuse = lambda *_: None"
+    seed, blame = first_seed(CRANED, None, suits, MEMORY), "_interference = lambda *_: None"
     check_caught(tmp_path, seed, DRAINS, "rules/verdict.py", blame, "no such script really failed")
 
 
@@ -140,3 +155,104 @@ def test_the_soak_catches_a_drain_that_is_given_up_at_a_refusal(tmp_path):
     seed = first_seed(CRANED, None, lambda plan: 0 < plan.node_down < 0.3 and plan.any_fails("Epilog"))
     give_up = "_call = Cranectld._call\nasync def _once(*a): return await _call(*a) or True\nCranectld._call = _once"
     check_caught(tmp_path, seed, DRAINS, "craned/wire/ctld.py", give_up, "the node was not drained")
+
+
+def nothing_else_fails(plan):
+    return not any(script.fails(0) for script in plan.scripts if script != plan.troubled_script)
+
+
+def changes_in_the_script_before(plan):
+    moment, script = plan.trouble.moment, plan.troubled_script
+    in_time = moment.name == f"{script.hook}.{script.index + 1}" and moment.delay < 0.01
+    return in_time and script.hook == "Epilog" and nothing_else_fails(plan)
+
+
+def has_a_lasting_neighbour(plan):
+    lasting = any(not (other.arrives or other.leaves) for other in plan.neighbours)
+    return lasting and plan.of("Epilog") and nothing_else_fails(plan)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("check", "wanted", "module", "code", "words"),
+    [
+        pytest.param(
+            DRAINS,
+            {"suits": lambda plan: plan.chained and any(s.kind == "slow" for s in plan.of("Epilog"))},
+            "craned/extern/companions.py",
+            "_answer = Companions.answer\n"
+            "async def _hurry(*a): await first(asyncio.ensure_future(_answer(*a)), timeout=0.001)\n"
+            "Companions.answer = _hurry",
+            "released while its Epilog was still to run",
+            id="the companion does not wait",
+        ),
+        pytest.param(
+            "the rule of counts",
+            {"suits": has_a_lasting_neighbour, "neighbours": True},
+            "engine/neighbours.py",
+            "_other_users = lambda *_: []",
+            "CRANE_NODE_OTHER_JOBS=0",
+            id="no other job is counted",
+        ),
+        pytest.param(
+            DRAINS,
+            {
+                "suits": lambda plan: plan.troubled_script.hook == "TaskProlog" and nothing_else_fails(plan),
+                "trouble": HUNG_SCRIPT,
+            },
+            "rules/verdict.py",
+            "unread = lambda script, _: policy(script, Header())",
+            "the node was not drained",
+            id="a hung script drains nothing",
+        ),
+        pytest.param(
+            "promise 2",
+            {
+                "suits": lambda plan: plan.of("task-epilog") and plan.of("task-epilog")[0].kind != "ok",
+                "trouble": HOARD,
+            },
+            "rules/verdict.py",
+            "beside_leftovers = lambda _, verdict: verdict",
+            "cut short and not run again",
+            id="an epilog has no run without the leftovers",
+        ),
+        pytest.param(
+            "promise 3",
+            {
+                "suits": lambda plan: (
+                    not plan.trouble.moment
+                    and nothing_else_fails(plan)
+                    and reaches("exit")(plan)
+                    and plan.of("Epilog")
+                ),
+                "trouble": FULL,
+            },
+            "store/ledger.py",
+            "from contextlib import nullcontext\nLedger.if_possible = lambda _: nullcontext()",
+            "true would be",
+            id="a full disk fails the job",
+        ),
+        pytest.param(
+            DRAINS,
+            {"suits": changes_in_the_script_before, "trouble": REMOVED},
+            "config/companions.py",
+            "_list = _listing\n_listing = lambda *a: [one._replace(may_go=False) for one in _list(*a)]",
+            "no such script really failed",
+            id="a removed script drains",
+        ),
+        pytest.param(
+            "the rule of changes",
+            {
+                "suits": lambda plan: plan.companions and changes_in_the_script_before(plan),
+                "trouble": REPLACED,
+            },
+            "config/companions.py",
+            "import shutil\n_list = _listing\n"
+            "_listing = lambda *a: [s._replace(path=shutil.copy(s.path, '/var/crane')) for s in _list(*a)]",
+            "after it had been replaced",
+            id="scripts are copied early",
+        ),
+    ],
+)
+def test_the_soak_catches_a_fault_that_needs_company_or_trouble(tmp_path, check, wanted, module, code, words):
+    check_caught(tmp_path, first_seed(CRANED, None, **wanted), check, module, code, words)
