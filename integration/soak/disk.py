@@ -64,4 +64,5 @@ def _recover_on_the_mended_disk(scene):
     scene.minutes.adjourn()
     if (done := scene.node.command("recover")).returncode:
         scene.leftovers.append(f"on the mended disk, recover exited {done.returncode}: {done.stderr.strip()}")
-    scene.leftovers += search.owed()
+    # The file of a drain that could not be struck out stays until the next boot.
+    scene.leftovers += [found for found in search.owed() if f"{STATE}/drains/" not in found]
