@@ -10,7 +10,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(python3 python3-venv python3-dev gcc libc6-dev libcap-dev ca-certificates)
-for_integration=(iproute2 openssl xauth util-linux procps locales strace perl-base)
+for_integration=(iproute2 openssl xauth util-linux procps locales)
+for_integration+=(strace perl-base e2fsprogs mount) # for disks that fail and processes that fork
 for_integration+=(busybox-static libseccomp2 iptables bindfs fuse3) # for containers
 for_integration+=(openmpi-bin libopenmpi-dev mpich libmpich-dev libpmix2 libpmi2-0)
 for_packages=(binutils rpm)
