@@ -20,9 +20,9 @@ pytestmark = pytest.mark.native
 
 EVERY = os.environ.get("CSUPERVISOR_TEST_EVERY_POINT") == "1"
 CGROUPS = "/sys/fs/cgroup/"
-OTHER_HIERARCHIES = re.compile(rf"{CGROUPS}(cpu|cpuacct|cpu,cpuacct|cpuset|blkio|devices|freezer|systemd)/")
+SECOND_CGROUP_FILES = re.compile(rf"{CGROUPS}(cpu[^/]*|blkio|devices|freezer|systemd)/|memsw")
 # If a failure here lasted, no job could start.
-NEEDED_BY_EVERY_JOB = re.compile(rf"/tmp/crane|/var/crane/craned/scripts|{CGROUPS}.*crane/job_")
+NEEDED_BY_EVERY_JOB = re.compile(rf"/tmp/crane|{RUN}/job_|/var/crane/craned/scripts|{CGROUPS}.*crane/job_")
 
 
 class Point(NamedTuple):
@@ -83,9 +83,9 @@ def single_failures(calls):
     def stands_for_itself(call):
         if call.path.startswith(CGROUPS):
             second = call.name == "mkdir" and "/freezer/" in call.path  # leaves a cgroup half made
-            return second or "freezer.state" in call.path or not OTHER_HIERARCHIES.match(call.path)
+            return second or "freezer.state" in call.path or not SECOND_CGROUP_FILES.search(call.path)
         if call.name == "create":  # the write fails with more to clear up
-            return (call.who, call.path) not in written
+            return (call.who, call.path) not in written and call.number == 1
         if call.name in ("rename", "sync") or call.path.endswith(".log"):
             return call.number == 1
         return True
@@ -160,8 +160,9 @@ def check_hooks(door, *, once):
     assert begun == order[: len(begun)], f"a prolog was passed over or repeated: {begun}"
     assert not (missing := owed_by(door, notes) - set(names)), f"owed, and never run: {sorted(missing)}"
     assert not once or len(names) == len(set(names)), f"an epilog ran twice: {names}"
-    for name, *seen in notes:
-        if name in ("task", "task_epilog", "TaskEpilog"):
+    for number, (name, *seen) in enumerate(notes):
+        # A second run has only those that the disk took.
+        if name in ("task", "task_epilog", "TaskEpilog") and name not in names[:number]:
             assert exported(notes) <= set(seen), f"{name} lacks exports: it has {seen}"
         assert "0" not in seen, f"{name} was told of a success"
 

@@ -126,22 +126,26 @@ class Story:
                 door.endings["Prolog"] = (
                     f"{CSUPERVISOR} node drain --reason fans --state-dir {door.state} >&2"
                 )
-            with trapped(self._cut):
+            with trapped(self._hear):
                 self._play(JOB)
-            self._cut("the end")
+            self._cut("at the end")
 
     def _play(self, job_id):
         assert (self.door.play(job_id).code, self.door.leftovers()) == (3, [])
         assert any(f"job {job_id}" in reason for reason in self.door.drains())
 
-    def _cut(self, call):
-        if call == "the end" or call.name == "fork" or call.path.startswith(str(self.door.state)):
-            if self._commits:
-                commit_journal(self.door.state)
-            while (data := self._image.read_bytes()) != self._image.read_bytes():
-                pass  # the kernel was writing back
-            drains = [] if self._local else self.door.drains()
-            self.cuts.append(Cut(f"before {call}", zlib.compress(data, 1), self.door.notes, drains))
+    def _hear(self, call):
+        # A write changes nothing on the disk until its sync, so the next call's cut is the same.
+        if call.name == "fork" or (call.path.startswith(str(self.door.state)) and call.name != "write"):
+            self._cut(f"before {call}")
+
+    def _cut(self, name):
+        if self._commits:
+            commit_journal(self.door.state)
+        while (data := self._image.read_bytes()) != self._image.read_bytes():
+            pass  # the kernel was writing back
+        drains = [] if self._local else self.door.drains()
+        self.cuts.append(Cut(name, zlib.compress(data, 1), self.door.notes, drains))
 
     @contextmanager
     def disk_after(self, cut):
@@ -151,12 +155,16 @@ class Story:
             yield
 
     def distinct_cuts(self):
-        """Lists of cuts that leave the same files."""
-        found, files = {}, {}
+        """Returns the cuts, grouped by the files that they leave."""
+        found, files, known = {}, {}, set()
         for cut in self.cuts:
             if cut.image not in files:
                 with self.disk_after(cut):
-                    files[cut.image] = frozenset(contents(self.door.state).items())
+                    stored = contents(self.door.state).items()
+                # An empty draft counts only the first time that one of its name is seen.
+                drafts = {name for name, data in stored if name.endswith(".tmp") and not data}
+                files[cut.image] = frozenset(file for file in stored if file[0] not in drafts & known)
+                known |= drafts
             found.setdefault(files[cut.image], []).append(cut)
         return found
 

@@ -151,7 +151,7 @@ class Craned(Door):
         until(lambda: job.extern.reports or heard() or job.extern.exited_at, "the extern step's status")
         if job.extern.sequence == ["Running"]:
             if companions:
-                assert Chain(job, f"{CSUPERVISOR}-prolog").succeeded(), "craned would drain the node"
+                _see_out(Chain(job, f"{CSUPERVISOR}-prolog"))
             ended = self._step(job, frame)
         else:
             status = until(heard, "cranectld to hear of the failure")[0]
@@ -159,7 +159,7 @@ class Craned(Door):
         if not job.extern.socket.exists():  # so craned cannot shut it down
             job.extern.wait_for_exit()
         if companions:
-            assert Chain.epilog(job, f"{CSUPERVISOR}-epilog").succeeded(), "craned would drain the node"
+            _see_out(Chain.epilog(job, f"{CSUPERVISOR}-epilog"))
         job.end()
         return ended
 
@@ -199,6 +199,11 @@ class Craned(Door):
 
     def close(self):
         print(self._logs())
+
+
+def _see_out(companion):
+    until(lambda: not companion.running, f"{Path(companion.process.args[0]).name} to return")
+    assert companion.succeeded(), "a companion failed, so craned would drain the node"
 
 
 @contextmanager
