@@ -2,7 +2,7 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 QUICK := lint types unit host v2
-SLOW := v2-lengthy conda package v1 systemd-v1 systemd-v2
+SLOW := sweeps v2-lengthy conda package v1 systemd-v1 systemd-v2
 
 .PHONY: demo test test-slow test-all test-cluster package bench soak proto vagrant-v1 vagrant-v2
 

@@ -65,7 +65,8 @@ def halt_node(node):
         for step in job.steps:
             step.forget()
     for path in RUN.glob("*"):
-        path.unlink()
+        if not path.is_dir():
+            path.unlink()
 
 
 def empty(directories):

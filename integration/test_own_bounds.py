@@ -26,14 +26,14 @@ def wait_for_its_children(step):
 
 
 def fifo_in(directory):
-    os.mkfifo(path := directory / "fifo")
+    os.mkfifo(path := directory / "fifo-0")
     path.chmod(0o666)
     return path
 
 
 def test_a_wide_step_whose_output_is_slow_to_open_completes(node):
     fifo = fifo_in(node.scratch)
-    _, step = wide_step(node, stdout=str(fifo))
+    _, step = wide_step(node, stdout=f"{node.scratch}/fifo-%n")  # crun would open a plain name itself
     step.execute()
     wait_for_its_children(step)
     with fifo.open("r+b", buffering=0):

@@ -171,7 +171,7 @@ class Story:
     def boot(self, cuts, seen):
         door = self.door
         for path in RUN.glob("*"):
-            if not path.name.startswith("template"):
+            if not (path.name.startswith("template") or path.is_dir()):
                 path.unlink()
         door.forget_notes()
         if not self._local:

@@ -99,6 +99,7 @@ def test_after_a_power_cut_every_epilog_runs_and_earlier_jobs_are_still_known(do
     assert 'csupervisor_jobs_total{status="Failed"} 2\n' in metrics
     assert "csupervisor_damaged_files 0\n" in metrics
     assert site.run("true", "--state-dir", state).status == 0
+    Path(f"/var/crane/craned/scripts/Crane-{JOB}.1.sh").unlink(missing_ok=True)  # no sync is spent on it
 
 
 @pytest.mark.kernel

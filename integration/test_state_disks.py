@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from pathlib import Path
 
@@ -107,7 +108,8 @@ def test_the_oldest_jobs_go_from_a_full_history_whose_index_was_removed(door):
     def plant(ids):
         for job_id in ids:
             copy = json.dumps(record | {"job_id": job_id})
-            (door.state / f"jobs/{job_id:020}-{job_id}-{part}").write_text(copy)
+            (path := door.state / f"jobs/{job_id:020}-{job_id}-{part}").write_text(copy)
+            os.utime(path, (job_id, job_id))  # they ended in the order in which they began
 
     def listed():
         return [job["job_id"] for job in site.show("--list", "--limit", 20_000, "--state-dir", door.state)]
@@ -121,7 +123,8 @@ def test_the_oldest_jobs_go_from_a_full_history_whose_index_was_removed(door):
     plant(new)
     assert listed() == list(new)
     plant(old)
-    listed()
-    kept = listed()
-    assert kept[-10_000:] == [*old, *new][-10_000:]
+    assert listed() == [*old, *new]
+    assert site.run("true", "--job-id=7", "--state-dir", door.state).status == 0  # whose end prunes them
+    *kept, last = listed()
+    assert (kept[-9_999:], last) == ([*old, *new][-9_999:], 7)
     assert kept == list(range(kept[0], new.stop)) and kept[0] > old.start

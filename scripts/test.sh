@@ -14,10 +14,13 @@ on_node=(integration/private-node.sh "${pytest[@]}")
 # Of craned's door, what leans on the interpreter: starting, TLS, signals, terminals and recovery.
 door=(integration/test_craned_{calls,crun,fallback,recovery,runinjob,startup,tasks}.py)
 
+sweeps=(integration/test_{failed_calls,power_cuts}.py)
+
 suite_lint() { ruff check && ruff format --check && lint-imports --no-cache; }
 suite_types() { mypy; }
 suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
+suite_sweeps() { share 4 sweeps_node; }
 suite_conda() { scripts/conda.sh && share 4 conda_node; }
 suite_cluster() { share "${CLUSTERS:-4}" cluster_node; }
 suite_package() { package/test.sh; }
@@ -38,7 +41,11 @@ under_systemd() {
     "${pytest[@]}" --noconftest integration/systemd/test_poweroff.py -k "$1"
 }
 
-host_node() { PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" integration; }
+host_node() {
+  PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" integration "${sweeps[@]/#/--ignore=}"
+}
+
+sweeps_node() { PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" "${sweeps[@]}"; }
 
 cluster_node() {
   PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 "${on_node[@]}" integration/cluster --crane "$CRANE" "${options[@]}"
@@ -80,7 +87,7 @@ obstacle() {
   case $1 in lint | types | unit) return ;; esac
   if [ $EUID != 0 ]; then
     echo "needs root"
-  elif [[ $1 == host || $1 == cluster || $1 == conda || $1 == package ]]; then
+  elif [[ $1 == host || $1 == sweeps || $1 == cluster || $1 == conda || $1 == package ]]; then
     integration/private-node.sh true 2>&1 | tail -n 1
   elif [ "$(uname -m)" != x86_64 ]; then
     echo "the guests need an x86_64 host"
@@ -124,6 +131,7 @@ side_by_side() {
 side_by_side lint types
 side_by_side unit host cluster
 side_by_side v2
+side_by_side sweeps
 side_by_side v2-lengthy
 side_by_side conda package
 side_by_side v1 systemd-v1 systemd-v2

@@ -87,10 +87,12 @@ class Reader:
         launch = Launch(user=hooks.user if script.from_user else None)  # theirs is not ours to open
         read = partial(companions.read_head, script.path)
         async with self._reading:
-            if (known := self._headers.get(script)) and not isinstance(known, NotStarted):
+            if known := self._headers.get(script):
                 return known
             head = await _ask(script, hooks, lambda limit: call(self._reaper, read, launch, limit, cancel))
-            header = self._headers[script] = parse_header(head) if isinstance(head, bytes) else head
+            header = parse_header(head) if isinstance(head, bytes) else head
+            if not isinstance(header, NotStarted):  # the next task may find room for a child
+                self._headers[script] = header
         if isinstance(header, Header):
             for line, fault in header.faults[:MOST_FAULTS]:
                 self._observer.notice(f"{script.path}:{line}: #CHOOK {fault}; it is ignored")

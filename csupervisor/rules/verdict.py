@@ -105,14 +105,15 @@ def unread(script: Script, outcome: Outcome) -> Policy:
 
 def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
     """Returns where a script runs again, if it does. An epilog with NO_ROOM has not run yet, and waits instead."""
-    cause = verdict.interference
-    if cause in (None, Interference.REMOVED) or script.is_prolog:
+    cause, outcome = verdict.interference, verdict.outcome
+    cannot_join = not cause and isinstance(outcome, NotStarted) and outcome.stage is Stage.CGROUP
+    if script.is_prolog or (cause in (None, Interference.REMOVED) and not cannot_join):
         return None
     if script.from_user or cause is Interference.LEFTOVERS:
-        return place if verdict.emptied else None
+        return place if verdict.emptied or cannot_join else None
     if place is Place.JOB:
         return Place.SPARE_CGROUP if script.hook is Hook.TASK_EPILOG else Place.OUTSIDE
-    return place if cause in (Interference.PROCESSES, Interference.SWEEP) else None
+    return place if cannot_join or cause in (Interference.PROCESSES, Interference.SWEEP) else None
 
 
 def consequences(script: Script, rules: Policy, verdict: Verdict) -> Policy:

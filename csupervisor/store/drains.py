@@ -90,4 +90,4 @@ def sent_drains(state: State) -> tuple[Sent, ...]:
 
 def note_sent(state: State, node: str, reason: str) -> None:
     drains = (*sent_drains(state), Sent(node, reason, time.time(), next_order(state)))
-    state.write(SENT, LastSent(drains[-MOST_SENT:]))
+    state.write(SENT, LastSent(drains[-MOST_SENT:]), durable=True)

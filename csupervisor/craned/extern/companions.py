@@ -21,7 +21,6 @@ from ...rules.lifecycle import Event, Phase
 from .. import files, sockets
 from ..setup import Worker
 
-CALL_SECONDS = 300  # for craned to call the Epilog's companion
 MARGIN_SECONDS = 2  # before craned's own timeout, at which it would kill the companion and drain the node
 DRAIN_SECONDS = 0.5  # for cranectld to take the drain of a script that hangs
 
@@ -33,6 +32,7 @@ class Companions:
         self.config_path = self._chosen or document.DEFAULT_PATH
         loop = asyncio.get_running_loop()
         self.awaiting_craned: asyncio.Future[None] = loop.create_future()  # to call for the Epilog
+        self.call_seconds = 300  # for craned to call the Epilog's companion
         self._called: asyncio.Future[None] = loop.create_future()
         self._flags: dict[Hook, File] = {}  # no entries of the ledger: they hold for our recovery too
 
@@ -81,7 +81,7 @@ class Companions:
         resolve(self.awaiting_craned)
         async with owned_tasks() as tasks:
             removal = tasks.create_task(_removed(job))
-            await first(self._called, removal, timeout=CALL_SECONDS)
+            await first(self._called, removal, timeout=self.call_seconds)
             if not (removal.done() or self._called.done()):
                 del self._flags[Hook.EPILOG]  # it stays, for a companion that comes after us
 

@@ -114,7 +114,9 @@ class ExternSupervisor(Supervisor):
             if not any(map(self.frame.hooks.scripts, NODE_HOOKS)):
                 await self._companions.take_on(stack)
                 self.frame = self.frame._replace(hooks=self._companions.hooks)
-            if self._companions and isinstance(listener, OSError):
+            # Neither a companion's call nor a Prolog's directives could get through.
+            if isinstance(listener, OSError) and (self._companions or self.frame.hooks.scripts(Hook.PROLOG)):
+                self._companions.call_seconds = 0
                 raise listener
         except OSError as error:
             reason = f"cannot run the hooks of {self._companions.config_path}: {error}"
@@ -177,9 +179,10 @@ class ExternSupervisor(Supervisor):
                 await self.worker.ctld.settled()
             else:
                 self._failure = job.failure
+                was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, job.failure)
                 if self.no_socket:  # so nobody can shut us down
                     self.shut_down(None)
-                if await self.worker.ctld.fail_job(self.frame.spec.job.id, job.failure):
+                if was_heard or self.no_socket:
                     return
                 self.log.write("error", "reporting Running as a last resort; the job's steps will fail here")
         if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and not self.is_over:
