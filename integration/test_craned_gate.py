@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from .mishaps import STATE, full, tmpfs
 from .standins import HOME, PROBE, until
 from .standins.elsewhere import Elsewhere
 
@@ -123,6 +124,21 @@ def test_a_job_behind_a_failed_epilog_is_requeued_through_its_primary_step(node)
     assert Path(HOME, "Crane-43.out").read_text() == told
     job.end()
     assert (node.seen["Epilog"].env["CRANE_PROLOG_RAN"], node.seen.names) == ("0", ["Epilog"])
+
+
+def test_it_is_requeued_also_when_the_state_disk_is_full(node):
+    gate, epilog = node.gate(), node.script("bad", "exit 1")
+    with tmpfs(STATE, "size=1m,mode=700"):
+        node.job(epilogs=[node.script("held", gate), epilog]).start().end()
+        gate.reached()
+        job = node.job().start(wait=False)
+        until(lambda: job.extern.log.exists() and "waiting for the Epilog" in job.extern.log.read_text())
+        with full(STATE):
+            gate.open()
+            job.extern.wait_for("Running")
+            assert job.run(job.batch(TASK)) == ("Failed", 328)
+        job.end()
+        assert node.leftovers() == []
 
 
 def test_on_a_node_other_than_its_main_one_it_is_requeued_through_its_extern_step(node):

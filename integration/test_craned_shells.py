@@ -1,9 +1,12 @@
 """The shells that csupervisor starts for itself, the front and a login shell, never get in a job's way."""
 
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
+
+import csupervisor
 
 from .mishaps import mounted
 from .standins import HOME, processes, until
@@ -55,3 +58,12 @@ def test_a_signal_reaches_the_script_although_the_users_profile_sets_an_exit_tra
     spec = {"get_user_env": True, "signals": signals}
     frame = job.batch(body, **spec) if kind == "batch" else job.crun(node.script("program", body), **spec)
     assert (job.run(frame), Path(HOME, "result").read_text()) == (("Completed", 0), "saved\n")
+
+
+@pytest.mark.parametrize("variables", [[], ["TZ=/a b"]], ids=["as release 0.2.0 starts it", "with variables"])
+def test_a_front_whose_worker_dies_runs_its_command(node, variables):
+    command = node.script("recovery", f'echo "$1 ${{TZ-}}" >{node.scratch}/ran')
+    front = ["/bin/sh", Path(csupervisor.__file__).with_name("craned") / "start/front.sh", *variables]
+    subprocess.run([*front, command, "a=b"], stdin=subprocess.DEVNULL, env={})
+    ran = until(lambda: (node.scratch / "ran").exists() and (node.scratch / "ran").read_text(), "the command")
+    assert ran == f"a=b {'/a b' if variables else ''}\n"

@@ -137,3 +137,11 @@ def test_craned_is_answered_while_a_drain_waits_for_the_config(node, mount):
     mount.answer()
     until(lambda: node.cranectld.statuses, "the job's failure")
     assert (len(node.cranectld.drains), job.end()) == (1, ("Failed", 329))
+
+
+def test_a_glob_of_a_hook_that_this_node_never_runs_is_not_listed(node, mount):
+    with CONFIG.open("a") as config:
+        config.write(f"JobLifecycleHook:\n  CranectldProlog: {mount.path}/*\n")
+    mount.hang()
+    job = node.job().start()
+    assert (job.run(job.batch("true")), node.cranectld.drains) == (("Completed", 0), [])

@@ -74,9 +74,13 @@ def test_a_run_on_a_full_state_disk_is_refused_or_counted(door, in_use):
         assert second.wait().status == 137 or second.wait().said("No space left")
 
 
-def test_nothing_is_counted_beside_a_job_of_another_supervisor(door, node, in_use):
+@pytest.mark.parametrize(
+    "claimed", ["nothing", "csupervisor-job-7-1234-0"], ids=["", "that a user calls ours"]
+)
+def test_nothing_is_counted_beside_a_job_of_another_supervisor(door, node, in_use, claimed):
     (path := Path("/tmp/crane/step_7.0.sock")).parent.mkdir(exist_ok=True)
-    with socket.socket(socket.AF_UNIX) as theirs:
+    with socket.socket(socket.AF_UNIX) as theirs, socket.socket(socket.AF_UNIX) as users:
+        users.bind(f"\0{claimed}")
         theirs.bind(str(path))
         theirs.listen()
         door.start()
@@ -106,3 +110,18 @@ def test_a_run_with_another_state_directory_is_counted(door, in_use, user, count
     other.wait()
     assert door.local or door.node.leftovers() == []
     assert (door.notes, in_use.exists()) == ([counts], user == "alice")
+
+
+@through("run")
+def test_no_name_that_a_user_binds_hides_a_job_that_only_its_ledger_tells_of(door, in_use):
+    site = door.site
+    door.start("mark task; await gate")
+    site.process("task")
+    other = site.start_job("linger other", "--user=alice", "--job-id=7", "-C", site.write("none.yaml", "{}"))
+    site.process("other")
+    other.kill()
+    with socket.socket(socket.AF_UNIX) as users:
+        users.bind("\0csupervisor-job-7-1234-0")
+        site.open_gate("gate")
+        door.process.wait()
+    assert (door.notes[0].split()[0], in_use.exists(), site.call("recover").status) == ("1", True, 0)

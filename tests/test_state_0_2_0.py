@@ -44,7 +44,8 @@ def test_what_it_owed_is_run_once_and_its_numbers_go_on(site, scratch, by):
     if by == "recover":
         assert (site.call("recover").status, site.notes) == (0, OWED)
     site.call("node", "resume")
-    assert (site.run("note $CRANE_JOB_ID").status, site.notes) == (0, [*OWED, "4000000002"])
+    assert (site.run("note $CRANE_JOB_ID").status, site.notes[:-1]) == (0, OWED)
+    assert int(site.notes[-1]) > 4000000001  # another test's job may have the very next
     assert (scratch.exists(), list(site.state.glob("owed/*"))) == (False, [])
     assert [job["status"] for job in site.show("--list")] == ["Completed", "Failed", "Failed", "Completed"]
     epilog = f'hook_runs_total{{hook="Epilog",script="{site.directory}/epilog.sh"}}'

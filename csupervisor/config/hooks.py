@@ -121,7 +121,7 @@ def interpret(document: Document) -> Config:
 
 def companions_hooks(path: str | None) -> HookConfig:
     """Returns the config's timeouts, and those of the two companions that it names. It can block."""
-    hooks = interpret(load(path, only=[SECTION])).hooks
+    hooks = _Reader(load(path, only=[SECTION])).config(NAMES).hooks
     named = (hook for hook in NAMES if any(map(is_companion, hooks.scripts(hook))))
     return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
 
@@ -139,11 +139,12 @@ class _Reader:
     def _warn(self, node: Value, message: str, fix: str, in_run: InRun = InRun.PASS) -> None:
         self._findings.append(Finding("warning", self._document.path, node.line, message, fix, in_run))
 
-    def config(self) -> Config:
+    def config(self, wanted: Iterable[Hook] = HOOK_KEYS) -> Config:
+        """The globs of hooks that are not `wanted` are left alone: they may be on a mount that hangs."""
         root = self._document.root
         self._read_keys(self._section(root))
         hooks = HookConfig(
-            paths={hook: self._paths(hook) for hook in HOOK_KEYS},
+            paths={hook: self._paths(hook) for hook in wanted},
             prolog_timeout=self._seconds("PrologTimeout", DEFAULT_TIMEOUT),
             epilog_timeout=self._seconds("EpilogTimeout", DEFAULT_TIMEOUT),
             both_timeout=self._seconds("PrologEpilogTimeout", 0),

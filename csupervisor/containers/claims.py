@@ -83,10 +83,11 @@ class Claim(Entry):
             self.note(ledger, calling=False)
 
     async def undo(self, context: Context) -> None:
-        await self.release(state_of(context), context.reaper, context.observer)
+        if not await self.release(context.reaper, context.observer) and not self.set_aside(state_of(context)):
+            context.ledger.keep(self)
 
-    async def release(self, state: State, reaper: Reaper, log: Observer) -> bool:
-        """Remove it, or else set it aside. Processes, mounts and cgroups go even if the runtime is out of reach."""
+    async def release(self, reaper: Reaper, log: Observer) -> bool:
+        """Returns whether it has gone. Processes, mounts and cgroups go even if the runtime is out of reach."""
         try:
             if self.parent:
                 await self._remove(reaper, self.parent)
@@ -94,12 +95,14 @@ class Claim(Entry):
             what = "pod" if self.step_id == EXTERN else f"container of step {self.step_id}"
             log.notice(f"job {self.job_id}: cannot remove the {what} yet: {problem}")
             self.owner, self.calling = "", False
-            try:
-                state.child(SET_ASIDE).write(self.name, self, durable=True)
-            except Problem as unwritten:
-                log.notice(f"{unwritten}; remove the {what} by hand")
             return False
         return True
+
+    def set_aside(self, state: State) -> bool:
+        with suppress(Problem):  # it then stays where it is, for a later recovery
+            state.child(SET_ASIDE).write(self.name, self, durable=True)
+            return True
+        return False
 
     async def _remove(self, reaper: Reaper, parent: cgroups.Parent) -> None:
         await CgroupScope(reaper, parent.group).empty()
@@ -158,7 +161,9 @@ async def retry(state: State, reaper: Reaper, log: Observer, is_due: Callable[[C
     results = []
     for claim in filter(is_due, set_aside(state, log)):
         if not state.is_alive(claim.owner):
-            results.append(gone := await claim.release(state, reaper, log))
+            results.append(gone := await claim.release(reaper, log))
+            if not gone:
+                claim.set_aside(state)
             for name in (claim.name, f"{claim.name}.tmp") if gone else ():
                 state.child(SET_ASIDE).remove(name)
     return results

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..procs.waiting import Backoff
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
-from ..rules.spec import EXTERN, Provision
+from ..rules.spec import EXTERN, JOB_SOCKET, Provision
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
@@ -49,7 +49,7 @@ def _line(value: Message | Answer) -> bytes:
 async def send(job_id: int, message: Message) -> Answer | None:
     """Returns None if no extern step of ours answers."""
     with suppress(OSError, ValueError):
-        reader, writer = await asyncio.open_unix_connection(sockets.job_path(job_id), limit=MAX_LINE_BYTES)
+        reader, writer = await asyncio.open_unix_connection(JOB_SOCKET.format(job_id), limit=MAX_LINE_BYTES)
         with closing(writer):
             writer.write(_line(message))
             return schema.load(Answer, json.loads(await reader.readline()))

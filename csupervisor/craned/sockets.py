@@ -18,11 +18,6 @@ def path_of(job_id: int, step_id: int) -> str:
     return f"{SOCKETS}/step_{job_id}.{step_id}.sock"
 
 
-def job_path(job_id: int) -> str:
-    """Returns where a job's steps reach its extern step; see `admission`."""
-    return f"{RUN_DIRECTORY}/job_{job_id}.sock"
-
-
 def script_path(directory: str, job_id: int, step_id: int) -> str:
     return os.path.join(directory, f"Crane-{job_id}.{step_id}.sh")
 

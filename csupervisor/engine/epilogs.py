@@ -91,7 +91,8 @@ class Epilog(OwedHooks):
         await self.run(context, None, None, **epilog_facts(prolog_ran, self.exit_status, self.usage))
         if self.holds_node and self.runner and self.runner.drains:
             # For a job that was placed here meanwhile, and is waiting for us to let go of the node.
-            Drains(context.ledger.state, BY_EPILOGS, context.observer).add(Drain("", self.runner.drains[0]))
+            drains = Drains(context.ledger.state, BY_EPILOGS, context.observer)
+            drains.add_or_mark(Drain("", self.runner.drains[0]))
 
 
 class StepEpilogs(HookList, Entry):
@@ -148,11 +149,14 @@ class TaskEpilogs(Entry):
 
     def reopen(self, dead: DeadOwner) -> None:
         (step_id, task_id), context = self.ids, dead.context
-        if not (step := context.ledger.get(StepEpilogs, step_id)):
+        if step_id not in dead.steps:  # or each task of a wide step would read each script at once
+            dead.steps[step_id] = context.ledger.get(StepEpilogs, step_id), Runner(context)
+        step, runner = dead.steps[step_id]
+        if not step:
             return
         job, scope = dead.head.job._replace(user=step.user), dead.within(step.cgroup, f"task_{task_id}")
         own = self.changes or {"CRANE_PROCID": str(task_id)}
-        self.hooks = TaskHooks(Runner(context), job, replace(step, scope=scope, task_id=task_id), own)
+        self.hooks = TaskHooks(runner, job, replace(step, scope=scope, task_id=task_id), own)
         try:
             context.ledger.exports(self)  # they are read again for each script, so as not to be held
             self.hooks.exports.append(partial(context.ledger.exports, self))

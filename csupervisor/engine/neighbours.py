@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..rules.errors import Problem
-from ..rules.spec import EXTERN, SOCKETS
+from ..rules.spec import EXTERN, JOB_SOCKET, SOCKETS
 from ..store.ledger import Ending, Head, ledgers
 from ..store.state import State
 from .context import Context
@@ -63,12 +63,15 @@ def _other_users(context: Context, state: State) -> list[int]:
     announced = [found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own]
     uids = [int(uid) for _, _, uid in announced]
 
-    seen = {context.job_id, *(int(job_id) for _, job_id, _ in announced)}
-    seen |= {ledger.job_id for ledger in stored if ledger.keys(Ending)}
+    counted = {(int(job_id), int(uid)) for _, job_id, uid in announced}
+    seen = {context.job_id, *(ledger.job_id for ledger in stored if ledger.keys(Ending))}
     for ledger in (ledger for ledger in stored if ledger.job_id not in seen):
         if head := ledger.get(Head):  # a dead job is here until its recovery, whose Epilog counts in its turn
-            uids.append(head.job.user.uid)
+            uids += [] if (ledger.job_id, head.job.user.uid) in counted else [head.job.user.uid]
             seen.add(ledger.job_id)
+    seen |= {
+        job_id for job_id, _ in counted if os.path.exists(JOB_SOCKET.format(job_id))
+    }  # only root makes that
     for job_id in in_cluster - seen:
         if os.path.exists(f"{SOCKETS}/step_{job_id}.{EXTERN}.sock"):  # or it has left as we looked
             raise Problem(f"job {job_id} has a supervisor that does not say whose it is")

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import cgroup
 from cgroup import CgroupError, Usage
@@ -55,6 +55,7 @@ class DeadOwner(NamedTuple):
     head: Head
     scope: Scope  # its cgroup, if that is still the very one
     same_boot: bool
+    steps: dict[int, Any]  # what the entries of a step's tasks share
 
     def usage(self) -> Usage:
         """Returns what its tasks used. The cgroup of an extern step, which is not the job's, has none of them."""
@@ -78,12 +79,16 @@ class Entry(Item):
         """Find again what its owner had only in memory. A Problem stops the recovery before it has done anything."""
 
     async def undo(self, context: Context) -> None:
-        """It may have been undone in part, or never made. After a Problem it stays owed."""
+        """It may have been undone in part, or never made. After an error it stays owed."""
         raise NotImplementedError
 
 
 async def settle(context: Context, entry: Entry) -> None:
-    await entry.undo(context)
+    try:
+        await entry.undo(context)
+    except Exception:
+        context.ledger.keep(entry)
+        raise
     context.ledger.drop(entry)
 
 

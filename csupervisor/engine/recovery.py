@@ -113,7 +113,7 @@ class Recovery(NamedTuple):
             context = Context(self.reaper, observer, ledger, outside, self.inherited)
             entries = [JobProcesses(), _LastWords(), JobCgroup(scope, head if same_boot else None)]
             entries += [*ledger.entries(self.kinds), *(File(*file) for file in head.files)]
-            dead = DeadOwner(context, head, scope, same_boot)
+            dead = DeadOwner(context, head, scope, same_boot, {})
             for entry in entries:
                 entry.reopen(dead)
             observer.notice(f"recovering job {head.job.id}: {LOST.reason}")

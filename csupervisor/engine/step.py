@@ -13,6 +13,7 @@ from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
 from ..procs.waiting import first
+from ..rules.errors import Problem
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, combine, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
 from ..rules.text import duration
@@ -21,6 +22,7 @@ from .context import Context
 from .epilogs import StepEpilogs
 from .hooks import Runner
 from .kinds import TaskKind
+from .owed import settle
 from .streams import Streams
 from .task import StepResources, Task
 
@@ -93,7 +95,7 @@ class Step:
         if not spec.argv and not spec.refusal:
             await first(request.ending)
         async with AsyncExitStack() as stack:
-            stack.callback(context.ledger.drop, self.epilogs)
+            stack.push_async_callback(self._strike_epilogs_out)
             stack.push_async_callback(self.destroy)
             await self._truncate_shared_files(streams)
             refusal = spec.refusal or await self._prepare(stack, kind)
@@ -117,6 +119,10 @@ class Step:
             self.usage = self._user.usage()
             self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0)
         return combine(self._results)
+
+    async def _strike_epilogs_out(self) -> None:
+        with suppress(Problem):  # a task's are still owed, and its result has said why
+            await settle(self._context, self.epilogs)
 
     async def destroy(self) -> None:
         """Only now do survivors count against the node: a process of one task can be stuck on another's."""

@@ -12,6 +12,7 @@ from .outcome import Result
 EXTERN = 0  # the id of the step that lives as long as the job, on each of its nodes
 PRIMARY = 1  # the id of the step that the job starts with, and whose result is the job's
 SOCKETS = "/tmp/crane"  # where craned looks for the supervisors of steps
+JOB_SOCKET = "/run/csupervisor/job_{}.sock"  # where a job's steps reach its extern step
 MAX_TASKS = 65536
 MEMORY_FLOOR = 50 << 20
 TIME_LIMIT_GRACE_SECONDS = 30

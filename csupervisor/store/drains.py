@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..rules.errors import Problem
 from ..rules.events import Observer
+from .directory import Blank
 from .records import next_order
 from .state import State
 
@@ -39,6 +40,13 @@ class Drains:
             self._log.notice(str(problem))
         self.unstored[name] = drain
 
+    def add_or_mark(self, drain: Drain) -> None:
+        """Others must learn of it. An empty file, which fits on a full disk, tells them all but the reason."""
+        self.add(drain)
+        with suppress(Problem):
+            if self._directory and self.unstored:
+                self._directory.touch(max(self.unstored))
+
     def pending(self) -> dict[str, Drain]:
         """Returns the oldest first, since cranectld keeps the first reason. An unreadable one still drains."""
         found = dict(self.unstored)
@@ -46,7 +54,9 @@ class Drains:
             try:
                 drain = self._directory and self._directory.read(name, Drain)
             except Problem as problem:
-                drain = Drain("", str(problem))
+                drain = Drain(
+                    "", "the reason could not be stored" if isinstance(problem, Blank) else str(problem)
+                )
             if drain and not os.path.exists(STRUCK + name):
                 found[name] = drain
         return dict(sorted(found.items()))
@@ -62,7 +72,9 @@ class Drains:
         self.unstored.pop(name, None)
         self._struck.add(name)
         with suppress(Problem):
-            if self._directory and self._directory.read(name, Drain):
+            if self._directory and (
+                not self._directory.read_bytes(name) or self._directory.read(name, Drain)
+            ):
                 self._directory.remove(name)
         if name in self._stored():
             with suppress(OSError):  # the next process then sends it once more

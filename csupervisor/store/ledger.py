@@ -110,6 +110,7 @@ class Ledger:
         self.job_id, self.owner, self._prefix = job_id, owner, f"{job_id}-{owner:x}."
         self.names: set[str] = set()  # of its files, without the prefix
         self.unreadable: dict[str, Problem] = {}
+        self.kept: set[str] = set()  # of those whose undo has failed
         self._warned = False
 
     @classmethod
@@ -158,8 +159,13 @@ class Ledger:
         data = self._owed and self._owed.read_bytes(self._prefix + _name(item.KIND, item.ids, "exports"))
         return (data or b"").removeprefix(EXPORTS_HEADER)
 
+    def keep(self, item: Item) -> None:
+        """Leave it, and the whole ledger, to a recovery after we have gone."""
+        self.kept |= {_name(item.KIND, item.ids)} & self.names
+
     def drop(self, item: Item) -> None:
-        self._remove(_name(item.KIND, item.ids), _name(item.KIND, item.ids, "exports"))
+        if _name(item.KIND, item.ids) not in self.kept:
+            self._remove(_name(item.KIND, item.ids), _name(item.KIND, item.ids, "exports"))
 
     def _remove(self, *names: str) -> None:
         for name in names:
@@ -209,7 +215,8 @@ class Ledger:
     def close(self) -> None:
         """Remove it. The head goes after all that needs it, and before the note that keeps it from counting."""
         last = [_name(Head.KIND, ()), _name(Ending.KIND, ())]
-        self._remove(*self.names.difference(last), *last)
+        if not self.kept:
+            self._remove(*self.names.difference(last), *last)
         self.unlock()
 
     def _lock(self) -> None:

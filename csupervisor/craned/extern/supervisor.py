@@ -21,7 +21,7 @@ from ...procs.waiting import first, resolve
 from ...rules.hooks import NODE_HOOKS, Hook
 from ...rules.lifecycle import Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status, failure
-from ...rules.spec import PRIMARY, User
+from ...rules.spec import JOB_SOCKET, PRIMARY, User
 from ...store.records import Recorder
 from .. import admission, files, sockets
 from ..orders import Order, orders_in
@@ -76,7 +76,7 @@ class ExternSupervisor(Supervisor):
 
     async def _live(self) -> tuple[Context, Recorder]:
         with ExitStack() as stack:
-            listener = self._listen_to_steps(path := sockets.job_path(self.frame.spec.job.id))
+            listener = self._listen_to_steps(path := JOB_SOCKET.format(self.frame.spec.job.id))
             stack.callback((job_socket := File.just_made(path)).remove)
             refusal = self.no_socket or await self._find_hooks(stack, listener)
             # A Prolog may add them.

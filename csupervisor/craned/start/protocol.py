@@ -44,4 +44,4 @@ def wait(worker: int, title: bytes, recovery: list[bytes]) -> None:
     python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
     names = (name for name in os.environ if name.startswith(("CSUPERVISOR_", "LD_LIBRARY_")) or name == "TZ")
     variables = [f"{name}={os.environ[name]}" for name in names if name.isidentifier()]
-    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *variables, "--", *python]), *recovery], {})
+    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *variables, *python]), *recovery], {})
