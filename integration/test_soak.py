@@ -136,7 +136,7 @@ def test_the_soak_catches_a_broken_promise(tmp_path, door, promise, suits, modul
 @pytest.mark.native
 def test_the_soak_catches_a_recovery_that_forgets_the_epilog(tmp_path):
     seed = first_seed(RUN, "kill-run", lambda plan: reaches("wait")(plan) and plan.of("Epilog"))
-    forget = "KINDS = [kind for kind in KINDS if kind is not Epilog]\nLedger.still_owed = lambda _: ''"
+    forget = "Epilog.reopen = lambda self, _: setattr(self, 'scripts', ())"
     check_caught(tmp_path, seed, "promise 2", "engine/recovery.py", forget, "Epilog.0 was owed and never ran")
 
 
