@@ -83,9 +83,8 @@ def _program(devices: Iterable[Device]) -> bytes:
             (EXIT, 0, 0, 0, 0),
         ]
     code += [(MOVE, 0, 0, 0, 1), (EXIT, 0, 0, 0, 0)]
-    return b"".join(
-        struct.pack("<BBhi", op, source << 4 | target, *rest) for op, target, source, *rest in code
-    )
+    packed = (struct.pack("<BBhi", op, source << 4 | target, *rest) for op, target, source, *rest in code)
+    return b"".join(packed)
 
 
 def deny(directory: str, devices: Iterable[Device]) -> None:

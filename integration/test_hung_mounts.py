@@ -145,3 +145,23 @@ def test_a_glob_of_a_hook_that_this_node_never_runs_is_not_listed(node, mount):
     mount.hang()
     job = node.job().start()
     assert (job.run(job.batch("true")), node.cranectld.drains) == (("Completed", 0), [])
+
+
+@through("run")
+def test_a_link_to_a_hung_mount_costs_only_its_own_epilog(door, mount):
+    site = door.site
+    site.script("note sound", "epilog.d/10")
+    move_to(mount, site.script("note hung", "epilog.d/20"))
+    site.configure(Epilog="csupervisor-epilog", EpilogTimeout=SLOWDOWN)
+    mount.hang()
+    assert (site.run().status, site.notes, "epilog.d/20" in door.drains[0]) == (0, ["sound"], True)
+
+
+def test_a_task_epilog_runs_although_the_jobs_directory_hangs(door, mount):
+    door.hooks(TaskEpilog="#CHOOK --timeout 1 --on-failure drain\nnote $PWD")
+    (mount.behind / "work").mkdir(0o755)
+    door.start("mark task; await gate", cwd=str(mount.path / "work"))
+    door.site.process("task")
+    mount.hang()
+    door.site.process("task").kill()
+    assert (door.finish().status, door.notes, door.drains) == ("Failed", ["/"], [])

@@ -35,13 +35,14 @@ def _listing(companion: Script, config_path: str) -> list[Script]:
     """Returns the scripts in the guide's order."""
     path = directory(companion.hook, config_path)
     try:
-        names = os.listdir(path)
+        # No link is followed yet, or one script on a mount that hangs would cost all the others their turns.
+        names = [entry.name for entry in os.scandir(path) if not entry.is_dir(follow_symlinks=False)]
     except OSError as error:
         # One that cannot be listed is run, and so fails by name rather than in silence.
         absent = isinstance(error, FileNotFoundError) and not os.path.islink(path)
         return [] if absent else [companion._replace(path=path)]
     paths = (f"{path}/{name}" for name in names if name[0] != "." and name not in NAMES.values())
-    kept = sorted((one for one in paths if not (BACKUP.search(one) or os.path.isdir(one))), key=os.fsencode)
+    kept = sorted((one for one in paths if not BACKUP.search(one)), key=os.fsencode)
     return [companion._replace(path=path, may_go=True) for path in reversed(kept)]
 
 

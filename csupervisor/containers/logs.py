@@ -43,9 +43,8 @@ class ContainerLog:
 
     async def append(self, output: Iterable[tuple[int, bytes]]) -> None:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z").encode()
-        lines = [
-            b"%b %b F %b\n" % (now, STREAMS[fd], line) for fd, data in output for line in data.splitlines()
-        ]
+        pairs = ((STREAMS[fd], line) for fd, data in output for line in data.splitlines())
+        lines = [b"%b %b F %b\n" % (now, stream, line) for stream, line in pairs]
         if lines:
             write = partial(_append, self._path, b"".join(lines))
             await as_launched(self._context.reaper, f"write {self._path}", write, Launch(user=self._user))

@@ -71,9 +71,8 @@ class _Table:
     def check_unshared(self, wanted: Range) -> None:
         for other in self._ranges(own=False):
             if other.start < wanted.start + wanted.length and wanted.start < other.start + other.length:
-                raise Problem(
-                    f"the range of {self._user.name} from {wanted.start} overlaps another user's in {self._path}"
-                )
+                ours = f"the range of {self._user.name} from {wanted.start}"
+                raise Problem(f"{ours} overlaps another user's in {self._path}")
 
     def lacks(self, wanted: Range) -> bool:
         own = self._ranges(own=True)

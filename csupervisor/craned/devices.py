@@ -11,9 +11,7 @@ from cgroup import Cgroup, CgroupError, bpf, version
 MAP = "/sys/fs/bpf/craned_dev_map"
 KEY, VALUE = struct.Struct("=QII"), struct.Struct("=IIihh")
 DENY = 1
-NO_RULES = (
-    f"the job has devices, but {MAP} has no rules for it; unless it has them all, it can reach others' too"
-)
+NO_RULES = f"the job has devices, but {MAP} has no rules for it; so it can reach any other job's too"
 
 
 def confine(step: Cgroup) -> list[bpf.Device]:

@@ -38,9 +38,8 @@ def make_way(path: str) -> None:
         if not os.path.lexists(place):
             os.makedirs(place, 0o755, exist_ok=True)
         if open_to_all and os.lstat(place).st_uid not in (0, os.geteuid()):
-            raise PermissionError(
-                f"{place} belongs to a user, in a directory where anyone could have made it"
-            )
+            where = "in a directory where anyone could have made it"
+            raise PermissionError(f"{place} belongs to a user, {where}")
         mode = os.stat(place).st_mode
         if (open_to_all := bool(mode & stat.S_IWOTH)) and not mode & stat.S_ISVTX:
             os.chmod(place, stat.S_IMODE(mode) | stat.S_ISVTX)

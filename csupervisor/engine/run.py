@@ -22,7 +22,7 @@ from ..procs.scopes import Scope
 from ..procs.waiting import Backoff, first, resolve
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import CANCELLED, Outcome, Signalled, TimedOut
-from ..rules.verdict import Verdict, judge
+from ..rules.verdict import Interference, Verdict, judge
 from .context import Context
 
 TICK_SECONDS = 0.5
@@ -44,6 +44,7 @@ class Run:
         self._child = self._lineage.child = self.capture.child
         self.cut_short: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.seconds_left = math.inf  # until its timeout
+        self._stuck_in_its_directory = False  # as far as can be told
 
     @property
     def has_exited(self) -> bool:
@@ -62,8 +63,8 @@ class Run:
         if not judge(outcome).failed:
             return Verdict(outcome)
         hits = self._hits_inside if any(self._hits_inside) else self._scope.limit_hits().since(self._before)
-        if (verdict := judge(outcome, hits)).interference:
-            return verdict
+        if (verdict := judge(outcome, hits)).interference or self._stuck_in_its_directory:
+            return verdict._replace(interference=verdict.interference or Interference.DIRECTORY)
         return judge(outcome, hits, swept=await self._scope.is_swept(killed=outcome == Signalled(9)))
 
     async def _outcome(self, timeout: float, request: EndRequest | None, is_epilog: bool) -> Outcome:
@@ -79,6 +80,7 @@ class Run:
         self._context.reaper.reap()
         if ended.done() and not self.cut_short.done():
             return ended.result()
+        self._stuck_in_its_directory = self._launch.cwd != "/" and linux.is_before_exec(self._child.pid)
         self._scope.thaw()
         kill = self._scope.kill if is_epilog and self.beside_leftovers else None  # it may be stuck on one
         hurry, pids = request.hurry if request else None, self._lineage.pids

@@ -43,9 +43,8 @@ def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: 
         held = _held(state)
         fit = [gpu for gpu in node if kind in ([], [gpu.type])]
         if len(own := [gpu for gpu in fit if gpu.path not in held][:count]) < count:
-            raise Problem(
-                f"--gres {gres}: {config.path} gives {host} {len(fit)} of those, with {len(own)} free"
-            )
+            found = f"{len(fit)} of those, with {len(own)} free"
+            raise Problem(f"--gres {gres}: {config.path} gives {host} {found}")
     else:
         own = [Gpu(f"/dev/nvidia{number}", "", VISIBLE_VARIABLES["nvidia"]) for number in range(count)]
         if real := sorted(_held(state, only_clusters=True).intersection(gpu.path for gpu in own)):
@@ -53,9 +52,8 @@ def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: 
                 f"--gres {gres}: cannot pretend {real[0]}, which a job of the cluster has; "
                 f"copy the cluster's Nodes to {config.path}"
             )
-        log.notice(
-            f"rehearsal: {config.path} gives {host} no GPU, so the job's are pretended, numbered from 0"
-        )
+        lack = f"{config.path} gives {host} no GPU"
+        log.notice(f"rehearsal: {lack}, so the job's are pretended, numbered from 0")
     denied = tuple(_devices([gpu.path for gpu in node if gpu not in own]))
     confined = bool(base and base.has_devices() and os.geteuid() == 0)
     if denied and not confined:

@@ -141,9 +141,8 @@ class Exchange:
             return
         del self._parts[fence]
         if (total := sum(map(len, parts.values()))) > MAX_DATA:
-            self._listener.broken(
-                f"the ranks put {size(total)} into one fence; the limit is {size(MAX_DATA)}"
-            )
+            fault = f"the ranks put {size(total)} into one fence"
+            self._listener.broken(f"{fault}; the limit is {size(MAX_DATA)}")
         elif self._parent is None:
             self._spread(fence, b"".join(parts.values()))
         elif link := self._links.get(self._parent):

@@ -125,9 +125,8 @@ class Server:
         self._call("register_nspace", self._namespace, len(ranks), *infos(job), waits=True)
         for rank in ranks:
             proc, entries = Proc(self._namespace, rank), POINTER(c_char_p)()
-            self._call(
-                "register_client", byref(proc), c_uint32(os.getuid()), c_uint32(os.getgid()), None, waits=True
-            )
+            uid, gid = c_uint32(os.getuid()), c_uint32(os.getgid())
+            self._call("register_client", byref(proc), uid, gid, None, waits=True)
             self._call("setup_fork", byref(proc), byref(entries))
             length = next(index for index in count() if entries[index] is None)
             self._send(ENVIRONMENT, rank, data=b"\0".join(entries[:length]))

@@ -191,13 +191,12 @@ class CgroupScope(Scope):
 
     def limit_hits(self) -> LimitHits:
         groups = [scope.group for scope in self._chain if scope.group]
+        counting_forks = self.group, self._beside, _own_cgroup()
         return LimitHits(
             oom_kills=self.group.oom_kills(),
             memory_stalls=sum(group.memory_stalls() for group in groups),
             throttled_seconds=sum(group.throttled_seconds() for group in groups),
-            refused_forks=sum(
-                group.refused_forks() for group in (self.group, self._beside, _own_cgroup()) if group
-            ),
+            refused_forks=sum(group.refused_forks() for group in counting_forks if group),
         )
 
     async def is_swept(self, *, killed: bool) -> bool:

@@ -132,9 +132,8 @@ def task_hook_env(
 
 def node_hook_env(job: JobSpec, hook: Hook, account: User) -> dict[str, str]:
     """Returns the variables of root's hooks: no PATH, and nothing that the submitter chose."""
-    return changed(
-        {"HOME": account.home, "USER": account.name}, _fit_for_exec(job_env(job)) | _told(job, hook)
-    )
+    own = {"HOME": account.home, "USER": account.name}
+    return changed(own, _fit_for_exec(job_env(job)) | _told(job, hook))
 
 
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:

@@ -27,7 +27,7 @@ class Interference(Enum):
     PROCESSES = "out of processes"
     NO_ROOM = "no room to start"
     SWEEP = "its cgroup was removed"
-    DIRECTORY = "the user's directory is missing"
+    DIRECTORY = "the user's directory is missing, or does not answer"
     SHUTDOWN = "the machine is shutting down"
     LEFTOVERS = "beside what its task had left"
     REMOVED = "it has been removed"

@@ -18,6 +18,7 @@ from ..rules.errors import Problem
 from . import schema
 
 FORMAT = 1
+RUN = "/run/csupervisor"  # see `strike`
 
 T = TypeVar("T")
 
@@ -104,9 +105,28 @@ class Directory:
         """Make an empty file, for which even a full disk has room."""
         os.close(self.open_lock(name))
 
-    def remove(self, name: str) -> None:
-        with suppress(OSError, Problem):  # it then stays, as if we had been killed
-            os.unlink(name, dir_fd=self.fd)
+    def remove(self, name: str) -> bool:
+        """Returns whether it has gone. If not it stays, as if we had been killed."""
+        with suppress(OSError, Problem):
+            with suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=self.fd)
+            return True
+        return False
+
+    def strike(self, name: str, *, keep: bool = False) -> None:
+        """Remove a file whose name is never used again, or else hide it from `standing` until the next boot."""
+        if keep or not self.remove(name):
+            with suppress(OSError):
+                os.makedirs(RUN, 0o700, exist_ok=True)
+                os.mknod(f"{RUN}/{'kept' if keep else 'struck'}-{name}")
+
+    def standing(self) -> list[str]:
+        """Returns the names that have not been struck out, and removes the others if it now can."""
+        names, marks = self.names(), set(os.listdir(RUN) if os.access(RUN, os.R_OK) else ())
+        for name in (name for name in names if f"struck-{name}" in marks and self.remove(name)):
+            with suppress(OSError):
+                os.unlink(f"{RUN}/struck-{name}")
+        return [name for name in names if marks.isdisjoint((f"struck-{name}", f"kept-{name}"))]
 
     def sync(self, name: str = ".") -> None:
         """Put a file's content on the disk or, with no name, the names of all the files."""

@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ..rules.errors import Problem
@@ -15,7 +14,6 @@ from .state import State
 OWED = "drains"  # until cranectld has taken them
 BY_EPILOGS = "epilog-drains"  # until a job finds that the node has been resumed
 SENT, MOST_SENT = "sent-drains.json", 10
-STRUCK = "/run/csupervisor/taken-"  # and the name of a file that has been struck out but must stay
 
 
 class Drain(NamedTuple):
@@ -54,32 +52,28 @@ class Drains:
             try:
                 drain = self._directory and self._directory.read(name, Drain)
             except Problem as problem:
-                drain = Drain(
-                    "", "the reason could not be stored" if isinstance(problem, Blank) else str(problem)
-                )
-            if drain and not os.path.exists(STRUCK + name):
+                drain = Drain("", "its reason is lost" if isinstance(problem, Blank) else str(problem))
+            if drain:
                 found[name] = drain
         return dict(sorted(found.items()))
 
     def _stored(self) -> list[str]:
         with suppress(Problem):  # `add` tells of it
-            names = self._directory.names() if self._directory else []
+            names = self._directory.standing() if self._directory else []
             return [name for name in names if name.removesuffix(".json").isdecimal()]
         return []
 
     def strike(self, name: str) -> None:
-        """A file that cannot be read, or removed, stays. It is then passed over until the next boot."""
+        """A file that cannot be read is kept, as it may be a later release's."""
         self.unstored.pop(name, None)
         self._struck.add(name)
-        with suppress(Problem):
-            if self._directory and (
-                not self._directory.read_bytes(name) or self._directory.read(name, Drain)
-            ):
-                self._directory.remove(name)
-        if name in self._stored():
-            with suppress(OSError):  # the next process then sends it once more
-                Path(STRUCK).parent.mkdir(0o700, exist_ok=True)
-                Path(STRUCK + name).touch()
+        if directory := self._directory:
+            try:
+                if directory.read_bytes(name):
+                    directory.read(name, Drain)
+                directory.strike(name)
+            except Problem:
+                directory.strike(name, keep=True)
 
 
 class Sent(NamedTuple):

@@ -170,7 +170,7 @@ class Ledger:
     def _remove(self, *names: str) -> None:
         for name in names:
             if self._owed and name in self.names:
-                self._owed.remove(self._prefix + name)
+                self._owed.strike(self._prefix + name)
             self.names.discard(name)
 
     def keys(self, *kinds: type[Item]) -> list[tuple[str, tuple[int, ...]]]:
@@ -205,9 +205,8 @@ class Ledger:
     def is_lost(self, kind: type[Item], *ids: int) -> bool:
         """Returns whether that file is absent or blank, so that nobody can mend it."""
         name = _name(kind.KIND, ids)
-        return not self.get(kind, *ids) and (
-            name not in self.unreadable or isinstance(self.unreadable[name], Blank)
-        )
+        item, problem = self.get(kind, *ids), self.unreadable.get(name)
+        return not item and (problem is None or isinstance(problem, Blank))
 
     def still_owed(self) -> str:
         return ", ".join(_name(*key).removesuffix(".json") for key in self.keys()) or "nothing"
@@ -258,7 +257,7 @@ class Ledger:
 
     def refresh(self) -> "Ledger":
         """List its files again, since its owner may have worked on after the last look."""
-        names = self._owed.names() if self._owed else []
+        names = self._owed.standing() if self._owed else []
         self.names = {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
         self.unreadable.clear()
         return self
@@ -271,7 +270,7 @@ def lock_file(state: State) -> int:
 
 def ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
     found: dict[tuple[int, int], Ledger] = {}
-    for match in filter(None, map(_FILE.fullmatch, state.child("owed").names())):
+    for match in filter(None, map(_FILE.fullmatch, state.child("owed").standing())):
         job_id, owner = key = int(match[1]), int(match[2], 16)
         if only_job in (None, job_id):
             found.setdefault(key, Ledger(state, job_id, owner, Observer())).names.add(match[3])

@@ -162,9 +162,8 @@ def _may_go(state: State, file: str) -> bool:
     try:
         return not ((record := read(state, file)) and record.live(state))
     except Problem as problem:
-        return isinstance(problem, Damaged) and b'{"format": ' in (
-            state.child("jobs").read_bytes(file) or b""
-        )
+        content = state.child("jobs").read_bytes(file) if isinstance(problem, Damaged) else None
+        return b'{"format": ' in (content or b"")
 
 
 def _last(state: Directory, file: str, otherwise: Callable[[], int]) -> int:
@@ -284,9 +283,8 @@ class Recorder(Observer):
             self._timer = None
         if self._state is None:
             return
-        record = self._record._replace(
-            entries=(*self._record.entries, *self._entries.values()), omitted=self._omitted
-        )
+        entries = (*self._record.entries, *self._entries.values())
+        record = self._record._replace(entries=entries, omitted=self._omitted)
         self._saved = False
         try:
             self._state.child("jobs").write(self.file, record)

@@ -115,12 +115,11 @@ class Link:
 
     async def _connection(self) -> None:
         channel = await dial(self._worker.reaper, self._io.cfored, PORT, self._node.tls)
+        kinds = kind("ToCfored"), kind("FromCfored")
         try:
             async with (
                 asyncio.timeout(REPLY_SECONDS) as limit,
-                channel.request(
-                    METHOD, Cardinality.STREAM_STREAM, kind("ToCfored"), kind("FromCfored")
-                ) as stream,
+                channel.request(METHOD, Cardinality.STREAM_STREAM, *kinds) as stream,
             ):
                 await stream.send_message(make("ToCfored", type=Type.REGISTER, register=self._ids))
                 await self._receive(stream, until=Reply.REGISTERED)  # crun can crash on output before this

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import termios
+from functools import partial
 
 from ...engine.streams import Stdio, Streams, input_file, output_file
 from ...procs.launch import Session, Stream
@@ -31,9 +32,8 @@ class ForwardedStreams(Streams):
             routes = [self._route(option, task_id) for option in options]
             self._forwarded[task_id] = [route is Route.FORWARD for route in routes]
             stdin = input_file(routes[0]) if isinstance(routes[0], str) else None
-            stdout, stderr = (
-                output_file(r, append=io.append) if isinstance(r, str) else None for r in routes[1:]
-            )
+            output = partial(output_file, append=io.append)
+            stdout, stderr = (output(route) if isinstance(route, str) else None for route in routes[1:])
             plan[task_id] = (stdin, stdout, stdout if routes[2] is Route.NULL else stderr)
         super().__init__(plan, Session.TERMINAL if io.pty else Session.NEW)
         for task_id in (task_id for task_id in spec.tasks if not self._forwarded[task_id][0]):

@@ -81,9 +81,8 @@ class ExternSupervisor(Supervisor):
             refusal = self.no_socket or await self._find_hooks(stack, listener)
             # A Prolog may add them.
             self.frame, account, _ = await look_user_up(self.worker, self.frame, None)
-            context, recorder = open_ledger(
-                self.worker, self.frame, self.cgroups, [self.socket, job_socket], self._presence
-            )
+            own = [self.socket, job_socket]
+            context, recorder = open_ledger(self.worker, self.frame, self.cgroups, own, self._presence)
             recorder.save()
             job = self._own(context, recorder, account, refusal)
             async with job.life(), asyncio.TaskGroup() as tasks:

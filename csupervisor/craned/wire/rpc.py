@@ -82,9 +82,8 @@ async def serve(
 
 async def ask(channel: Channel, path: str, request: Any, reply: str, timeout: float | None = None) -> Any:
     """Call a method, and return its reply as a message of the type named `reply`."""
-    async with channel.request(
-        path, Cardinality.UNARY_UNARY, type(request), kind(reply), timeout=timeout
-    ) as stream:
+    kinds = type(request), kind(reply)
+    async with channel.request(path, Cardinality.UNARY_UNARY, *kinds, timeout=timeout) as stream:
         await stream.send_message(request, end=True)
         await stream.recv_initial_metadata()
         with stream._wrapper:  # grpclib's own reader refuses the gzip that CompressedRpc turns on
