@@ -141,7 +141,7 @@ def test_it_is_requeued_also_when_the_state_disk_is_full(node):
         assert node.leftovers() == []
 
 
-def test_on_a_node_other_than_its_main_one_it_is_requeued_through_its_extern_step(node):
+def test_if_its_main_node_cannot_be_told_it_is_requeued_through_its_extern_step(node):
     job = behind_a_failing_epilog(node, nodelist=["node2", "node1"])
     assert until(lambda: node.cranectld.statuses, "the job's failure") == [(job.id, 0, "Failed", 328)]
     assert (len(node.cranectld.drains), job.extern.sequence, node.seen.names) == (1, [], [])

@@ -103,7 +103,7 @@ def test_a_directory_of_prologs_that_run_cannot_list_times_out_and_drains(door, 
     mount.hang()
     assert (site.run("note task").status, site.notes) == (125, [])
     (reason,) = door.drains
-    assert ("prolog.d" in reason or "config.yaml" in reason) and "timed out" in reason
+    assert "prolog.d" in reason and "timed out" in reason
 
 
 def test_a_config_that_does_not_answer_refuses_jobs_through_both_doors_and_drains(node, mount):

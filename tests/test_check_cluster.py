@@ -84,7 +84,7 @@ def test_calls_to_slurm(site, line):
     [
         ("Prolog", "SLURM_JOB_ID", "", "", "set EnableSlurmCompatibleEnv"),
         ("Prolog", "SLURM_JOB_ID", SLURM_NAMES, "", None),
-        ("Epilog", "SLURM_JOB_USER", SLURM_NAMES, "", "RunInJob"),
+        ("Epilog", "SLURM_JOB_USER", SLURM_NAMES, "", "csupervisor-epilog"),
         ("Epilog", "SLURM_JOB_USER", SLURM_NAMES, "RunInJob", None),
         ("Epilog", "SLURM_UID", SLURM_NAMES, "RunInJob", "use CRANE_JOB_UID"),
         ("Epilog", "SLURM_PROCID", SLURM_NAMES, "RunInJob", "do without"),

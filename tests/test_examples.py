@@ -4,6 +4,7 @@ import os
 import pwd
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 from contextlib import closing
@@ -48,7 +49,7 @@ def test_the_demo_runs_all_ten_hooks_in_order(site):
 def test_the_hooks_pass_a_strict_check(site):
     install(site)
     done = site.call("check", "--strict", "--json")
-    assert (done.status, done.json()["findings"], len(done.json()["hooks"])) == (0, [], 7)
+    assert (done.status, done.json()["findings"], len(done.json()["hooks"])) == (0, [], 8)
 
 
 def fake_gpus(site, answers=""):
@@ -177,6 +178,35 @@ def test_a_sick_node_drains_with_the_finding_as_its_reason(site, settings, findi
     assert site.run("note ran").status == 125
     assert site.notes == []
     assert re.fullmatch(rf"Prolog \S+/90-health.sh .*: exited 1: .*{finding}", site.node()["reason"])
+
+
+def test_a_licence_server_that_is_away_requeues_the_job_and_drains_nothing(site):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        install(site, server="127.0.0.1", port=server.getsockname()[1], partition="cad")
+        assert site.run().status == 0
+        assert site.run("note ran", "-p", "cad").said("does not answer")
+        assert (site.show()["crane_exit_code"], site.node()["state"], site.notes) == (328, "IDLE", [])
+        server.listen()
+        assert (site.run("note ran", "-p", "cad").status, site.notes) == (0, ["ran"])
+
+
+def test_the_readmes_rehearsal_passes_and_installs_nothing(site):
+    commands = re.search(r"## Rehearse first.*?```sh\n(.*?)```", (EXAMPLES / "README.md").read_text(), re.S)[
+        1
+    ]
+    assert "/etc/crane" not in commands
+    commands = commands.replace("/root/hooks", f"{site.directory}/hooks").replace("--user nobody", "")
+    edits = f"s,/opt/csupervisor/bin/csupervisor,{CSUPERVISOR},;s,^base=/var,base={site.directory},"
+    done = subprocess.run(
+        ["bash", "-ec", f"umask 022\n{commands}"],
+        env=site.env | {"EDITOR": f"sed -i {edits}"},
+        cwd=EXAMPLES.parent,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (done.returncode, f"{site.directory}/scratch/job_" in done.stdout) == (0, True), done
 
 
 def test_the_usage_log_gets_one_line_per_job_whatever_its_name(each_site, has_cgroups):

@@ -64,9 +64,12 @@ def test_slurms_names_have_slurms_values_and_never_include_slurm_uid(hook, conte
 
 
 def test_an_epilog_is_told_only_what_is_known():
-    assert epilog_facts(False, None, Usage(cpu_seconds=None, peak_memory=None)) == {"CRANE_PROLOG_RAN": "0"}
-    assert epilog_facts(True, 0, Usage(cpu_seconds=0.0, peak_memory=4096)) == {
+    assert epilog_facts(False, None, None, Usage(cpu_seconds=None, peak_memory=None)) == {
+        "CRANE_PROLOG_RAN": "0"
+    }
+    assert epilog_facts(True, False, 0, Usage(cpu_seconds=0.0, peak_memory=4096)) == {
         "CRANE_PROLOG_RAN": "1",
+        "CRANE_NODE_REBOOTED": "0",
         "CRANE_JOB_EXIT_CODE": "0",
         "CRANE_JOB_CPU_SECONDS": "0.000",
         "CRANE_JOB_MAX_MEMORY": "4096",

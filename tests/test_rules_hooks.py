@@ -34,7 +34,11 @@ def test_the_hooks_stand_in_running_order_and_fail_as_the_guide_says():
     ],
 )
 def test_a_sites_header_chooses_the_effect(hook, warn, fail, drain):
-    assert [effect(hook, choice) for choice in OnFailure] == [warn, fail, drain]
+    assert [effect(hook, choice) for choice in map(OnFailure, ["warn", "fail", "drain"])] == [
+        warn,
+        fail,
+        drain,
+    ]
 
 
 @pytest.mark.parametrize("hook", [Hook.USER_TASK_PROLOG, Hook.USER_TASK_EPILOG, Hook.CRUN_PROLOG])

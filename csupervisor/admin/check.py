@@ -13,9 +13,10 @@ from shlex import quote
 from typing import Any
 
 from ..config import document as siteconfig
-from ..config.companions import NAMES, directory, expanded, is_companion, read_head
-from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret
-from ..rules.header import parse_header, rule_lines
+from ..config.companions import NAMES, advice, directory, expanded, is_companion
+from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, nearest
+from ..config.scripts import read_head, why_passed_over
+from ..rules.header import OPTIONS, parse_header, rule_lines
 from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS, TRAITS, Header, Hook, Script, misplaced, policy
 from ..rules.text import printable
 from . import cluster
@@ -30,10 +31,20 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
         document = siteconfig.load(path)
         config = interpret(document)
         scripts = [pair for hook in HOOK_KEYS for pair in config.scripts(hook)]
+        # Crane's own programs pass over nothing.
+        idle = {
+            one: why for one, run_by in scripts if run_by == "csupervisor" and (why := why_passed_over(one))
+        }
+        scripts = [(script, run_by) for script, run_by in scripts if script not in idle]
         rows = [_describe(script, run_by, config) for script, run_by in scripts]
         findings = [*config.findings, *_exposed(config), *_order(config), *_companions(config)]
         findings += cluster.faults(document)
         findings.sort(key=lambda finding: finding.line or 0)
+        for script, why in idle.items():
+            message = f"{script.hook}: it is passed over, since {why}"
+            findings.append(
+                Finding("warning", script.path, None, message, "if it is meant to run, chmod +x it")
+            )
         for script, run_by in dict.fromkeys(scripts):
             findings += [*inspect(script, run_by, config), *_rules(script, run_by, config)]
     except siteconfig.Unreadable as problem:
@@ -59,7 +70,9 @@ def _describe(script: Script, run_by: str, config: Config) -> dict[str, Any]:
         "user": "job's" if of_task else user,
         "cgroup": "task" if of_task else "job" if in_job else "outside",
         "timeout": int(rules.timeout) if rules.timeout == int(rules.timeout) else rules.timeout,
-        "on_failure": "drain" if rules.drains else "fail" if rules.fails else "warn",
+        "on_failure": rules.on_failure,
+        "retries": rules.retries,
+        "undoes": rules.undoes,
         "effect": rules.effect(hook),
         "run_by": run_by,
     }
@@ -67,33 +80,49 @@ def _describe(script: Script, run_by: str, config: Config) -> dict[str, Any]:
 
 def _rules(script: Script, run_by: str, config: Config) -> Iterator[Finding]:
     head = read_head(script.path)
-    header, first = parse_header(head), next(iter(rule_lines(head)), None)
-    warning = partial(Finding, "warning", script.path, first)
+    header, lines = parse_header(head), rule_lines(head)
+
+    def finding(severity: str, word: str, message: str, fix: str) -> Finding:
+        """It is on the last line that has `word`, or else on the first that has a rule."""
+        having = (number for number, words in lines.items() if word in words)
+        return Finding(severity, script.path, max(having, default=min(lines)), message, fix)
+
     for line, fault in header.faults:
-        fix = "write `#CHOOK --timeout SECONDS --on-failure warn|fail|drain`, or add --outside-job or --directives"
-        yield Finding("error", script.path, line, f"#CHOOK {fault}", fix)
-    for fault in misplaced(script, header):
-        yield Finding("error", script.path, first, f"#CHOOK {fault}", "remove it")
-    prologs = (prolog.path for prolog, _ in config.scripts(Hook.PROLOG)) if header.directives else ()
-    if header.directives and script.hook in ROOT_HOOKS and script.path not in prologs:
-        yield warning("#CHOOK --directives works only in a Prolog", "remove it")
+        yield Finding("error", script.path, line, f"#CHOOK {fault}", f"write `#CHOOK` and any of {OPTIONS}")
+    # One file may serve as several of root's hooks, with rules for each.
+    roles = (
+        [one for hook in ROOT_HOOKS for one, _ in config.scripts(hook) if one.path == script.path]
+        if lines
+        else []
+    )
+    for option, fault in misplaced(script, header).items():
+        if script.hook not in ROOT_HOOKS or all(option in misplaced(role, header) for role in roles):
+            is_harmless = option == "--directives" and script.hook in ROOT_HOOKS
+            yield finding("warning" if is_harmless else "error", option, f"#CHOOK {fault}", "remove it")
+    if undone := policy(script, header).undoes:
+        names = {prolog.name for prolog, runner in config.scripts(Hook.PROLOG) if runner == run_by}
+        for name in (name for name in undone if name not in names):
+            message = f"#CHOOK --undoes '{name}' is not a Prolog script that {run_by} runs, so this Epilog never runs"
+            fix = (
+                f"did you mean {near}?" if (near := nearest(name, names)) else "give that script's file name"
+            )
+            yield finding("error", name, message, fix)
     if header._replace(faults=()) != Header() and run_by != "csupervisor":
-        fix = "rely on it only under `csupervisor run`"
-        if run_by == "craned":
-            fix = f"run it through {NAMES[script.hook]}, or set PrologFlags: RunInJob"
-        yield warning(f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK", fix)
+        fix = advice(script.hook) if run_by == "craned" else "rely on it only under `csupervisor run`"
+        yield finding("warning", "", f"in a cluster {run_by} runs {script.hook} and ignores #CHOOK", fix)
     elif script.hook is Hook.EPILOG and header.on_failure == "fail":
         message = "in a cluster an Epilog cannot fail its job, so `fail` only spares the node"
-        yield warning(message, "write warn or drain")
-    if header.on_failure == "drain" and script.hook not in ROOT_HOOKS:
+        yield finding("warning", "--on-failure", message, "write warn or drain")
+    if policy(script, header).drains and script.hook not in ROOT_HOOKS:
         message = f"{script.hook} runs as the job's user, so any user can make it fail and drain the node"
-        yield warning(message, "write fail, or make the test in the Prolog")
+        yield finding("warning", "--on-failure", message, "write fail, or make the test in the Prolog")
 
 
 def _companions(config: Config) -> Iterator[Finding]:
     for hook in NODE_HOOKS:
         for companion in filter(is_companion, config.hooks.scripts(hook)):
-            line, scripts = config.lines[hook], expanded([companion], config.path)
+            line, listed = config.lines[hook], expanded([companion], config.path)
+            scripts = [script for script in listed if not why_passed_over(script)]
             if not scripts:
                 message = f"{hook}: {NAMES[hook]} finds no script in {directory(hook, config.path)}"
                 yield Finding("warning", config.path, line, message, "put the scripts there")
@@ -104,12 +133,12 @@ def _companions(config: Config) -> Iterator[Finding]:
 
 def _craneds_timeout(companion: Script, scripts: Sequence[Script], config: Config) -> Iterator[Finding]:
     hook = companion.hook
-    total = sum(policy(one, parse_header(read_head(one.path))).timeout or math.inf for one in scripts)
+    total = sum(policy(one, parse_header(read_head(one.path))).longest_seconds for one in scripts)
     if total > companion.timeout > 0:
         key = "PrologEpilogTimeout" if config.hooks.both_timeout else f"{hook}Timeout"
         own = "have no limit" if total == math.inf else f"may take {total:g} s"
         message = f"craned waits {companion.timeout:g} s for the whole {hook}, but its scripts {own}"
-        fix = f"give each script a `#CHOOK --timeout`, and make {key} at least their sum"
+        fix = f"give each script a `#CHOOK --timeout`, and make {key} at least their sum, with any retries"
         yield Finding("warning", config.path, config.lines.get(key, config.lines[hook]), message, fix)
 
 
@@ -124,7 +153,7 @@ def _exposed(config: Config) -> Iterator[Finding]:
 def _order(config: Config) -> Iterator[Finding]:
     """Find scripts that are listed twice, and names that are numbered as if they sorted by number."""
     for hook in HOOK_KEYS:
-        paths = [script.path for script, _ in config.scripts(hook)]
+        paths = [script.path for script, _ in config.scripts(hook) if not why_passed_over(script)]
         warning = partial(Finding, "warning", config.path, config.lines.get(hook))
         for path, count in Counter(paths).items():
             if count > 1:
@@ -141,7 +170,8 @@ def _print(path: str, hooks: list[dict[str, Any]], findings: list[Finding]) -> N
     rows: list[list[Cell]] = [["HOOK", "USER", "CGROUP", "TIMEOUT", "ON FAILURE", "SCRIPT"]]
     for hook in hooks:
         timeout = f"{hook['timeout']} s" if hook["timeout"] else "none"
-        effect = f"{hook['on_failure']}: {hook['effect']}"
+        retries = f" after {hook['retries'] + 1} runs" if hook["retries"] else ""
+        effect = f"{hook['on_failure']}{retries}: {hook['effect']}"
         rows.append([hook["hook"], hook["user"], hook["cgroup"], timeout, effect, hook["script"]])
     if hooks:
         emit(*table(rows), "")

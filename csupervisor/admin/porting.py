@@ -1,13 +1,15 @@
-"""What a script takes for granted that a CraneSched cluster does not give: commands and Slurm's variables."""
+"""What a script takes for granted that a CraneSched cluster does not give: commands and variables."""
 
+import os
 import re
 from collections.abc import Iterator
 from functools import partial
 
-from ..config.companions import NAMES
-from ..config.hooks import Config, Finding
+from ..config.companions import advice
+from ..config.hooks import Config, Finding, Flag
 from ..rules.environment import HOOK_VARIABLES, SLURM_AMOUNTS
-from ..rules.hooks import TRAITS, Script
+from ..rules.header import MAX_HEADER_BYTES, parse_header
+from ..rules.hooks import NODE_HOOKS, TRAITS, Hook, Script
 
 CRANE = "cqueue|ccontrol|cacctmgr|cacct|cinfo|ccancel|cbatch|crun|calloc|ceff|creport"
 SLURM = "squeue|scontrol|sacctmgr|sacct|sinfo|scancel|sbatch|srun|salloc|sstat"
@@ -18,7 +20,9 @@ COMMAND = rf"""(?x)
     \s*(?:\w+=\S*\s+)*["']?(?:[^\s=]*/)?{NAME}"""
 # `${NAME:-default}` and its kin allow for its absence.
 READ = r"""(?:(?<!\\)\$\{?|environ\[["'])(SLURMD?_\w++)(?!:?[-+=][^}]*\})"""
-SET = r"\b(SLURMD?_\w+):?="
+# A default is no help here: with it, a check of the job's GPUs passes without having looked at any.
+READ_VISIBLE = r"""(?:(?<!\\)\$\{?|env(?:iron)?(?:\.get)?[\[(]["'])(\w+_VISIBLE_DEVICES)\b"""
+SET = r"(?<!\{)\b(\w+_VISIBLE_DEVICES)=|\b(SLURMD?_\w+):?="
 
 # With EnableSlurmCompatibleEnv: from craned, from us, and for task hooks.
 OF_THE_JOB = {
@@ -39,7 +43,8 @@ WITH_A_TWIN = {
 
 def assumptions(script: Script, lines: list[str], run_by: str, config: Config) -> Iterator[Finding]:
     codes = [re.sub(r"(^|\s)#.*", "", line[:1000]) for line in lines]
-    judged = {name for code in codes for name in re.findall(SET, code)}
+    judged = {name for code in codes for names in re.findall(SET, code) for name in names}
+    is_outside = _may_run_outside_job(script, lines, run_by, config)
     for number, code in enumerate(codes, 1):
         warning = partial(Finding, "warning", script.path, number)
         if re.search(NAME, code) and (match := re.search(COMMAND, code)):
@@ -52,6 +57,18 @@ def assumptions(script: Script, lines: list[str], run_by: str, config: Config) -
             if name not in judged and (fix := _how_to_get(name, script, run_by, config)):
                 yield warning(f"in a cluster {script.hook} does not get {name}", fix)
             judged.add(name)
+        for name in re.findall(READ_VISIBLE, code) if is_outside else ():
+            if name not in judged:
+                message = f"this {script.hook} may run outside the job, and so does not get {name}"
+                yield warning(message, "use CRANE_JOB_GPUS, which has the device numbers of the job's GPUs")
+            judged.add(name)
+
+
+def _may_run_outside_job(script: Script, lines: list[str], run_by: str, config: Config) -> bool:
+    if script.hook not in NODE_HOOKS or run_by != "csupervisor":
+        return False
+    asks = parse_header(os.fsencode("\n".join(lines))[:MAX_HEADER_BYTES]).outside_job
+    return asks or script.hook is Hook.EPILOG or Flag.RUN_IN_JOB not in config.flags
 
 
 def _how_to_get(name: str, script: Script, run_by: str, config: Config) -> str | None:
@@ -62,7 +79,7 @@ def _how_to_get(name: str, script: Script, run_by: str, config: Config) -> str |
         return "do this in the Prolog or Epilog: cranectld tells its hooks nothing of the job"
     if name in OURS and run_by == "craned":
         also = "" if config.slurm_names else "; and set EnableSlurmCompatibleEnv: true"
-        return f"run it through {NAMES[script.hook]}, or set PrologFlags: RunInJob{also}"
+        return f"{advice(script.hook)}{also}"
     if name in OF_THE_JOB | OURS or (name in OF_A_TASK and TRAITS[script.hook].fails == "task"):
         return None if config.slurm_names else "set EnableSlurmCompatibleEnv: true"
     if name == "SLURM_UID":

@@ -13,6 +13,7 @@ from .. import __version__
 from ..local.request import MAX_CPUS, MAX_GPUS, MAX_MEMORY, MAX_SECONDS, Request
 from ..procs import inheritance
 from ..rules.errors import Problem
+from ..rules.outcome import EXIT_FAILURE
 from ..rules.patterns import check_widths
 from ..rules.spec import MAX_TASKS
 from ..rules.text import printable
@@ -133,6 +134,8 @@ def _job(parser: Parser) -> None:
     add("--job-id", type=whole_number(MAX_ID), metavar="ID", help="default: from 4000000001 up")
     _state(parser)
     add("--cgroup-root", default="", metavar="CGROUP", help="make cgroups beneath this (default: our own)")
+    trial = f"drain nothing and keep no record; exit {EXIT_FAILURE} if any hook fails"
+    add("--trial", action="store_const", const=True, help=trial)
     add("-v", "--verbose", action="store_true", help="print each hook and task as it starts and ends")
     add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -159,6 +162,9 @@ def _show(parser: Parser) -> None:
 def _node(parser: Parser) -> None:
     parser.add_argument("action", nargs="?", choices=["drain", "resume"], help="default: show the state")
     parser.add_argument("--reason", type=reason, metavar="TEXT", help="why it is drained")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--cluster", action="store_true", help="drain or resume this host at cranectld")
+    which.add_argument("--local", action="store_true", help="drain or resume only the node that `run` plays")
     _json(parser)
     _state(parser)
 
@@ -168,7 +174,7 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "alloc": ("hold an allocation while COMMAND runs; each `run` in it is a step", _job),
     "check": ("show the configured hooks and what is wrong with them; runs no hook", _check),
     "show": ("show a job's timeline, or list jobs", _show),
-    "node": ("show this host's jobs and drains, or drain or resume the node that `run` plays", _node),
+    "node": ("show this node's state and jobs, or drain or resume it", _node),
     "metrics": ("print this node's counters in Prometheus's text format", _state),
     "recover": ("end what killed jobs left, and run the epilogs that they owe", _state),
 }
@@ -207,6 +213,8 @@ def parse(words: list[str]) -> argparse.Namespace:
             parser.error("COMMAND is missing")
     if add_arguments is _node and (arguments.action == "drain") != bool(arguments.reason):
         parser.error("--reason goes with drain, and drain needs it")
+    if add_arguments is _node and (arguments.cluster or arguments.local) and not arguments.action:
+        parser.error("--cluster and --local go with drain or resume")
     if add_arguments is _show and not arguments.list:
         for name in ("failed", "user", "since", "limit"):
             if getattr(arguments, name) != parser.get_default(name):

@@ -3,10 +3,8 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import chain
 
-from ..rules.header import MAX_HEADER_BYTES
 from ..rules.hooks import Hook, Script
 
 NAMES = {Hook.PROLOG: "csupervisor-prolog", Hook.EPILOG: "csupervisor-epilog"}
@@ -23,6 +21,11 @@ def is_companion(script: Script) -> bool:
 
 def directory(hook: Hook, config_path: str) -> str:
     return os.path.join(os.path.dirname(config_path), DIRECTORIES[hook])
+
+
+def advice(hook: Hook) -> str:
+    """Returns how to have csupervisor, and not craned, run a Prolog or an Epilog."""
+    return f"run it through {NAMES[hook]}: name that as the {hook}, and put this in {DIRECTORIES[hook]}"
 
 
 def expanded(scripts: Iterable[Script], config_path: str) -> tuple[Script, ...]:
@@ -44,12 +47,3 @@ def _listing(companion: Script, config_path: str) -> list[Script]:
     paths = (f"{path}/{name}" for name in names if name[0] != "." and name not in NAMES.values())
     kept = sorted((one for one in paths if not BACKUP.search(one)), key=os.fsencode)
     return [companion._replace(path=path, may_go=True) for path in reversed(kept)]
-
-
-def read_head(path: str) -> bytes:
-    """Returns a script's first bytes, and can block. One that cannot be read has no rules, and fails when run."""
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                return file.read(MAX_HEADER_BYTES)
-    return b""

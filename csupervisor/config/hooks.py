@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import Enum, StrEnum
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 from unicodedata import normalize
@@ -126,18 +127,39 @@ def companions_hooks(path: str | None) -> HookConfig:
     return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
 
 
+def is_only_globbed(document: Document, script: Script) -> bool:
+    """Returns whether a glob of the script's hook takes in its path, and no item names it outright."""
+    base, path = os.path.dirname(document.path), os.path.normpath(script.path)
+    items = [os.path.normpath(os.path.join(base, item)) for item in _Reader(document).items_of(script.hook)]
+    return path not in items and any(_is_glob(item) and fnmatchcase(path, item) for item in items)
+
+
+def globs(document: Document) -> list[str]:
+    """Returns those of all the hooks, as they are written."""
+    return [item for hook in HOOK_KEYS for item in _Reader(document).items_of(hook) if _is_glob(item)]
+
+
+def _is_glob(item: str) -> bool:
+    return "*" in item or "?" in item
+
+
 class _Reader:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._values: dict[str, Value] = {}
         self._findings: list[Finding] = []
         self._matched: set[str] = set()
+        self._named: set[str] = set()
 
     def _error(self, node: Value, message: str, fix: str, in_run: InRun = InRun.STOP) -> None:
         self._findings.append(Finding("error", self._document.path, node.line, message, fix, in_run))
 
     def _warn(self, node: Value, message: str, fix: str, in_run: InRun = InRun.PASS) -> None:
         self._findings.append(Finding("warning", self._document.path, node.line, message, fix, in_run))
+
+    def items_of(self, hook: Hook) -> list[str]:
+        self._read_keys(self._section(self._document.root))
+        return self._items(hook)
 
     def config(self, wanted: Iterable[Hook] = HOOK_KEYS) -> Config:
         """The globs of hooks that are not `wanted` are left alone: they may be on a mount that hangs."""
@@ -149,7 +171,7 @@ class _Reader:
             epilog_timeout=self._seconds("EpilogTimeout", DEFAULT_TIMEOUT),
             both_timeout=self._seconds("PrologEpilogTimeout", 0),
             max_output=self._max_output(),
-            matched=frozenset(self._matched),
+            matched=frozenset(self._matched - self._named),
         )
         for key in ("PrologTimeout", "EpilogTimeout"):
             if hooks.both_timeout and key in self._values:
@@ -266,8 +288,9 @@ class _Reader:
                 limit = f"the limit of {MAX_PATH_BYTES} bytes or {MAX_PATH_DEPTH} levels"
                 self._error(self._values[hook], f"{hook}: '{item[:40]}...' is past {limit}", "shorten it")
                 continue
-            if "*" not in item and "?" not in item:
-                paths.append(os.path.join(base, item))
+            if not _is_glob(item):
+                paths.append(os.path.join(base, item).replace("/./", "/"))
+                self._named.add(paths[-1])
                 continue
             found = islice(glob.iglob(item, root_dir=base), MAX_SCRIPTS + 1)
             paths += (matches := [os.path.join(base, match).replace("/./", "/") for match in found])
@@ -285,7 +308,7 @@ class _Reader:
             if home is not hook and name in map(os.path.basename, paths):
                 self._error(self._values[hook], f"{hook}: {name} is for {home} only", "move it there")
         # Not normpath: `..` after a link is not the link's parent.
-        return tuple(sorted((path.replace("/./", "/") for path in paths), key=os.fsencode, reverse=True))
+        return tuple(sorted(paths, key=os.fsencode, reverse=True))
 
     def _seconds(self, key: str, default: float) -> float:
         if (node := self._values.get(key)) is None:
@@ -328,7 +351,11 @@ class _Reader:
             flags.add(Flag.CONTAIN)
         elif Flag.CONTAIN in flags:
             message = "Contain without RunInJob leaves the Prolog to craned, where it can hang"
-            self._warn(node, message, "use RunInJob")
+            self._warn(
+                node,
+                message,
+                "remove it and use the companions; or, for a Prolog inside the job, use RunInJob",
+            )
         return frozenset(flags)
 
     def _name(self, root: Value, key: str) -> str:

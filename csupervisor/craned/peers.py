@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 from cgroup import CgroupError
 
@@ -18,6 +19,7 @@ from ..procs.channel import Channel
 from ..procs.offload import compute
 from ..procs.scopes import CgroupScope
 from ..procs.waiting import Backoff
+from ..rules.outcome import Result
 from ..rules.spec import EXTERN, PRIMARY
 from . import orders, sockets
 from .endings import Source
@@ -30,6 +32,7 @@ from .wire.messages import make
 
 CALL_SECONDS = 5
 RESTART_SECONDS = 10  # for another node's craned that does not answer
+ARRIVAL_SECONDS = 5  # for a new job's main node to have the job too
 STEPS_SECONDS = 300  # for steps that have been told to end to finish their task epilogs
 MOST_CALLS = 32  # to other nodes, at once
 
@@ -92,6 +95,19 @@ class Peers:
         if self._step_id != PRIMARY:
             await self._order(self.job_nodes[:1], Order(PRIMARY, Source.JOB_REFUSED))
 
+    async def hand_over(self, refusal: Result) -> bool:
+        """Have the main node refuse a job that has not begun. Returns whether it will. The extern step calls this."""
+        main, why = self._frame.nodes[0], "it does not have the job, or has another supervisor"
+        named = refusal._replace(reason=f"on {self._frame.node.craned_id}: {refusal.reason}")
+        async for _ in Backoff(ARRIVAL_SECONDS, shortest=0.05, longest=1):
+            try:
+                if await self._call(main, orders.refusal_request(self._job_id, named)):
+                    return True
+            except rpc.ERRORS as error:
+                why = rpc.explain(error)
+        self._worker.log.notice(f"cannot tell {main} to refuse the job: {why}")
+        return False
+
     async def end_other_steps(self, source: Source) -> None:
         """Tell the job's other steps to end, and wait until they have reported. The primary step calls this."""
         await asyncio.gather(self._end_steps_here(source), self._end_steps_elsewhere(source))
@@ -124,7 +140,7 @@ class Peers:
     async def _send(self, name: str, order: Order) -> bool:
         async for _ in Backoff(RESTART_SECONDS, shortest=0.25, longest=2):
             try:
-                if await self._call(name, order):
+                if await self._call(name, order.request(self._job_id)):
                     return True
             except rpc.ERRORS as error:
                 why = rpc.explain(error)
@@ -134,9 +150,9 @@ class Peers:
         self._worker.log.notice(f"cannot tell {name} to end the job's steps: {why}")
         return False
 
-    async def _call(self, name: str, order: Order) -> bool:
+    async def _call(self, name: str, request: Any) -> bool:
         async with self._calls:
             reaper = self._worker.reaper
             self._port = self._port or await compute(reaper, lambda: craned_port(os.environ), READ_SECONDS)
             with closing(await dial(reaper, name, self._port, self._frame.node.tls)) as channel:
-                return await rpc.call(channel, orders.METHOD, order.request(self._job_id), CALL_SECONDS)
+                return await rpc.call(channel, orders.METHOD, request, CALL_SECONDS)

@@ -21,10 +21,11 @@ from ..store.drains import BY_EPILOGS, Drain, Drains
 from ..store.ledger import BeforeProlog
 from . import neighbours
 from .context import Context
-from .hooks import Failure, Obey, Runner, Turn
+from .hooks import Runner
 from .locks import serial_turn
 from .owed import DeadOwner, Entry, Order
 from .scripts import HookList
+from .turn import Failure, Obey, Turn
 
 
 class JobHooks(HookList):
@@ -51,10 +52,6 @@ class JobHooks(HookList):
             if self.job_uid is not None:
                 facts |= await neighbours.count(context, self.job_uid, ending=hook is Hook.EPILOG)
             self.env = {**facts, **self.env}
-            if self.scripts and hook is Hook.PROLOG and context.ledger.keys(BeforeProlog):
-                context.ledger.drop(BeforeProlog())
-                with context.ledger.if_possible():
-                    context.ledger.sync()
             failed = await self.runner.run(self, request, obey)
         self.failure = failed.result(context.job_id) if failed else None
         return self.failure
@@ -79,16 +76,20 @@ class Epilog(OwedHooks):
     KIND, ORDER = str(Hook.EPILOG), Order.EPILOG
     exit_status: int | None = None  # these two are the job's, as far as they are known
     usage = Usage()
+    rebooted: bool | None = False  # since the job began
 
     def reopen(self, dead: DeadOwner) -> None:
+        self.rebooted = not dead.same_boot if dead.head.boot else None
         self.scope = dead.within(self.cgroup)
         self.usage = without_hooks(dead.usage(), self.scope.usage() if self.scope else Usage(), [])
         if self.cgroup and not dead.scope.group:  # so that its daemons still end with the job
             self.scope = dead.scope
 
     async def undo(self, context: Context) -> None:
-        prolog_ran = not context.ledger.keys(BeforeProlog)
-        await self.run(context, None, None, **epilog_facts(prolog_ran, self.exit_status, self.usage))
+        facts = epilog_facts(
+            not context.ledger.has(BeforeProlog()), self.rebooted, self.exit_status, self.usage
+        )
+        await self.run(context, None, None, **facts)
         if self.holds_node and self.runner and self.runner.drains:
             # For a job that was placed here meanwhile, and is waiting for us to let go of the node.
             drains = Drains(context.ledger.state, BY_EPILOGS, context.observer)
@@ -105,7 +106,9 @@ class StepEpilogs(HookList, Entry):
         group = step.child("user").group
         paths, umask = group.paths if group else None, context.inherited.umask
         as_task = spec.env, spec.job.user, spec.cwd, umask, paths
-        return cls(spec.epilogs, *as_task, step_id=spec.id, max_output=spec.max_output)
+        return cls(
+            spec.epilogs, *as_task, step_id=spec.id, config_path=spec.config_path, max_output=spec.max_output
+        )
 
     async def undo(self, context: Context) -> None:
         if any(ids[:1] == self.ids for _, ids in context.ledger.keys(TaskEpilogs)):

@@ -89,6 +89,12 @@ class Job:
         main = self.main_result or SUCCESS
         return self.failure if self.failure and main.status is Status.Completed else main
 
+    @property
+    def may_come_back(self) -> bool:
+        """Whether its Prolog has sent it back to the queue, and has left the node open to it."""
+        failed, runner = self._prologs.failure, self._prologs.runner
+        return bool(failed and failed.code == Code.REQUEUE and runner and not runner.drains)
+
     @asynccontextmanager
     async def life(self) -> AsyncIterator[None]:
         """Events are told inside this. Leaving it releases the job, and waits for its end."""
@@ -163,7 +169,7 @@ class Job:
         Returns when that script has ended or has drained the node, or at once if there is none.
         """
         turn = self._epilogs.turn
-        if turn and turn.rules.drains and (run := turn.run) and run.seconds_left <= due_in:
+        if turn and turn.would_drain and (run := turn.run) and run.seconds_left <= due_in:
             async for _ in Backoff(max(0, to), longest=0.02):
                 if self._epilogs.turn is not turn or self.phase is not Phase.EPILOG:
                     return
@@ -174,6 +180,7 @@ class Job:
     async def _allocate(self) -> Result | None:
         ledger = self._context.ledger
         owed = [one for one in (self._epilogs, self._ctld_epilogs) if one.scripts]
+        self._prologs.prologs_noted = self._epilogs.prologs_noted = bool(self._epilogs.scripts)
         with nullcontext() if self._door.needs_ledger else ledger.if_possible():
             for item in [BeforeProlog(), *owed] if owed else []:
                 ledger.put(item)

@@ -19,7 +19,9 @@ class LocalNode(Observer):
             self._console.notice(f"the drain could not be stored: {problem}")
 
 
-async def recover_local_jobs(recovery: Recovery) -> list[bool]:
+async def recover_local_jobs(recovery: Recovery, *, only_trials: bool = False) -> list[bool]:
     """What is owed under craned is left to those who can drain the cluster's node."""
     node = LocalNode(recovery.state, recovery.log)
-    return await recovery.run(lambda head: None if head.under_craned else node)
+    return await recovery.run(
+        lambda head: None if head.under_craned or (only_trials and not head.trial) else node
+    )

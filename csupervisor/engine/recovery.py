@@ -25,7 +25,7 @@ from ..rules.outcome import Code, failure
 from ..rules.spec import EXTERN, Inherited, JobSpec, User
 from ..rules.text import message
 from ..store.ledger import Head, Ledger, dead_ledgers
-from ..store.records import Recorder
+from ..store.records import WHOLE_JOB, Recorder
 from ..store.state import State
 from .context import Context
 from .epilogs import CrunEpilog, CtldEpilog, Epilog, StepEpilogs, TaskEpilogs
@@ -33,6 +33,7 @@ from .locks import holding_the_node, wait_for_steps
 from .owed import DeadOwner, Entry, File, JobCgroup, JobProcesses, Order, RunningHook, Scratch, settle
 from .streams import output_file
 from .task import LAST_WORDS_SECONDS
+from .trial import Trial
 
 ENGINE_KINDS = (RunningHook, TaskEpilogs, StepEpilogs, CrunEpilog, Scratch, Epilog, CtldEpilog, File)
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
@@ -80,7 +81,7 @@ class Recovery(NamedTuple):
             return head
         nobody = JobSpec(ledger.job_id, "", User("", 0, 0, ()), "", {})  # each list knows its own user
         epilog = ledger.get(Epilog)
-        return Head(nobody, self.state.owner.boot, (ledger.owner,), epilog.holds_node if epilog else None, {})
+        return Head(nobody, "", (ledger.owner,), epilog.holds_node if epilog else None, {})
 
     async def _take(self, ledger: Ledger, node: Observer) -> list[bool]:
         """Returns nothing if another process has it, or if it owed nothing."""
@@ -104,8 +105,12 @@ class Recovery(NamedTuple):
 
     async def _undo(self, ledger: Ledger, head: Head, node: Observer) -> list[str]:
         """Returns what went wrong. One entry's trouble costs no other."""
-        recorder = Recorder.resume(self.state, head.record, head.job, self.log)
-        observer = Observers(self.log, recorder, Syslog(head.job.id), node)
+        observer: Observer
+        if head.trial:
+            recorder, observer = Recorder.begin(None, head.job, WHOLE_JOB, self.log), Trial().beside(self.log)
+        else:
+            recorder = Recorder.resume(self.state, head.record, head.job, self.log)
+            observer = Observers(self.log, recorder, Syslog(head.job.id), node)
         same_boot = head.boot == self.state.owner.boot
         scope = self._scope(head) if same_boot else Scope(self.reaper)
         with base.spare_parent(head.spare_parent, self.home) as spare_parent:

@@ -5,9 +5,10 @@ import errno
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..config import companions
+from ..config.scripts import read_head, version_of, why_passed_over
 from ..procs.launch import Launch
 from ..procs.offload import Cancel, NoAnswer, call, compute
 from ..procs.scopes import Scope
@@ -15,7 +16,16 @@ from ..procs.spool import Spool
 from ..procs.waiting import Backoff
 from ..rules.environment import node_hook_env
 from ..rules.header import parse_header
-from ..rules.hooks import DEFAULT_MAX_OUTPUT, NODE_HOOKS, Header, Hook, HookConfig, Script, misplaced
+from ..rules.hooks import (
+    DEFAULT_MAX_OUTPUT,
+    NODE_HOOKS,
+    ROOT_HOOKS,
+    Header,
+    Hook,
+    HookConfig,
+    Script,
+    misplaced,
+)
 from ..rules.outcome import NotStarted, Outcome, Signalled, Stage
 from ..rules.spec import JobSpec, User
 from ..rules.verdict import Interference, judge
@@ -39,9 +49,10 @@ class HookList:
     serial: bool = False
     step_id: int | None = None
     holds_node: bool = False  # the next job's Prolog waits for it
-    config_path: str = ""  # beside which a companion's directory is
+    config_path: str = ""  # which has the globs that craned expanded, and a companion's directory beside it
     job_uid: int | None = None  # for node hooks, which are told of the user's other jobs
     max_output: int = DEFAULT_MAX_OUTPUT
+    prologs_noted: bool = False  # the ledger has a note of each Prolog script that was started
     _: KW_ONLY
     scope: Scope | None = None  # None is outside the job; it may become that while the list runs
     task_id: int | None = None
@@ -63,12 +74,22 @@ class HookList:
         await pauses.pause()
 
 
+class PassedOver(NamedTuple):
+    why: str
+
+
+Reading = (
+    Header | PassedOver | Outcome
+)  # a script's rules; why it is not to be run; or why it could not be read
+
+
 class Reader:
     """Reads each script once, for one step or job."""
 
     def __init__(self, context: Context) -> None:
         self._reaper, self._observer, self._reading = context.reaper, context.observer, asyncio.Lock()
-        self._headers: dict[Script, Header | Outcome] = {}
+        self.context = context
+        self._headers: dict[Script, Reading] = {}
 
     async def listed(self, hooks: HookList, cancel: Cancel) -> tuple[Script, ...]:
         """Returns the scripts with what its directory holds now in place of a companion."""
@@ -82,23 +103,39 @@ class Reader:
         self._headers[directory] = found  # it then fails by name
         return tuple(directory if script is companion else script for script in hooks.scripts)
 
-    async def header(self, script: Script, hooks: HookList, cancel: Cancel) -> Header | Outcome:
-        """Returns a script's rules, or why it could not be read."""
-        launch = Launch(user=hooks.user if script.from_user else None)  # theirs is not ours to open
-        read = partial(companions.read_head, script.path)
+    async def read(self, script: Script, hooks: HookList, cancel: Cancel, *, again: bool = False) -> Reading:
         async with self._reading:
-            if known := self._headers.get(script):
+            if (known := self._headers.get(script)) and not again:
                 return known
-            head = await _ask(script, hooks, lambda limit: call(self._reaper, read, launch, limit, cancel))
-            header = parse_header(head) if isinstance(head, bytes) else head
-            if not isinstance(header, NotStarted):  # the next task may find room for a child
-                self._headers[script] = header
-        if isinstance(header, Header):
-            for line, fault in header.faults[:MOST_FAULTS]:
+            reading: Reading = await _ask(script, hooks, partial(self._look, script, hooks, cancel))
+            if not isinstance(reading, NotStarted):  # the next task may find room for a child
+                self._headers[script] = reading
+        if reading != known:
+            self._tell_of(script, reading)
+        return reading
+
+    async def _look(self, script: Script, hooks: HookList, cancel: Cancel, seconds: float | None) -> Reading:
+        if script.from_user:  # theirs is not ours to open
+            read = partial(read_head, script.path)
+            return parse_header(await call(self._reaper, read, Launch(user=hooks.user), seconds, cancel))
+
+        def look() -> Reading:
+            if why := why_passed_over(script, hooks.config_path):
+                return PassedOver(why)
+            version = version_of(script.path)  # first, so that a change in between shows
+            return parse_header(read_head(script.path))._replace(version=version)
+
+        return await compute(self._reaper, look, seconds, cancel)
+
+    def _tell_of(self, script: Script, reading: Reading) -> None:
+        if isinstance(reading, PassedOver):
+            self._observer.notice(f"{script.hook} {script.path} is passed over: {reading.why}")
+        elif isinstance(reading, Header):
+            for line, fault in reading.faults[:MOST_FAULTS]:
                 self._observer.notice(f"{script.path}:{line}: #CHOOK {fault}; it is ignored")
-            for fault in misplaced(script, header):
+            # One of root's may be both a Prolog and an Epilog, with rules for each.
+            for fault in () if script.hook in ROOT_HOOKS else misplaced(script, reading).values():
                 self._observer.notice(f"{script.path}: #CHOOK {fault}; it is ignored")
-        return header
 
 
 async def _ask(script: Script, hooks: HookList, child: Callable[[float | None], Awaitable[T]]) -> T | Outcome:

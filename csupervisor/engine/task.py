@@ -24,10 +24,11 @@ from ..rules.hooks import Script
 from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
 from .epilogs import StepEpilogs, TaskEpilogs, TaskHooks
-from .hooks import Failure, Runner
+from .hooks import Runner
 from .kinds import RunningTask, TaskKind
 from .owed import settle
 from .streams import Streams
+from .turn import Failure
 
 TELL_SECONDS, LAST_WORDS_SECONDS = 30, 2
 OPENED = (Stage.OPEN, Stage.CHDIR, Stage.EXEC)  # a process that failed here has made its files
@@ -99,7 +100,7 @@ class Task:
         return await self.refuse(result) if spec.argv else result
 
     async def _prolog_failed(self, failed: Failure) -> Result:
-        activity, verdict = failed
+        activity, verdict, _ = failed
         result = failed.result(self._spec.job.id)
         if isinstance(verdict.outcome, NotStarted) and verdict.outcome.stage is not Stage.EXEC:
             result = natural(verdict.outcome)  # the task itself would have failed in the same way

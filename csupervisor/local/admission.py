@@ -46,7 +46,8 @@ class Admitted(NamedTuple):
 
 
 def refuse_if_drained(state: State, request: Request) -> None:
-    if reasons := Node(state).reasons():
+    """A trial is played all the same: it is how a mended hook is tried."""
+    if not request.trial and (reasons := Node(state).reasons()):
         option = f" --state-dir {state.path}" if request.state_dir else ""
         advice = f"To take jobs again: csupervisor node resume{option}"
         raise Problem(f"the node is drained: {'; '.join(reasons)}. {advice}")
@@ -65,9 +66,10 @@ async def admit(process: Process, placement: Placement | None, request: Request,
         for job_id in _free_ids(state, request.job_id):
             group = placement.job(job_id) if placement else None
             job = plan.job(job_id, request, config, user, group.directory if group else None, share)
-            recorder = records.Recorder.begin(state, job, records.WHOLE_JOB, log)
+            recorder = records.Recorder.begin(None if request.trial else state, job, records.WHOLE_JOB, log)
             ledger = Ledger.begin(state, job_id, log)
             head = Head.of(state.owner, job, group, recorder.file)
+            head.trial = bool(request.trial)
             if not (placement and group):
                 break
             head.vacated, head.spare_parent = placement.vacated, group.parent.paths

@@ -171,7 +171,8 @@ class Allocation:
             if asked not in (None, "") and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
                 flag = "--" + option.replace("_", "-")
                 advice = "give it to alloc, not to a step"
-                raise Problem(f"{flag} {asked} differs from job {job.spec.id}'s; {advice}")
+                given = flag if asked is True else f"{flag} {asked}"
+                raise Problem(f"{given} differs from job {job.spec.id}'s; {advice}")
         return plan.within(request, self._request)
 
     async def _play(

@@ -4,20 +4,19 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..config.companions import read_head
+from ..config.companions import advice
 from ..config.hooks import HOOK_KEYS, Config
+from ..config.scripts import read_head, why_passed_over
 from ..rules.environment import HOOK_VARIABLES
 from ..rules.header import KEYWORD, rule_lines
 from ..rules.hooks import NODE_HOOKS
-
-ADVICE = "; see csupervisor-prolog in the docs, or set PrologFlags: RunInJob"
 
 
 def differences(config: Config, *, verbose: bool) -> Iterator[str]:
     """Unless `verbose`, a script is named only if its text shows that it relies on the difference. It can block."""
     for hook in HOOK_KEYS:
         for script, runner in config.scripts(hook):
-            if runner == "csupervisor":
+            if runner == "csupervisor" or why_passed_over(script):
                 continue
             head = read_head(script.path)
             named = dict.fromkeys(map(bytes.decode, re.findall(rb"\b(?:CRANE|SLURM)_[A-Z_]+", head)))
@@ -26,7 +25,7 @@ def differences(config: Config, *, verbose: bool) -> Iterator[str]:
             uses = ([KEYWORD] if rule_lines(head) else []) + lost.get(runner, [])
             if uses or (verbose and runner in lost):
                 what = ", ".join(uses) or "csupervisor's variables"
-                advice = ADVICE if runner == "craned" else ""
-                yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{advice}"
+                fix = f"; {advice(hook)}" if runner == "craned" else ""
+                yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{fix}"
     if os.geteuid() and any(map(config.scripts, NODE_HOOKS)):
         yield f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"

@@ -14,6 +14,7 @@ from ..engine.context import Context
 from ..engine.job import Door, Job
 from ..engine.node import LocalNode
 from ..engine.scripts import HookList
+from ..engine.trial import Trial
 from ..procs import users
 from ..procs.ending import EndRequest
 from ..procs.outside import Outside
@@ -30,15 +31,15 @@ from .admission import Admitted, Process
 class LocalJob(Door):
     needs_ledger = True
 
-    def __init__(self, process: Process, config: Config, admitted: Admitted) -> None:
+    def __init__(self, process: Process, config: Config, admitted: Admitted, trial: Trial | None) -> None:
         reaper, state, inherited, console = process
         self.spec, self.scope, ledger, self._recorder, denied = admitted
         self.state, self.config, self.step_ids = state, config, count(1)
+        self._trial = trial
         self._keepers = (self._recorder, Syslog(self.spec.id), LocalNode(state, console))
         outside = Outside(reaper, None, self.scope.group and self.scope.group.parent, denied)
         presence = neighbours.arrive(self.spec.id, self.spec.user.uid)
-        observer = Observers(console, *self._keepers)
-        self.context = Context(reaper, observer, ledger, outside, inherited, presence)
+        self.context = Context(reaper, self._beside(console), ledger, outside, inherited, presence)
         self._steps_over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         inside = "system" if Flag.RUN_IN_JOB in config.flags else "user"
@@ -53,9 +54,12 @@ class LocalJob(Door):
                 listed.cgroup = self._inside.group.paths if self._inside.group else None
         self.job = Job(self.context, self, self._recorder, hooks)
 
+    def _beside(self, console: Observer) -> Observer:
+        return self._trial.beside(console) if self._trial else Observers(console, *self._keepers)
+
     def context_for(self, console: Observer, inherited: Inherited) -> Context:
         """Returns the context for a step, which may have another caller."""
-        return self.context._replace(observer=Observers(console, *self._keepers), inherited=inherited)
+        return self.context._replace(observer=self._beside(console), inherited=inherited)
 
     @asynccontextmanager
     async def life(self, request: EndRequest) -> AsyncIterator[Job]:

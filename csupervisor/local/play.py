@@ -6,16 +6,17 @@ from contextlib import closing, suppress
 from functools import partial
 
 from ..config.document import DEFAULT_PATH, READ_SECONDS, chosen_path, load
-from ..config.hooks import Config, InRun, interpret
+from ..config.hooks import Config, InRun, globs, interpret
 from ..engine.console import Console, Stderr
 from ..engine.context import open_state
 from ..engine.node import LocalNode, recover_local_jobs
 from ..engine.recovery import Recovery
+from ..engine.trial import Trial
 from ..procs.offload import NoAnswer, compute
 from ..procs.reaper import Reaper
 from ..procs.signals import job_signals
 from ..rules.errors import Problem
-from ..rules.outcome import Code, TimedOut, failure
+from ..rules.outcome import EXIT_FAILURE, Code, TimedOut, failure
 from . import placement, plan
 from .admission import NO_CGROUPS, Process, admit, refuse_if_drained
 from .allocation import Allocation
@@ -37,9 +38,9 @@ async def _load_config(process: Process, request: Request) -> Config:
         document = document or await compute(reaper, lambda: load(path), READ_SECONDS)
         config = await compute(reaper, partial(interpret, document), READ_SECONDS)
     except NoAnswer as error:
-        what = "list the scripts of" if document else "read"
+        what = f"list the scripts ({', '.join(globs(document))}) of" if document else "read"
         reason = error.words or f"cannot {what} {path or DEFAULT_PATH}: {error}"
-        if document and isinstance(error.outcome, TimedOut):
+        if document and isinstance(error.outcome, TimedOut) and not request.trial:
             LocalNode(state, console).drain(reason)
         raise Problem(reason) from error
     fatal = [finding for finding in config.findings if finding.in_run is InRun.STOP]
@@ -66,7 +67,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
     cancellation = Cancellation(caller.stop_signal)
     for number in job_signals():
         reaper.signals.handle(number, cancellation.on_signal)
-    await recover_local_jobs(Recovery(*process))
+    await recover_local_jobs(Recovery(*process), only_trials=bool(request.trial))
     refuse_if_drained(state, request)
     if cancellation.ending.done():
         return cancellation.judge(None).exit_status
@@ -76,8 +77,9 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
         for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
             console.notice(f"rehearsal: {line}")
     place = await placement.find(reaper, request.cgroup_root, devices=bool(request.gres))
+    trial = Trial() if request.trial else None
     try:
-        local = LocalJob(process, config, await admit(process, place, request, config))
+        local = LocalJob(process, config, await admit(process, place, request, config), trial)
         async with local.life(cancellation) as job:
             job.main_result = failure(Code.SPAWN, "internal error")
             if not place:
@@ -88,7 +90,9 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
                 else:
                     result = await LocalStep(local, request, caller, console, cancellation).play(request)
             job.main_result = job.failure or result
-        return job.result.exit_status
+        if job.result.code == Code.REQUEUE:
+            console.notice("in a cluster, a batch job would now go back to the queue; here there is none")
+        return EXIT_FAILURE if trial and trial.failed else job.result.exit_status
     finally:
         if place:
             place.release()

@@ -45,6 +45,7 @@ class Request(NamedTuple):
     array: int | None = None
     qos: str = ""
     comment: str = ""
+    trial: bool | None = None
 
 
 JOB_OPTIONS = Request._fields[Request._fields.index("config") :]

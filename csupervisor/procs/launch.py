@@ -48,6 +48,9 @@ class Launch(NamedTuple):
     cpu_ids: Sequence[int] = ()
     mark: int = 0
     inherited: Inherited = Inherited()
+    version: tuple[int, int] | None = (
+        None  # the program's size and mtime in ns; with others it fails, with ESTALE
+    )
     pass_fds: Mapping[int, int] = {}  # its descriptors from 4 up, and ours for each
     session: Session | int = Session.NEW  # a number is a process group to join, in our session
     preamble: Sequence[tuple[int, bytes]] = ()  # written to those descriptors before the exec
@@ -173,6 +176,8 @@ def _open_files(streams: Sequence[Stream]) -> None:
 def _execute(launch: Launch) -> NoReturn:
     """Do as execvp(3) does, with the new environment's PATH."""
     name = launch.argv[0]
+    if launch.version and ((found := os.stat(name)).st_size, found.st_mtime_ns) != launch.version:
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
     paths = [name]
     if launch.search and "/" not in name:
         paths = [os.path.join(place, name) for place in launch.env.get("PATH", DEFAULT_PATH).split(":")]

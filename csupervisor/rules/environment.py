@@ -24,7 +24,7 @@ HOOK_VARIABLES = {
     *(f"CRANE_JOB_{name}" for name in ("USER", "UID", "GID", "WORK_DIR", "CGROUP", "DEVICES", "GPUS")),
     *(f"CRANE_JOB_{name}" for name in ("COMMENT", "EXIT_CODE", "CPU_SECONDS", "MAX_MEMORY")),
     *("CRANE_SCRIPT_CONTEXT", "CRANE_PROLOG_RAN", "CRANE_TASK_EXIT_CODE"),
-    *("CRANE_USER_OTHER_JOBS", "CRANE_NODE_OTHER_JOBS"),
+    *("CRANE_USER_OTHER_JOBS", "CRANE_NODE_OTHER_JOBS", "CRANE_NODE_REBOOTED"),
     *("SLURM_JOB_USER", "SLURM_JOB_UID", "SLURM_JOB_GPUS", "SLURM_SCRIPT_CONTEXT"),
 }
 # What only some jobs, steps and tasks are given, so that a submitter's value would not always be replaced.
@@ -148,9 +148,12 @@ def fitted(env: Mapping[str, str]) -> dict[str, str]:
     return dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)])
 
 
-def epilog_facts(prolog_ran: bool, exit_status: int | None, usage: Usage) -> dict[str, str]:
+def epilog_facts(
+    prolog_ran: bool, rebooted: bool | None, exit_status: int | None, usage: Usage
+) -> dict[str, str]:
     facts = {
-        "CRANE_PROLOG_RAN": str(int(prolog_ran)),
+        "CRANE_PROLOG_RAN": _text(prolog_ran),
+        "CRANE_NODE_REBOOTED": _text(rebooted),
         "CRANE_JOB_EXIT_CODE": _text(exit_status),
         "CRANE_JOB_CPU_SECONDS": None if usage.cpu_seconds is None else f"{usage.cpu_seconds:.3f}",
         "CRANE_JOB_MAX_MEMORY": _text(usage.peak_memory),
@@ -159,4 +162,4 @@ def epilog_facts(prolog_ran: bool, exit_status: int | None, usage: Usage) -> dic
 
 
 def _text(number: int | None) -> str | None:
-    return None if number is None else str(number)
+    return None if number is None else f"{number:d}"

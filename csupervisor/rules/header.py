@@ -1,9 +1,12 @@
 """`#CHOOK` lines: rules that a script gives for itself, in the comments at its top."""
 
-from .hooks import Header, OnFailure, parse_seconds
+import re
+
+from .hooks import MAX_RETRIES, Header, OnFailure, parse_seconds
 
 MAX_HEADER_BYTES = 16384
 KEYWORD = "#CHOOK"
+OPTIONS = "--timeout, --on-failure, --retries, --undoes, --outside-job or --directives"
 
 
 def parse_header(head: bytes) -> Header:
@@ -26,30 +29,48 @@ def rule_lines(head: bytes) -> dict[int, list[str]]:
         if words and not words[0].startswith("#"):
             break
         if words[:1] == [KEYWORD]:
-            found[number] = " ".join(words[1:]).partition("#")[0].replace("=", " ").split()
+            text = " ".join(words[1:]).partition("#")[0]
+            found[number] = re.sub(r"(--[\w-]+) ?=", r"\1 ", text).split()
     return found
 
 
 def _apply(header: Header, words: list[str], number: int) -> Header:
-    faults = []
     while words:
-        option = words.pop(0)
-        value = words.pop(0) if words and not words[0].startswith("--") else ""
-        if option == "--timeout":
+        option, values = words.pop(0), []
+        while words and not words[0].startswith("--"):
+            values.append(words.pop(0))
+        try:
+            header = _with_option(header, option, re.sub(r"""^(["'])(.*)\1$""", r"\2", " ".join(values)))
+        except ValueError as fault:
+            header = header._replace(faults=(*header.faults, (number, str(fault))))
+    return header
+
+
+def _with_option(header: Header, option: str, value: str) -> Header:
+    """ValueError says what is wrong with it."""
+    match option:
+        case "--timeout":
             try:
-                header = header._replace(timeout=parse_seconds(value))
+                return header._replace(timeout=parse_seconds(value))
             except ValueError as error:
-                faults.append(f"--timeout '{value}' {error}")
-        elif option in ("--outside-job", "--directives") and value:
-            faults.append(f"{option} takes no value, but has '{value}'")
-        elif option == "--outside-job":
-            header = header._replace(outside_job=True)
-        elif option == "--directives":
-            header = header._replace(directives=True)
-        elif option != "--on-failure":
-            faults.append(f"'{option}' is not --timeout, --on-failure, --outside-job or --directives")
-        elif value in tuple(OnFailure):
-            header = header._replace(on_failure=OnFailure(value))
-        else:
-            faults.append(f"--on-failure '{value}' is not warn, fail or drain")
-    return header._replace(faults=header.faults + tuple((number, fault) for fault in faults))
+                raise ValueError(f"--timeout '{value}' {error}") from None
+        case "--on-failure":
+            effects = ",".join(sorted(effect.strip() for effect in value.split(",")))
+            if effects not in tuple(OnFailure):
+                raise ValueError(f"--on-failure '{value}' is not warn, fail, drain, requeue or drain,requeue")
+            return header._replace(on_failure=OnFailure(effects))
+        case "--retries":
+            if not re.fullmatch("[0-9]{1,9}", value) or int(value) > MAX_RETRIES:
+                raise ValueError(f"--retries '{value}' is not a whole number from 0 to {MAX_RETRIES}")
+            return header._replace(retries=int(value))
+        case "--undoes":
+            if not value or "/" in value:
+                raise ValueError(f"--undoes '{value}' is not a script's file name, without its directory")
+            return header._replace(undoes=(*header.undoes, value))
+        case "--outside-job" | "--directives" if value:
+            raise ValueError(f"{option} takes no value, but has '{value}'")
+        case "--outside-job":
+            return header._replace(outside_job=True)
+        case "--directives":
+            return header._replace(directives=True)
+    raise ValueError(f"'{option}' is not {OPTIONS}")

@@ -1,5 +1,6 @@
 """The ten hooks: what each is called, how long it may run and what its failure does."""
 
+import math
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
@@ -8,6 +9,9 @@ DEFAULT_TIMEOUT = 60
 DEFAULT_MAX_OUTPUT = 1 << 20
 MAX_TIMEOUT = 2**32 - 1
 GRACE_SECONDS = 5
+MAX_RETRIES = 100
+FIRST_RETRY_PAUSE, LONGEST_RETRY_PAUSE = 0.5, 8.0  # seconds; each pause is twice the last
+DRAINED, RUNS_AGAIN = "node drained", "it runs again"  # effects of a failure
 
 
 class Hook(StrEnum):
@@ -27,6 +31,7 @@ class Hook(StrEnum):
 
 NODE_HOOKS = (Hook.PROLOG, Hook.EPILOG)
 TASK_PROLOGS = (Hook.TASK_PROLOG, Hook.USER_TASK_PROLOG)
+ROOT_PROLOGS = (Hook.CTLD_PROLOG, Hook.PROLOG)
 ROOT_HOOKS = (*NODE_HOOKS, Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
 
 
@@ -34,6 +39,16 @@ class OnFailure(StrEnum):
     WARN = "warn"
     FAIL = "fail"
     DRAIN = "drain"
+    REQUEUE = "requeue"
+    DRAIN_AND_REQUEUE = "drain,requeue"
+
+    @property
+    def drains(self) -> bool:
+        return self in (OnFailure.DRAIN, OnFailure.DRAIN_AND_REQUEUE)
+
+    @property
+    def requeues(self) -> bool:
+        return self in (OnFailure.REQUEUE, OnFailure.DRAIN_AND_REQUEUE)
 
 
 class Traits(NamedTuple):
@@ -63,7 +78,11 @@ class Script(NamedTuple):
     path: str
     timeout: float = DEFAULT_TIMEOUT  # 0 is none
     from_user: bool = False  # named on a command line, not by the site
-    may_go: bool = False  # a glob or a directory listed it, so its removal is no fault
+    may_go: bool = False  # a glob or a directory listed it, so it may be removed or switched off
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
     @property
     def is_prolog(self) -> bool:
@@ -78,6 +97,9 @@ class Header(NamedTuple):
     faults: tuple[tuple[int, str], ...] = ()
     outside_job: bool = False
     directives: bool = False
+    retries: int = 0
+    undoes: tuple[str, ...] = ()  # file names of Prolog scripts
+    version: tuple[int, int] | None = None  # of the file that it was read from; see `Launch`
 
 
 class Policy(NamedTuple):
@@ -86,41 +108,63 @@ class Policy(NamedTuple):
     drains: bool
     outside_job: bool = False
     directives: bool = False  # its stdout is read for them
+    requeues: bool = False
+    retries: int = 0
+    undoes: tuple[str, ...] = ()
+
+    @property
+    def on_failure(self) -> OnFailure:
+        if self.requeues:
+            return OnFailure.DRAIN_AND_REQUEUE if self.drains else OnFailure.REQUEUE
+        return OnFailure.DRAIN if self.drains else OnFailure.FAIL if self.fails else OnFailure.WARN
+
+    @property
+    def longest_seconds(self) -> float:
+        """How long all its runs can take, with the pauses between them."""
+        return (self.timeout or math.inf) * (self.retries + 1) + sum(map(retry_pause, range(self.retries)))
 
     def effect(self, hook: Hook) -> str:
-        effects = {f"{TRAITS[hook].fails} failed": self.fails, "node drained": self.drains}
+        effects = {f"{TRAITS[hook].fails} failed": self.fails, "to be requeued": self.requeues}
+        effects[DRAINED] = self.drains
         return ", ".join(effect for effect, applies in effects.items() if applies) or "only logged"
+
+
+def retry_pause(earlier_retries: int) -> float:
+    return min(FIRST_RETRY_PAUSE * 2.0**earlier_retries, LONGEST_RETRY_PAUSE)
 
 
 def policy(script: Script, header: Header) -> Policy:
     """Returns the guide's rules for a script, as its header changes them. A user's can only ask for less."""
     traits = TRAITS[script.hook]
-    timeout, on_failure = header.timeout, header.on_failure
+    timeout, on_failure = header.timeout, header.on_failure or traits.on_failure
     if script.from_user:
         if timeout is not None and script.timeout and not 0 < timeout < script.timeout:
             timeout = None
-        if on_failure is OnFailure.DRAIN:
-            on_failure = None
-    on_failure = on_failure or traits.on_failure
-    drains = on_failure is OnFailure.DRAIN
+        if on_failure.drains:
+            on_failure = traits.on_failure
     return Policy(
         timeout=script.timeout if timeout is None else timeout,
-        fails=on_failure is OnFailure.FAIL or (drains and traits.is_prolog),
-        drains=drains,
+        fails=traits.is_prolog if on_failure.drains else on_failure is not OnFailure.WARN,
+        drains=on_failure.drains,
         outside_job=header.outside_job and script.hook in ROOT_HOOKS,
         directives=header.directives if script.hook is Hook.PROLOG else script.hook in TASK_PROLOGS,
+        requeues=on_failure.requeues and script.hook in ROOT_PROLOGS,
+        retries=0 if script.from_user else header.retries,
+        undoes=header.undoes if script.hook is Hook.EPILOG else (),
     )
 
 
-def misplaced(script: Script, header: Header) -> list[str]:
-    """Returns a fault for each of root's rules in a script that is not root's."""
-    has_directives_anyway = policy(script, header).directives
-    asked = {
-        "--outside-job": header.outside_job,
-        "--directives": header.directives and not has_directives_anyway,
+def misplaced(script: Script, header: Header) -> dict[str, str]:
+    """Returns, by its option, a fault for each rule of the header that has no effect in this hook."""
+    rules, requeue = policy(script, header), bool(header.on_failure and header.on_failure.requeues)
+    cases = {
+        "--outside-job": (header.outside_job and not rules.outside_job, "is for root's hooks only"),
+        "--directives": (header.directives and not rules.directives, "works only in a Prolog"),
+        "--on-failure": (requeue and not rules.requeues, "can requeue only in a Prolog"),
+        "--retries": (header.retries and not rules.retries, "is for the site's scripts only"),
+        "--undoes": (header.undoes and not rules.undoes, "works only in an Epilog"),
     }
-    rules = [rule for rule, given in asked.items() if given]
-    return [] if script.hook in ROOT_HOOKS else [f"{rule} is for root's hooks only" for rule in rules]
+    return {option: f"{option} {fault}" for option, (is_idle, fault) in cases.items() if is_idle}
 
 
 class HookConfig(NamedTuple):
@@ -131,7 +175,7 @@ class HookConfig(NamedTuple):
     epilog_timeout: float = DEFAULT_TIMEOUT
     both_timeout: float = 0
     max_output: int = DEFAULT_MAX_OUTPUT
-    matched: frozenset[str] = frozenset()  # the paths that a glob gave
+    matched: frozenset[str] = frozenset()  # the paths that only a glob gave
 
     def timeout(self, hook: Hook) -> float:
         return self.both_timeout or (self.prolog_timeout if TRAITS[hook].is_prolog else self.epilog_timeout)

@@ -102,6 +102,7 @@ class StepSpec(NamedTuple):
     suspendable: bool = False  # while it is frozen, the end of its time waits
     refusal: Result | None = None  # run nothing, and tell the user why
     printed: str = ""  # ahead of each task's output
+    config_path: str = ""  # where craned has expanded the globs, the file that has them
 
     def provided(self, provision: Provision) -> "StepSpec":
         return self._replace(env=changed(self.env, provision.changes), printed=provision.printed)

@@ -30,10 +30,11 @@ class Interference(Enum):
     DIRECTORY = "the user's directory is missing, or does not answer"
     SHUTDOWN = "the machine is shutting down"
     LEFTOVERS = "beside what its task had left"
-    REMOVED = "it has been removed"
+    CHANGED = "it was changed as it was about to start"
 
 
-LIMITS = (Interference.MEMORY, Interference.CPU, Interference.PROCESSES, Interference.NO_ROOM)
+JOBS_LIMITS = (Interference.MEMORY, Interference.CPU, Interference.PROCESSES)
+LIMITS = (*JOBS_LIMITS, Interference.NO_ROOM)
 
 
 class Verdict(NamedTuple):
@@ -43,14 +44,14 @@ class Verdict(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.outcome not in (OK, CANCELLED)
+        return self.outcome not in (OK, CANCELLED) and self.interference is not Interference.CHANGED
 
     @property
     def over_limits(self) -> bool:
         return self.interference in LIMITS
 
     def __str__(self) -> str:
-        if self.interference is Interference.REMOVED:
+        if self.interference is Interference.CHANGED:
             return f"not started: {self.interference.value}"
         if self.interference and not isinstance(self.outcome, NotStarted):
             return f"{self.interference.value} ({self.outcome})"
@@ -107,7 +108,7 @@ def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
     """Returns where a script runs again, if it does. An epilog with NO_ROOM has not run yet, and waits instead."""
     cause, outcome = verdict.interference, verdict.outcome
     cannot_join = not cause and isinstance(outcome, NotStarted) and outcome.stage is Stage.CGROUP
-    if script.is_prolog or (cause in (None, Interference.REMOVED) and not cannot_join):
+    if script.is_prolog or (cause in (None, Interference.CHANGED) and not cannot_join):
         return None
     if script.from_user or cause is Interference.LEFTOVERS:
         return place if verdict.emptied or cannot_join else None
@@ -119,5 +120,6 @@ def rerun(script: Script, verdict: Verdict, place: Place) -> Place | None:
 def consequences(script: Script, rules: Policy, verdict: Verdict) -> Policy:
     """Returns what this run does, of all that a failure of the script could."""
     blamed = verdict.failed and not verdict.interference
-    stops = verdict.failed and script.is_prolog and verdict.interference is not Interference.REMOVED
-    return rules._replace(fails=rules.fails and (blamed or stops), drains=rules.drains and blamed)
+    fails = rules.fails and (blamed or (verdict.failed and script.is_prolog))
+    requeues = rules.requeues and fails and verdict.interference not in JOBS_LIMITS  # they would go with it
+    return rules._replace(fails=fails, drains=rules.drains and blamed, requeues=requeues)

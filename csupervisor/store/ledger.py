@@ -9,6 +9,7 @@ import fcntl
 import os
 import re
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Head(Item):
     denied: tuple[Device, ...] = ()
     stderr: str = ""  # a batch script's file, in which its user is told of our death
     files: tuple[FileInHead, ...] = ()  # earlier releases kept these here; now each is an entry
+    trial: bool = False  # see `engine.trial`
 
     @classmethod
     def of(cls, owner: Owner, job: JobSpec, group: Cgroup | None, record: str) -> "Head":
@@ -96,7 +98,17 @@ class BeforeProlog(Note):
     KIND = "unstarted"
 
 
-_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, "user")  # the last is a note of release 0.2.0
+class StartedProlog(Note):
+    """A Prolog script of this file name has been started. The name may be too long for ours, so it is hashed."""
+
+    KIND = "started"
+
+    def __init__(self, name: str) -> None:
+        self.ids = zlib.crc32(os.fsencode(name)), zlib.adler32(os.fsencode(name))
+
+
+# The last is a note of release 0.2.0.
+_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, StartedProlog.KIND, "user")
 
 
 def _name(kind: str, ids: Iterable[int], suffix: str = "json") -> str:
@@ -172,6 +184,9 @@ class Ledger:
             if self._owed and name in self.names:
                 self._owed.strike(self._prefix + name)
             self.names.discard(name)
+
+    def has(self, item: Item) -> bool:
+        return _name(item.KIND, item.ids) in self.names
 
     def keys(self, *kinds: type[Item]) -> list[tuple[str, tuple[int, ...]]]:
         """Returns the kind and ids of each item of these kinds or, with none given, of all that is owed."""

@@ -16,6 +16,7 @@ from cgroup import Usage
 
 from ..rules.errors import Problem
 from ..rules.events import Activity, Observer
+from ..rules.hooks import DRAINED
 from ..rules.outcome import NotStarted, Result, Status
 from ..rules.spec import EXTERN, PRIMARY, JobSpec
 from ..rules.text import printable
@@ -129,7 +130,7 @@ def read(state: State, file: str) -> Record | None:
     with suppress(Blank):
         record = state.child("jobs").read(file, Record)
     if record and record.drained is None:
-        return record._replace(drained=any(e.effect.endswith("node drained") for e in record.entries))
+        return record._replace(drained=any(e.effect.endswith(DRAINED) for e in record.entries))
     return record
 
 

@@ -3,5 +3,5 @@ JobLifecycleHook:
   Prolog: /opt/csupervisor/bin/csupervisor-prolog
   Epilog: /opt/csupervisor/bin/csupervisor-epilog
   # craned has one timeout for each of the two, so it should cover all the scripts' own.
-  PrologTimeout: 120
+  PrologTimeout: 140
   EpilogTimeout: 320

@@ -57,7 +57,7 @@ class Cluster:
             node.boot()
             if self.site.runtime:
                 self.site.runtime.open(node)
-            node.start("craned")
+            node.start("craned", env=self.site.env)
         self.wait_for_nodes()
         until((VAR / "cfored/cfored.sock").exists, "cfored")
         return self
@@ -69,12 +69,12 @@ class Cluster:
     def restart_craned(self, node):
         node.stop("craned")
         self._wait_for(lambda: self.states()[node.name].down, f"{node.name} to be down")
-        node.start("craned")
+        node.start("craned", env=self.site.env)
         poll(lambda: node.dead_daemons() or not self.states()[node.name].down, f"{node.name} to be up")
         if node.dead_daemons():
             # craned has a race of its own as it collects running steps' answers. A second crash fails the test.
             warnings.warn(f"{node.dead_daemons()} as it started", stacklevel=2)
-            node.start("craned")
+            node.start("craned", env=self.site.env)
         self.wait_for_nodes()
 
     def wait_for_nodes(self):

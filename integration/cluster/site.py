@@ -31,6 +31,7 @@ class Site:
     settings: dict = field(default_factory=dict)  # Other keys of JobLifecycleHook.
     node: dict = field(default_factory=dict)  # More keys of each node's entry.
     config: dict = field(default_factory=dict)  # More top-level keys.
+    env: dict = field(default_factory=dict)  # More variables for each craned.
     tls: bool = False
     runtime: Containerd | None = None  # for a cluster of one node
 

@@ -9,14 +9,17 @@ import os
 from contextlib import ExitStack, suppress
 
 from ...config import document
+from ...config.companions import expanded
 from ...config.document import READ_SECONDS
 from ...config.hooks import companions_hooks
+from ...config.scripts import read_head, why_passed_over
 from ...engine.job import Job
 from ...engine.owed import File
-from ...procs.offload import compute
+from ...procs.offload import NoAnswer, compute
 from ...procs.scopes import Scope
 from ...procs.waiting import Backoff, first, owned_tasks, resolve
-from ...rules.hooks import Hook, HookConfig
+from ...rules.header import parse_header
+from ...rules.hooks import Hook, HookConfig, policy
 from ...rules.lifecycle import Event, Phase
 from .. import files, sockets
 from ..setup import Worker
@@ -46,6 +49,19 @@ class Companions:
         for hook in self.hooks.paths:
             os.close(files.create(path := sockets.flag_path(self._job_id, hook), 0o600))
             self._flags[hook] = File.just_made(path)
+
+    async def prolog_may_requeue(self) -> bool:
+        """Returns whether a script of the Prolog has that rule now."""
+
+        def look() -> bool:
+            scripts = expanded(self.hooks.scripts(Hook.PROLOG), self.config_path)
+            live = (script for script in scripts if not why_passed_over(script))
+            return any(policy(script, parse_header(read_head(script.path))).requeues for script in live)
+
+        try:
+            return await compute(self._worker.reaper, look, READ_SECONDS)
+        except NoAnswer:  # the Prolog will say what is wrong
+            return True
 
     def _remove_flags(self) -> None:
         for flag in self._flags.values():

@@ -24,11 +24,12 @@ from ...rules.outcome import SUCCESS, Code, Result, Status, failure
 from ...rules.spec import JOB_SOCKET, PRIMARY, User
 from ...store.records import Recorder
 from .. import admission, files, sockets
-from ..orders import Order, orders_in
-from ..peers import end_orphaned_steps, pass_on
+from ..orders import Order, orders_in, refusal_in
+from ..peers import Peers, end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
 from ..setup import Worker, look_user_up, open_ledger
 from ..supervisor import ErrCode, Handshake, Reply, Supervisor
+from ..wire.settings import requeue_seconds
 from .companions import Companions
 from .door import ExternDoor
 
@@ -47,6 +48,8 @@ class ExternSupervisor(Supervisor):
         self._door: ExternDoor | None = None
         self._failure: Result | None = None  # of the Prolog
         self._orders: list[Order] = []
+        self._refused_elsewhere: Result | None = None
+        self._requeue_at: float | None = None
         self._companions = Companions(worker, self.frame.spec.job.id)
 
     @property
@@ -143,9 +146,12 @@ class ExternSupervisor(Supervisor):
             await self._companions.answer(job, message.hook)
             return admission.Answer()
         if not message.result:
+            if self._refused_elsewhere and not job.failure:
+                return admission.Answer(self._refused_elsewhere)
             if refusal := await job.admit():
                 if self._companions:  # the job ends with this step, and the drain must come first
                     await self.worker.ctld.settled()
+                await self._pause_before_requeue(job)
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
             told, orders = self.frame.spec.job, tuple(self._orders)
             return admission.Answer(None, job.provision, told.devices, told.comment, self.frame.nodes, orders)
@@ -168,17 +174,16 @@ class ExternSupervisor(Supervisor):
 
     async def _announce(self, job: Job) -> None:
         """Tell the cluster whether the job may start here."""
-        if Hook.PROLOG in self._companions.hooks.paths:  # that waits for the first step
+        is_early = await self._is_prolog_early()
+        if Hook.PROLOG in self._companions.hooks.paths and not is_early:  # it waits for the first step
             await job.until(lambda: job.phase is not Phase.ALLOCATING)
         else:
             await job.admit()
-        if job.phase is Phase.FAILED and job.failure:
-            if job.failure.code == Code.REQUEUE and self.frame.nodes[:1] == (self.frame.node.craned_id,):
-                # The primary step takes the refusal. Its user is then told why, and a cancel is not lost.
-                await self.worker.ctld.settled()
-            else:
-                self._failure = job.failure
-                was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, job.failure)
+        if job.phase is Phase.FAILED and (refusal := job.failure):
+            is_for_primary = is_early or refusal.code == Code.REQUEUE
+            if not (is_for_primary and await self._leave_to_primary_step(job, refusal)):
+                self._failure = refusal
+                was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, refusal)
                 if self.no_socket:  # so nobody can shut us down
                     self.shut_down(None)
                 if was_heard or self.no_socket:
@@ -186,6 +191,28 @@ class ExternSupervisor(Supervisor):
                 self.log.write("error", "reporting Running as a last resort; the job's steps will fail here")
         if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and not self.is_over:
             self.reporter.send(Status.Running)
+
+    async def _is_prolog_early(self) -> bool:
+        """A job cannot be requeued once its script has begun, which is before any step comes to its other nodes."""
+        if self.frame.on_main_node or not self.frame.may_be_requeued:
+            return False
+        return Hook.PROLOG in self._companions.hooks.paths and await self._companions.prolog_may_requeue()
+
+    async def _leave_to_primary_step(self, job: Job, refusal: Result) -> bool:
+        """Returns whether that step will take the refusal. Its user is then told why, and a cancel is not lost."""
+        await self.worker.ctld.settled()
+        if self.frame.on_main_node:
+            return True
+        await self._pause_before_requeue(job)
+        return await Peers(self.worker, self.frame, None).hand_over(refusal)
+
+    async def _pause_before_requeue(self, job: Job) -> None:
+        """A job has only a few attempts, and cranectld could use them all up here within seconds."""
+        if job.may_come_back and self.frame.may_be_requeued:
+            if self._requeue_at is None:
+                self._requeue_at = time.monotonic() + requeue_seconds()
+                self.log.write("info", f"the job goes back to the queue in {requeue_seconds():g} s")
+            await first(self._shutdown, self.lost, timeout=max(0, self._requeue_at - time.monotonic()))
 
     async def _clear_the_cgroup(self, life: asyncio.Task[Any]) -> None:
         """Leave nothing that craned would kill: the job's end has a moment to finish inside, and then moves out."""
@@ -214,7 +241,9 @@ class ExternSupervisor(Supervisor):
     def receive_ports(self, request: Any) -> Reply:
         self._orders += (orders := orders_in(request))
         self.worker.tasks.create_task(pass_on(self.frame.spec.job.id, *orders))
-        return {"ok": bool(orders)}
+        refusal = refusal_in(request)
+        self._refused_elsewhere = self._refused_elsewhere or refusal
+        return {"ok": bool(orders or refusal)}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()

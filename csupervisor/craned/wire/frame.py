@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from cgroup import Limits
 
 from ...config.cluster import Tls
+from ...config.document import DEFAULT_PATH, chosen_path
 from ...mpi.layout import Layout
 from ...mpi.settings import is_asked_for
 from ...rules.environment import MAX_ENV_BYTES, with_step_env
@@ -89,6 +90,7 @@ class Frame(NamedTuple):
     mpi: str  # crun's --mpi
     layout: Layout | None  # if the step asks for MPI
     nodes: tuple[str, ...]  # where the step has supervisors; an extern step's begin with the job's main node
+    may_be_requeued: bool  # its job is cbatch's; whether its user or site forbids that, no frame says
 
     @property
     def name(self) -> str:
@@ -97,6 +99,11 @@ class Frame(NamedTuple):
     @property
     def title(self) -> str:
         return f"csupervisor: [{self.name}]"
+
+    @property
+    def on_main_node(self) -> bool:
+        """Of an extern step: whether the job's script runs here."""
+        return self.nodes[:1] == (self.node.craned_id,)
 
     @property
     def batch_stderr(self) -> str:
@@ -174,6 +181,7 @@ def decode(data: bytes) -> Frame:
         mpi=fsdecode(meta.mpi),
         layout=_layout(step, what, spec),
         nodes=tuple(map(printable, [init.craned_id] if on_one_node else step.nodelist)),
+        may_be_requeued=step.type == BATCH,
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 
@@ -324,5 +332,6 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
         node_index=nodes.index(init.craned_id) if init.craned_id in nodes else 0,
         refusal=None if what is StepKind.EXTERN else refusal,
         suspendable=True,
+        config_path=chosen_path(None, os.environ) or DEFAULT_PATH,
     )
     return with_step_env(spec, time_limit, len(step.task_node_list), by_crun=what is StepKind.CRUN)

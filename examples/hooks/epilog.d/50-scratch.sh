@@ -1,6 +1,6 @@
 #!/bin/bash
 # An Epilog that removes the job's scratch directory.
-#CHOOK --timeout 120 --outside-job
+#CHOOK --timeout 120 --undoes 50-scratch.sh --outside-job
 set -euo pipefail
 export PATH=/usr/bin:/bin
 

@@ -1,7 +1,7 @@
 #!/bin/bash
-# An Epilog that resets the job's GPUs, and no other. One that cannot be reset drains the node.
+# An Epilog that resets the job's GPUs, and no other. One that cannot be reset at two tries drains the node.
 # Some NVLink boards cannot reset one GPU alone: try the command by hand first.
-#CHOOK --timeout 120 --outside-job
+#CHOOK --timeout 60 --retries 1 --outside-job
 set -euo pipefail
 export PATH=/usr/bin:/bin
 

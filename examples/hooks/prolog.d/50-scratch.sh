@@ -1,6 +1,6 @@
 #!/bin/bash
 # A Prolog that makes a private scratch directory for the job, and gives it to every task as TMPDIR.
-#CHOOK --timeout 60 --directives
+#CHOOK --timeout 60 --on-failure drain,requeue --directives
 set -euo pipefail
 export PATH=/usr/bin:/bin
 

@@ -1,6 +1,6 @@
 #!/bin/bash
 # A Prolog that drains the node if one of the job's GPUs is missing, has memory errors or is still in use.
-#CHOOK --timeout 30 --outside-job
+#CHOOK --timeout 30 --on-failure drain,requeue --outside-job
 set -euo pipefail
 export PATH=/usr/bin:/bin
 

@@ -1,7 +1,7 @@
 #!/bin/bash
-# A Prolog that keeps jobs off a sick node. Its last message ends up in the drain reason.
+# A Prolog that sends jobs away from a sick node. Its last message ends up in the drain reason.
 # A hung file system hangs the check, so the timeout is part of it.
-#CHOOK --timeout 20 --on-failure drain --outside-job
+#CHOOK --timeout 20 --on-failure drain,requeue --outside-job
 set -euo pipefail
 export PATH=/usr/bin:/bin
 
