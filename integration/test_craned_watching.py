@@ -12,7 +12,7 @@ from .standins import PATIENCE, until
 
 pytestmark = pytest.mark.native
 
-RESUME = "ccontrol update nodeName=node1 state=resume reason="
+RESUME = "csupervisor node resume --cluster"
 
 
 def told(node, *words):
@@ -57,19 +57,11 @@ def test_a_drain_is_shown_while_owed_once_sent_and_after_a_resume(node):
     path.write_text(json.dumps(stored))
     for record in path.parent.glob("jobs/*"):
         record.unlink()
+    node.cranectld.stop()  # so only what is known here can tell
     assert told(node, "node")["state"] == "DRAIN"
     node.job().start()
     now = until(lambda: (now := told(node, "node"))["state"] == "ALLOC" and now, "the next job")
     assert (now["reasons"], [drain["resumed"] for drain in now["cluster"]["drains"]]) == ([], [True])
-
-
-def test_node_drain_says_that_it_does_not_reach_the_cluster_and_what_does(node):
-    Path("/etc/crane/config.yaml").write_text("Nodes: [{name: 'gpu[01-04],node[1-3]'}]")
-    text = node.command("node", "drain", "--reason", "it's the fan").stdout
-    assert "cannot change it" in text
-    assert """ccontrol update nodeName=node1 state=drain reason='it'"'"'s the fan'""" in text
-    Path("/etc/crane/config.yaml").write_text("Nodes: [{name: 'node[01-03],node[2-9]'}]")
-    assert told(node, "node")["cluster"] is None
 
 
 def test_a_job_counts_once_however_many_steps_it_has_and_also_if_its_prolog_fails(node):

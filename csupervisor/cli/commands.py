@@ -10,9 +10,11 @@ from ..local.request import ALLOCATION_VARIABLE
 from ..local.terminal import fill_closed_streams
 from ..procs.linux import original_environment
 from ..procs.loop import run
+from ..procs.reaper import Reaper
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
 from ..rules.text import message
+from ..store.state import State
 from . import arguments
 
 
@@ -60,10 +62,20 @@ def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
 
         return metrics(state)
     if parsed.command == "node":
-        from ..admin.node import node
-
-        return node(parsed, state, env)
+        return run(_node(parsed, state, env))
     from ..admin.recover import recover
     from ..craned.recover import ClusterNode
 
     return run(recover(state, ClusterNode))
+
+
+async def _node(parsed: Namespace, state: State, env: Mapping[str, str]) -> int:
+    from ..admin.cluster_node import Remote
+    from ..admin.node import node
+
+    def connect(name: str) -> Remote:
+        from ..craned.wire.nodes import RemoteNode  # only a cluster's node pays for gRPC
+
+        return RemoteNode(Reaper(state.owner.id), name)
+
+    return await node(parsed, state, env, connect)

@@ -2,7 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ..rules.errors import Problem
@@ -77,7 +78,7 @@ class Drains:
 
 
 class Sent(NamedTuple):
-    """A drain that cranectld has taken, for `csupervisor node`. Only their one sender writes these."""
+    """A drain that cranectld has taken, for `csupervisor node`."""
 
     node: str
     reason: str
@@ -86,14 +87,28 @@ class Sent(NamedTuple):
 
 
 class LastSent(NamedTuple):
-    drains: tuple[Sent, ...] = ()
+    drains: tuple[Sent, ...] = ()  # the oldest first
+    resumed: int = 0  # the order of the last `node resume --cluster`
 
 
-def sent_drains(state: State) -> tuple[Sent, ...]:
-    """Returns the oldest first."""
-    return (state.read(SENT, LastSent) or LastSent()).drains
+def last_sent(state: State) -> LastSent:
+    return state.read(SENT, LastSent) or LastSent()
 
 
 def note_sent(state: State, node: str, reason: str) -> None:
-    drains = (*sent_drains(state), Sent(node, reason, time.time(), next_order(state)))
-    state.write(SENT, LastSent(drains[-MOST_SENT:]), durable=True)
+    with _changing_sent(state) as last:
+        drains = (*last.drains, Sent(node, reason, time.time(), next_order(state)))
+        state.write(SENT, last._replace(drains=drains[-MOST_SENT:]), durable=True)
+
+
+def note_resumed(state: State) -> None:
+    with _changing_sent(state) as last:
+        state.write(SENT, last._replace(resumed=next_order(state)), durable=True)
+
+
+@contextmanager
+def _changing_sent(state: State) -> Iterator[LastSent]:
+    with state.locked(f"{SENT}.lock") as held:
+        if not held:
+            raise Problem(f"{state.path}/{SENT} is being written by another process, and is left as it is")
+        yield last_sent(state)

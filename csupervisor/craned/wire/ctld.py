@@ -74,8 +74,8 @@ class Cranectld(Observer):
                     if not pending and patience.left <= 0:
                         return
                 name, drain = next(iter(pending.items()), ("", None))
-                # The host's name is a guess, so it is never stored: a worker may know better.
-                node = (drain and drain.node) or self.node or os.uname().nodename.partition(".")[0]
+                # craned goes by the host's name too, as that was at its start.
+                node = (drain and drain.node) or self.node or os.uname().nodename
                 request = drain and make("Drain", craned_id=node, drain=True, reason=drain.reason)
                 if request and await self._call("UpdateNodeDrainState", request):
                     self._note_sent(request.craned_id, request.reason)
