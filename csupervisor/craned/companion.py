@@ -25,20 +25,28 @@ def main(hook: str) -> int:
     text = os.environ.get("CRANE_JOB_ID", "")
     job = int(text) if text.isdecimal() and len(text) < 11 else 0
     if not any(os.path.exists(f"{RUN_DIRECTORY}/job_{one}.{hook}") for one in ([job] if job else SHORT_IDS)):
-        module = "csupervisor.craned.unclaimed"
-        os.execv(sys.executable, [sys.executable, "-I", "-Xutf8", "-m", module, hook, str(job)])
+        _run_alone(hook, job)
     if not job:  # its extern step runs the hook unasked: at the first step, or once the cgroup is gone
         return 0
     prefix = f"{RUN_DIRECTORY}/job_{job}"  # see `sockets`
     _signal.signal(_signal.SIGTERM, lambda *_: os._exit(0))  # craned's timeout; the scripts have their own
     if _call(f"{prefix}.sock", hook):
         return 0
+    is_unwritten = False
     for spent in {hook, "Prolog"}:
         try:
+            is_unwritten |= os.stat(f"{prefix}.{spent}").st_size > 0  # see `extern.companions`
             os.unlink(f"{prefix}.{spent}")
         except FileNotFoundError:
             continue
+    if is_unwritten:
+        _run_alone(hook, job)
     return _recover(job) if hook == "Epilog" else 0  # without its extern step, no step of the job can start
+
+
+def _run_alone(hook: str, job: int) -> None:
+    module = "csupervisor.craned.unclaimed"
+    os.execv(sys.executable, [sys.executable, "-I", "-Xutf8", "-m", module, hook, str(job)])
 
 
 def _recover(job: int) -> int:

@@ -12,7 +12,7 @@ from ..containers import claims
 from ..engine.context import open_state
 from ..engine.epilogs import Epilog
 from ..engine.locks import wait_for_owner
-from ..engine.recovery import ENGINE_KINDS, Recovery
+from ..engine.recovery import ENGINE_KINDS, LOST, Recovery
 from ..procs import inheritance, linux, systemd
 from ..procs.loop import run
 from ..procs.reaper import Reaper
@@ -20,12 +20,13 @@ from ..procs.waiting import owned_tasks
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import EXTERN
-from ..store.ledger import Head, live_jobs, others
+from ..store.ledger import Head, Ledger, Unannounced, dead_ledgers, live_jobs, others
 from ..store.state import State
-from . import home, sockets
+from . import home, sockets, unreported
 from .log import Log, LogSettings
 from .peers import end_orphaned_steps
 from .wire.ctld import Cranectld
+from .wire.reporter import Reporter
 
 KINDS = (*ENGINE_KINDS, claims.Claim)
 
@@ -83,6 +84,14 @@ class ClusterNode:
         return await self.ctld.settled()
 
 
+def _dead_step(state: State, job_id: int, step_id: int) -> tuple[Ledger, Head] | tuple[None, None]:
+    with suppress(Problem):  # recovery tells of it
+        for ledger in dead_ledgers(state, job_id):
+            if (head := ledger.get(Head)) and (head.step, head.boot) == (step_id, state.owner.boot):
+                return ledger, head
+    return None, None
+
+
 async def main(name: str, log_path: str = "", script_path: str = "", *, for_companion: bool = False) -> int:
     """See to a job after the death of the worker of step `name`. A companion needs the Epilog to have run."""
     job_id, step_id = map(int, name.split("."))
@@ -103,14 +112,22 @@ async def main(name: str, log_path: str = "", script_path: str = "", *, for_comp
         systemd.leave()
     async with owned_tasks() as tasks:
         node = ClusterNode(Recovery(reaper, state, inherited, log, hooks), tasks)
+        dead, head = (None, None) if for_companion else _dead_step(state, job_id, step_id)
         if step_id == EXTERN:
             await end_orphaned_steps(job_id)
+        unannounced = dead and dead.has(Unannounced())
         while True:
             await node.recover(job_id, script_dir)
             owing = [ledger for ledger in others(state, job_id) if for_companion and ledger.keys(Epilog)]
             if not (live := [ledger for ledger in owing if ledger.is_live()]):
                 break
             await wait_for_owner(reaper, state, live[0])
+        if unannounced:
+            await unreported.fail_unannounced_job(node.ctld, job_id)
+        elif head and step_id != EXTERN:
+            await node.drains_taken()
+            reporter = Reporter(head.craned_socket, job_id, step_id, log, tasks)
+            await unreported.report_if_unwatched(head.craned, reporter, LOST)
         await (node.drains_taken() if for_companion else node.ctld.delivered())
     return int(any(ledger.refresh().keys(Epilog) for ledger in owing))
 

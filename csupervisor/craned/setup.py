@@ -114,7 +114,7 @@ def open_ledger(
         head = Head.of(state.owner, spec.job, cgroups.step.group if cgroups.step else None, recorder.file)
         head.under_craned, head.step, head.node = True, spec.id, frame.node.craned_id
         head.spare_parent, head.denied = top.paths if top else None, cgroups.denied
-        head.stderr = frame.batch_stderr
+        head.stderr, head.craned, head.craned_socket = frame.batch_stderr, frame.craned, frame.craned_socket
         with ledger.if_possible():
             for item in (head, *sockets):
                 ledger.put(item)

@@ -29,7 +29,7 @@ from ..rules.outcome import Code, Ending, Result, Status, failure
 from ..rules.patterns import expand
 from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS, StepSpec
 from ..store.records import NOT_SEEN, Recorder
-from . import admission, containers, endings, files
+from . import admission, containers, endings, files, unreported
 from .crun import Crun
 from .endings import FROM_PEERS, Source
 from .peers import STEPS_SECONDS, Peers
@@ -94,6 +94,8 @@ class StepSupervisor(Supervisor):
         # After NORMAL_COMPLETION of a step that never started, craned is clearing up and expects nothing.
         silent = result is NEVER_STARTED and self._first_source == Source.NORMAL_COMPLETION
         await self.report(None if silent else result)
+        if self.only_the_front_died and not silent:
+            await unreported.report_if_unwatched(self.frame.craned, self.reporter, result)
         if self._crun:
             await self._crun.link.leave_late()
         self.leave()

@@ -21,7 +21,7 @@ from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, Signalled, Status, failure
 from ..rules.spec import Inherited
 from ..rules.verdict import NO_ROOM
-from . import sockets
+from . import sockets, unreported
 from .fronts import Front, SpareFront
 from .setup import Worker, find_cgroups
 from .wire import rpc
@@ -56,7 +56,8 @@ class Supervisor(ABC):
 
     def __init__(self, handshake: Handshake, worker: Worker) -> None:
         self.front, self._spare, self.worker, self.log = handshake.front, handshake.spare, worker, worker.log
-        self.frame, self.cgroups = find_cgroups(worker, handshake.frame, self.front.pid)
+        frame = handshake.frame._replace(craned=unreported.craned_of(self.front.pid))
+        self.frame, self.cgroups = find_cgroups(worker, frame, self.front.pid)
         ids = self.frame.spec.job.id, self.frame.spec.id
         self.reporter = Reporter(self.frame.craned_socket, *ids, self.log, worker.tasks)
         self.socket, self.no_socket = File.just_made(sockets.path_of(*ids)), None
@@ -92,6 +93,11 @@ class Supervisor(ABC):
         """craned no longer hears this step, and may kill its front."""
         self._spare.start(self.worker)
         self._lose(Event.FRONT_LOST, why)
+
+    @property
+    def only_the_front_died(self) -> bool:
+        """craned may then know nothing of it. Had it given the step up, it would have removed its socket."""
+        return self.lost.done() and self.front.died.done() and self.socket.is_there()
 
     def left_alone(self, connected_for: float) -> None:  # noqa: B027
         """The last connection to our socket has closed, after so many seconds."""

@@ -1,7 +1,7 @@
 """A companion's scripts, for a job whose extern step knows nothing of them: `unclaimed HOOK JOB`.
 
-That step is upstream's, or began before the config named the companion. So the scripts
-have only craned's variables, and a failure is craned's to act on.
+That step is upstream's, began before the config named the companion, or died with nothing written down. So the
+scripts have only craned's variables, and a failure is craned's to act on.
 """
 
 import os

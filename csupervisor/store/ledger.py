@@ -69,6 +69,8 @@ class Head(Item):
     denied: tuple[Device, ...] = ()
     stderr: str = ""  # a batch script's file, in which its user is told of our death
     files: tuple[FileInHead, ...] = ()  # earlier releases kept these here; now each is an entry
+    craned: str = ""  # the process that spawned the step; these two are for `craned.unreported`
+    craned_socket: str = ""
     trial: bool = False  # see `engine.trial`
 
     @classmethod
@@ -98,6 +100,12 @@ class BeforeProlog(Note):
     KIND = "unstarted"
 
 
+class Unannounced(Note):
+    """The extern step has not yet told the cluster whether its job may start."""
+
+    KIND = "unannounced"
+
+
 class StartedProlog(Note):
     """A Prolog script of this file name has been started. The name may be too long for ours, so it is hashed."""
 
@@ -108,7 +116,7 @@ class StartedProlog(Note):
 
 
 # The last is a note of release 0.2.0.
-_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, StartedProlog.KIND, "user")
+_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, Unannounced.KIND, StartedProlog.KIND, "user")
 
 
 def _name(kind: str, ids: Iterable[int], suffix: str = "json") -> str:

@@ -43,6 +43,7 @@ def test_an_outage_costs_no_job_and_drains_no_node(start, mode, nodes):
     job = cluster.cbatch(TASK, f"-N{nodes}")
     until(lambda: cluster.seen.names.count(f"Prolog@node{nodes}") == 2, "a second attempt", 60)
     cluster.script("licence", "")
+    job.wait_for("Completed")  # cacct can show it as Failed between two attempts
     assert (job.result(), len(tasks(cluster)), cluster.drains()) == (("Completed", 0), 1, {})
 
 

@@ -108,3 +108,37 @@ def test_a_job_behind_a_failed_epilog_runs_no_task_though_the_state_disk_is_full
     held.open()
     assert (second.result(), "task" in cluster.seen.names) == (("Failed", 328), False)
     cluster.resume("node1")
+
+
+def test_an_epilog_that_a_full_state_disk_did_not_take_runs_although_its_worker_is_killed(start, gate):
+    running, cluster = gate(), start(epilog="")
+    fill(node := cluster["node1"], "/var/lib/csupervisor")
+    job = cluster.cbatch(str(running), "--no-requeue")
+    running.reached()
+    cluster.disputed.add(job.id)
+    processes.end(node.worker(f"{job.id}.0"))
+    job.result()
+    assert (cluster.settle(), cluster.seen.names) == ([], ["Epilog@node1"])
+
+
+@pytest.mark.parametrize("part", ["worker", "front"])
+def test_a_job_ends_if_its_extern_step_is_killed_during_the_prolog(start, gate, nodes, part):
+    held = gate()
+    cluster = start(nodes=nodes, mode="RunInJob", prolog=f"[ $HOSTNAME != node{nodes} ] || {held}", epilog="")
+    job = cluster.cbatch(TASK, f"-N{nodes}")
+    held.reached()
+    cluster.disputed.add(job.id)
+    processes.end(getattr(cluster[f"node{nodes}"], part)(f"{job.id}.0"))
+    assert (job.result()[0], cluster.settle()) == ("Failed", [])
+    assert ("task" in cluster.seen.names, cluster.seen.names.count(f"Epilog@node{nodes}")) == (False, 1)
+
+
+@pytest.mark.parametrize("part", ["worker", "front"])
+def test_a_job_ends_if_its_step_is_killed_after_a_restart_of_craned(start, gate, mode, part):
+    running, cluster = gate(), start(mode=mode, epilog="", hooks={"TaskEpilog": ""})
+    job, node = cluster.cbatch(str(running)), cluster["node1"]
+    running.reached()
+    cluster.restart_craned(node)
+    processes.end(getattr(node, part)(f"{job.id}.1"))
+    assert (job.result()[0], cluster.settle()) == ("Failed", [])
+    assert cluster.seen.names == ["TaskEpilog@node1", "Epilog@node1"]

@@ -63,6 +63,13 @@ class Companions:
         except NoAnswer:  # the Prolog will say what is wrong
             return True
 
+    def leave_epilog_to_companion_if_we_die(self) -> None:
+        """It could not be written down, so no recovery would run it."""
+        if flag := self._flags.get(Hook.EPILOG):
+            with suppress(OSError):  # it is then lost with us
+                os.truncate(flag.path, 1)
+                self._flags[Hook.EPILOG] = File.just_made(flag.path)
+
     def _remove_flags(self) -> None:
         for flag in self._flags.values():
             flag.remove()

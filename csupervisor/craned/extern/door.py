@@ -10,6 +10,7 @@ from cgroup import CgroupError, Usage
 
 from ...containers.pod import Pod
 from ...engine.context import Context
+from ...engine.epilogs import Epilog
 from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
 from ...engine.recovery import Recovery
@@ -51,6 +52,8 @@ class ExternDoor(Door):
             self._worker.log.notice(f"cannot {doing}: {problem}")
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
+        if self._context.ledger.is_lost(Epilog):
+            self._companions.leave_epilog_to_companion_if_we_die()
         drained_before = self._epilog_drains.pending()
         if state := self._worker.state:
             await wait_for_epilogs(self._context, state, cancel)

@@ -22,8 +22,9 @@ from ...rules.hooks import NODE_HOOKS, Hook
 from ...rules.lifecycle import Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status, failure
 from ...rules.spec import JOB_SOCKET, PRIMARY, User
+from ...store.ledger import Ledger, Unannounced
 from ...store.records import Recorder
-from .. import admission, files, sockets
+from .. import admission, files, sockets, unreported
 from ..orders import Order, orders_in, refusal_in
 from ..peers import Peers, end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
@@ -66,10 +67,13 @@ class ExternSupervisor(Supervisor):
             if self._job:
                 self._job.start_outside()
             await self.report(self._failure or SUCCESS)
+            unheard = self.only_the_front_died and not self._shutdown.done()
             self.leave(unfinished=not life.done() or bool(self._door and self._door.pod))
             if self.lost.done():
                 await end_orphaned_steps(self.frame.spec.job.id)
         context, recorder = life.result()
+        if unheard and context.ledger.has(Unannounced()):
+            await unreported.fail_unannounced_job(self.worker.ctld, context.job_id)
         context.ledger.close()  # after the socket has gone, or other jobs would take this one for upstream's
         # What the whole node shares is seen to only now: on a busy one it would outlast craned's patience.
         recorder.file_away()
@@ -86,6 +90,8 @@ class ExternSupervisor(Supervisor):
             self.frame, account, _ = await look_user_up(self.worker, self.frame, None)
             own = [self.socket, job_socket]
             context, recorder = open_ledger(self.worker, self.frame, self.cgroups, own, self._presence)
+            with context.ledger.if_possible():
+                context.ledger.put(Unannounced())
             recorder.save()
             job = self._own(context, recorder, account, refusal)
             async with job.life(), asyncio.TaskGroup() as tasks:
@@ -93,7 +99,7 @@ class ExternSupervisor(Supervisor):
                     server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
                     stack.callback(server.close)
                 job.tell(Event.ALLOCATE)
-                announcing = tasks.create_task(self._announce(job))
+                announcing = tasks.create_task(self._announce(job, context.ledger))
                 await first(self._shutdown, self.lost)
                 announcing.cancel()
                 if self.lost.done():
@@ -172,7 +178,7 @@ class ExternSupervisor(Supervisor):
                 self._door.given_up = True
             self.lose_craned("craned has given this step up")
 
-    async def _announce(self, job: Job) -> None:
+    async def _announce(self, job: Job, ledger: Ledger) -> None:
         """Tell the cluster whether the job may start here."""
         is_early = await self._is_prolog_early()
         if Hook.PROLOG in self._companions.hooks.paths and not is_early:  # it waits for the first step
@@ -183,6 +189,7 @@ class ExternSupervisor(Supervisor):
             is_for_primary = is_early or refusal.code == Code.REQUEUE
             if not (is_for_primary and await self._leave_to_primary_step(job, refusal)):
                 self._failure = refusal
+                ledger.drop(Unannounced())
                 was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, refusal)
                 if self.no_socket:  # so nobody can shut us down
                     self.shut_down(None)
@@ -190,6 +197,7 @@ class ExternSupervisor(Supervisor):
                     return
                 self.log.write("error", "reporting Running as a last resort; the job's steps will fail here")
         if job.phase in (Phase.ALLOCATED, Phase.RUNNING, Phase.FAILED) and not self.is_over:
+            ledger.drop(Unannounced())
             self.reporter.send(Status.Running)
 
     async def _is_prolog_early(self) -> bool:

@@ -91,6 +91,7 @@ class Frame(NamedTuple):
     layout: Layout | None  # if the step asks for MPI
     nodes: tuple[str, ...]  # where the step has supervisors; an extern step's begin with the job's main node
     may_be_requeued: bool  # its job is cbatch's; whether its user or site forbids that, no frame says
+    craned: str = ""  # the identity of its process, once the worker has looked
 
     @property
     def name(self) -> str:
