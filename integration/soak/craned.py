@@ -215,7 +215,8 @@ class CranedTrial(CranedFaults, Trial):
         ):
             if step.script.is_symlink():  # it was killed or refused before it could find our trap
                 step.script.unlink()
-            step.script.parent.chmod(0o755)
+            if step.script.parent.exists():  # a container step plants nothing
+                step.script.parent.chmod(0o755)
         if self.struck not in ("kill-step-worker", "kill-extern-worker"):
             return
         # A worker that owes nothing has no spare front, and leaves only its own empty cgroup.
