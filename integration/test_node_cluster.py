@@ -55,6 +55,23 @@ def test_a_resume_by_anyone_ends_our_drain(node):
     assert (shown(node)["state"], shown(node)["reasons"]) == ("IDLE", [])
 
 
+def test_a_drain_that_was_seen_to_be_over_is_no_reason_for_a_later_one(node):
+    drain(node)
+    node.cranectld.drained = False
+    shown(node)
+    node.cranectld.drained = True
+    assert "fans" not in shown(node)["reason"]
+
+
+def test_a_checker_that_drains_again_and_again_hides_no_hooks_drain(node):
+    drain(node)
+    node.job(epilogs=[node.script("reset", "echo GPU 3 >&2; exit 1")]).start().end()
+    assert node.leftovers() == []
+    for number in range(11):
+        drain(node, f"health: {number}")
+    assert "GPU 3" in shown(node)["reason"]
+
+
 def test_a_plain_drain_asks_which_node_and_changes_neither(node):
     done = node.command("node", "drain", "--reason", "fans")
     assert (done.returncode, "--cluster" in done.stderr, "--local" in done.stderr) == (2, True, True)

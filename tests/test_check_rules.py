@@ -45,7 +45,10 @@ def test_a_task_prolog_cannot_requeue(site):
     assert only(site, TaskProlog=with_rule(site, "t.sh", "--on-failure requeue"))[:3] == ("error", "t.sh", 3)
 
 
-@pytest.mark.parametrize("effects", ["drain,requeue", "requeue,drain", "drain, requeue", "'drain,requeue'"])
+@pytest.mark.parametrize(
+    "effects",
+    ["drain,requeue", "requeue,drain", "drain, requeue", "'drain,requeue'", "drain --on-failure requeue"],
+)
 def test_good_rules_are_listed_however_they_are_typed(site, effects):
     with_rule(site, "prolog.d/a=b.sh", f"--on-failure {effects} --retries=2")
     with_rule(site, "epilog.d/x", '--undoes "a=b.sh"')

@@ -66,14 +66,22 @@ class ClusterView:
         return False
 
     async def ask(self) -> None:
+        sent = self._sent  # first, so that a drain which is sent meanwhile is not taken to be over
         try:
             self._report = await self._remote.report()
         except Problem as problem:
             self._error = str(problem)
+        if (
+            self._report
+            and not self._report.drained
+            and sent.drains
+            and sent.drains[-1].order >= sent.resumed
+        ):
+            self._keep(lambda: note_resumed(self._state, sent.drains[-1]))
 
     async def drain(self, reason: str) -> None:
         await self._set_drained(True, reason)
-        self._keep(lambda: note_sent(self._state, self._name, reason))
+        self._keep(lambda: note_sent(self._state, self._name, reason, by_administrator=True))
 
     async def resume(self) -> None:
         """A drain that is still owed would undo it, and so is given up."""
@@ -82,7 +90,6 @@ class ClusterView:
         for name, drain in owed.items():
             self._drains.strike(name)
             to_stderr(message(f"a drain that cranectld had not yet taken is given up: {drain.reason}"))
-        self._keep(lambda: note_resumed(self._state))
 
     async def _set_drained(self, drained: bool, reason: str) -> None:
         failed = f"node {self._name} was not {'drained' if drained else 'resumed'}"

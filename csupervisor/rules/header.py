@@ -58,6 +58,8 @@ def _with_option(header: Header, option: str, value: str) -> Header:
             effects = ",".join(sorted(effect.strip() for effect in value.split(",")))
             if effects not in tuple(OnFailure):
                 raise ValueError(f"--on-failure '{value}' is not warn, fail, drain, requeue or drain,requeue")
+            if {effects, header.on_failure} == {OnFailure.DRAIN, OnFailure.REQUEUE}:  # given one by one
+                effects = OnFailure.DRAIN_AND_REQUEUE
             return header._replace(on_failure=OnFailure(effects))
         case "--retries":
             if not re.fullmatch("[0-9]{1,9}", value) or int(value) > MAX_RETRIES:

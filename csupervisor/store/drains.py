@@ -84,26 +84,30 @@ class Sent(NamedTuple):
     reason: str
     time: float
     order: int  # as of records
+    by_administrator: bool = False
 
 
 class LastSent(NamedTuple):
     drains: tuple[Sent, ...] = ()  # the oldest first
-    resumed: int = 0  # the order of the last `node resume --cluster`
+    resumed: int = 0  # drains of a lower order are known to stand no longer
 
 
 def last_sent(state: State) -> LastSent:
     return state.read(SENT, LastSent) or LastSent()
 
 
-def note_sent(state: State, node: str, reason: str) -> None:
+def note_sent(state: State, node: str, reason: str, *, by_administrator: bool = False) -> None:
+    """A health checker that sends its drain every minute must not push out a hook's."""
     with _changing_sent(state) as last:
-        drains = (*last.drains, Sent(node, reason, time.time(), next_order(state)))
-        state.write(SENT, last._replace(drains=drains[-MOST_SENT:]), durable=True)
+        drains = [*last.drains, Sent(node, reason, time.time(), next_order(state), by_administrator)]
+        oldest = [sent for sent in drains if sent.by_administrator == by_administrator][:-MOST_SENT]
+        kept = tuple(sent for sent in drains if sent not in oldest)
+        state.write(SENT, last._replace(drains=kept), durable=True)
 
 
-def note_resumed(state: State) -> None:
+def note_resumed(state: State, since: Sent) -> None:
     with _changing_sent(state) as last:
-        state.write(SENT, last._replace(resumed=next_order(state)), durable=True)
+        state.write(SENT, last._replace(resumed=since.order + 1), durable=True)
 
 
 @contextmanager

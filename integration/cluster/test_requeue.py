@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ..standins import CSUPERVISOR, HOME, PROBE, until
+from ..standins import CSUPERVISOR, HOME, PROBE, processes, until
 from .site import COMPANIONS, ETC, probed
 from .test_access import tls  # noqa: F401
 
@@ -100,6 +100,19 @@ def test_an_epilog_undoes_only_what_was_started_on_its_node(start, mode, nodes):
         name.replace("prolog.d/", "epilog.d/un") for name in cluster.seen.names if "prolog.d" in name
     )
     assert started and sorted(name for name in cluster.seen.names if "epilog.d" in name) == started
+
+
+def test_recovery_undoes_only_what_was_started(start, gate, mode):
+    held = gate()
+    scripts = {f"epilog.d/un{name}": f"#CHOOK --undoes {name}" for name in ("50", "60")}
+    cluster = start(mode=mode, prolog="", scripts=scripts | {"prolog.d/60": str(held)})
+    job = cluster.cbatch(TASK, "--no-requeue")
+    held.reached()
+    cluster.disputed.add(job.id)
+    processes.end(cluster["node1"].worker(f"{job.id}.0"))
+    assert (job.result()[0], cluster.settle()) == ("Failed", [])
+    assert cluster.seen.names == ["prolog.d/60@node1", "epilog.d/un60@node1"]
+    assert cluster.seen["epilog.d/un60@node1"].env["CRANE_NODE_REBOOTED"] == "0"
 
 
 def test_a_pair_of_hooks_is_added_under_a_running_job(start, gate):

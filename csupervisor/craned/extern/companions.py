@@ -106,7 +106,8 @@ class Companions:
             removal = tasks.create_task(_removed(job))
             await first(self._called, removal, timeout=self.call_seconds)
             if not (removal.done() or self._called.done()):
-                del self._flags[Hook.EPILOG]  # it stays, for a companion that comes after us
+                with suppress(OSError):  # it stays, and tells a companion that comes after us to run nothing
+                    os.truncate(self._flags.pop(Hook.EPILOG).path, 0)
 
 
 async def _removed(job: Scope | None) -> None:

@@ -67,7 +67,7 @@ class ExternSupervisor(Supervisor):
             if self._job:
                 self._job.start_outside()
             await self.report(self._failure or SUCCESS)
-            unheard = self.only_the_front_died and not self._shutdown.done()
+            unheard = self.only_the_front_died
             self.leave(unfinished=not life.done() or bool(self._door and self._door.pod))
             if self.lost.done():
                 await end_orphaned_steps(self.frame.spec.job.id)
@@ -102,6 +102,8 @@ class ExternSupervisor(Supervisor):
                 announcing = tasks.create_task(self._announce(job, context.ledger))
                 await first(self._shutdown, self.lost)
                 announcing.cancel()
+                if self._shutdown.done():  # the cluster has heard enough
+                    context.ledger.drop(Unannounced())
                 if self.lost.done():
                     job.start_outside()
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
@@ -189,8 +191,8 @@ class ExternSupervisor(Supervisor):
             is_for_primary = is_early or refusal.code == Code.REQUEUE
             if not (is_for_primary and await self._leave_to_primary_step(job, refusal)):
                 self._failure = refusal
-                ledger.drop(Unannounced())
                 was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, refusal)
+                ledger.drop(Unannounced())
                 if self.no_socket:  # so nobody can shut us down
                     self.shut_down(None)
                 if was_heard or self.no_socket:
