@@ -165,3 +165,15 @@ def test_a_task_epilog_runs_although_the_jobs_directory_hangs(door, mount):
     mount.hang()
     door.site.process("task").kill()
     assert (door.finish().status, door.notes, door.drains) == ("Failed", ["/"], [])
+
+
+@pytest.mark.parametrize("hung", ["epilog.d", "epilog.d/50"])
+def test_the_companion_returns_only_with_the_drain_of_an_epilog_that_cannot_be_read(node, mount, hung):
+    with CONFIG.open("a") as config:
+        config.write(f"JobLifecycleHook:\n  Epilog: {CSUPERVISOR}-epilog\n  EpilogTimeout: 4\n")
+    node.script("epilog.d/50", "true")
+    move_to(mount, CONFIG.parent / hung)
+    job = node.job().start()
+    mount.hang()
+    assert (Chain.epilog(job, f"{CSUPERVISOR}-epilog").succeeded(), len(node.cranectld.drains)) == (True, 1)
+    job.end()

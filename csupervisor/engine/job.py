@@ -168,7 +168,18 @@ class Job:
 
         Returns when that script has ended or has drained the node, or at once if there is none.
         """
-        turn = self._epilogs.turn
+        turn, runner = self._epilogs.turn, self._epilogs.runner
+        if (
+            runner
+            and (read := runner.reader.pending)
+            and read.due - asyncio.get_running_loop().time() <= due_in
+        ):
+            patience = Backoff(max(0, to), longest=0.02)
+            async for _ in Backoff(longest=0.02):
+                if runner.drains or runner.reader.pending is not read or self.phase is not Phase.EPILOG:
+                    return
+                if patience.left <= 0:
+                    resolve(read.cut_short)
         if turn and turn.would_drain and (run := turn.run) and run.seconds_left <= due_in:
             async for _ in Backoff(max(0, to), longest=0.02):
                 if self._epilogs.turn is not turn or self.phase is not Phase.EPILOG:

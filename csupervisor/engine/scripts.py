@@ -2,18 +2,19 @@
 
 import asyncio
 import errno
-from collections.abc import Awaitable, Callable, Mapping
+import math
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..config import companions
 from ..config.scripts import read_head, version_of, why_passed_over
 from ..procs.launch import Launch
-from ..procs.offload import Cancel, NoAnswer, call, compute
+from ..procs.offload import Cancel, NoAnswer, Seconds, call, compute
 from ..procs.scopes import Scope
 from ..procs.spool import Spool
-from ..procs.waiting import Backoff
+from ..procs.waiting import Backoff, race
 from ..rules.environment import node_hook_env
 from ..rules.header import parse_header
 from ..rules.hooks import (
@@ -26,9 +27,9 @@ from ..rules.hooks import (
     Script,
     misplaced,
 )
-from ..rules.outcome import NotStarted, Outcome, Signalled, Stage
+from ..rules.outcome import NotStarted, Outcome, Signalled, Stage, TimedOut
 from ..rules.spec import JobSpec, User
-from ..rules.verdict import Interference, judge
+from ..rules.verdict import NO_ROOM
 from .context import Context
 
 MOST_FAULTS = 10  # of one header, in the log
@@ -83,12 +84,18 @@ Reading = (
 )  # a script's rules; why it is not to be run; or why it could not be read
 
 
+class PendingRead(NamedTuple):
+    due: float  # its timeout, by the loop's clock
+    cut_short: asyncio.Future[None]  # has that come now
+
+
 class Reader:
     """Reads each script once, for one step or job."""
 
     def __init__(self, context: Context) -> None:
         self._reaper, self._observer, self._reading = context.reaper, context.observer, asyncio.Lock()
         self.context = context
+        self.pending: PendingRead | None = None  # it stays after a timeout
         self._headers: dict[Script, Reading] = {}
 
     async def listed(self, hooks: HookList, cancel: Cancel) -> tuple[Script, ...]:
@@ -96,7 +103,7 @@ class Reader:
         if not (companion := next(filter(companions.is_companion, hooks.scripts), None)):
             return hooks.scripts
         listing = partial(companions.expanded, hooks.scripts, hooks.config_path)
-        found = await _ask(companion, hooks, lambda limit: compute(self._reaper, listing, limit, cancel))
+        found = await self._ask(companion, hooks, lambda limit: compute(self._reaper, listing, limit, cancel))
         if isinstance(found, tuple):
             return found
         directory = companion._replace(path=companions.directory(companion.hook, hooks.config_path))
@@ -107,7 +114,7 @@ class Reader:
         async with self._reading:
             if (known := self._headers.get(script)) and not again:
                 return known
-            reading: Reading = await _ask(script, hooks, partial(self._look, script, hooks, cancel))
+            reading: Reading = await self._ask(script, hooks, partial(self._look, script, hooks, cancel))
             if not isinstance(reading, NotStarted):  # the next task may find room for a child
                 self._headers[script] = reading
         if reading != known:
@@ -137,16 +144,24 @@ class Reader:
             for fault in () if script.hook in ROOT_HOOKS else misplaced(script, reading).values():
                 self._observer.notice(f"{script.path}: #CHOOK {fault}; it is ignored")
 
-
-async def _ask(script: Script, hooks: HookList, child: Callable[[float | None], Awaitable[T]]) -> T | Outcome:
-    """Returns the answer of a child that has the script's timeout, or why it gave none. An epilog waits for room."""
-    pauses = Backoff(shortest=0.05, longest=1)
-    while True:
-        try:
-            return await child(script.timeout or None)
-        except NoAnswer as error:
-            was_killed = isinstance(error.outcome, Signalled) and not script.from_user  # for want of memory
-            outcome = NotStarted(Stage.FORK, "", errno.ENOMEM) if was_killed else error.outcome
-        if script.is_prolog or judge(outcome).interference is not Interference.NO_ROOM:
-            return outcome
-        await hooks.wait_for_room(pauses)
+    async def _ask(
+        self, script: Script, hooks: HookList, child: Callable[[Seconds], Coroutine[Any, Any, T]]
+    ) -> T | Outcome:
+        """Returns the answer of a child that has the script's timeout, or why there is none. Epilogs wait for room."""
+        loop, pauses = asyncio.get_running_loop(), Backoff(shortest=0.05, longest=1)
+        while True:
+            self.pending = PendingRead(loop.time() + (script.timeout or math.inf), loop.create_future())
+            found: T | Outcome | None
+            try:
+                found = await race(child(script.timeout or None), self.pending.cut_short)
+            except NoAnswer as error:
+                was_killed = (
+                    isinstance(error.outcome, Signalled) and not script.from_user
+                )  # for want of memory
+                found = NotStarted(Stage.FORK, "", errno.ENOMEM) if was_killed else error.outcome
+            if found is None or isinstance(found, TimedOut):
+                return TimedOut(script.timeout)
+            self.pending = None
+            if script.is_prolog or not (isinstance(found, NotStarted) and found.errno in NO_ROOM):
+                return found
+            await hooks.wait_for_room(pauses)
