@@ -108,6 +108,23 @@ def test_another_node_has_the_main_one_refuse_the_job_before_its_script_begins(n
     )
 
 
+def test_the_main_node_runs_no_prolog_for_a_job_that_another_has_refused(node):
+    configure(node, prolog="#CHOOK --on-failure drain,requeue\nexit 1", Epilog="''")
+    with Elsewhere() as elsewhere:
+        (other := node.job()).start(other.daemon(**OFF_MAIN)).end()
+    elsewhere.deliver(main := node.job().start())
+    assert Chain(main, PROLOG).succeeded()
+    assert (main.run(main.batch(TASK)), node.seen.names) == (("Failed", 328), ["Prolog"])
+
+
+def test_the_pause_counts_from_the_failure_however_late_the_first_step_comes(node):
+    node.craned.env["CSUPERVISOR_REQUEUE_SECONDS"] = "1"
+    job = node.job(prologs=[node.script("check", "#CHOOK --on-failure requeue\nexit 1")]).start()
+    until(lambda: time.monotonic() > job.extern.reports[0].at + 1, "another node's pause to pass")
+    assert ending(first_step(job)) == ("Failed", 328)
+    assert "back to the queue in 0 s" in job.extern.log.read_text()
+
+
 def test_if_the_main_node_will_not_the_extern_step_fails_the_job(node, with_prolog):
     with Elsewhere() as elsewhere:
         elsewhere.takes_them = False

@@ -6,6 +6,7 @@ its events, and does for it what only the door can.
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
 from signal import SIGTERM
@@ -80,6 +81,7 @@ class Job:
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.phase = Phase.NEW
         self.provision = Provision()
+        self.prolog_ended = 0.0  # by the monotonic clock
         self.step_peaks: list[StepPeak] = []
         self.failure: Result | None = None  # of one of its own hooks
         self.main_result: Result | None = None  # of its main step, if the door hears of that
@@ -201,7 +203,9 @@ class Job:
 
     async def _prolog(self) -> Result | None:
         with closing(self._prologs.spool):
-            return await self._prologs.run(self._context, self._cancel, self._obey)
+            failed = await self._prologs.run(self._context, self._cancel, self._obey)
+        self.prolog_ended = time.monotonic()
+        return failed
 
     async def _wait_for_steps(self) -> None:
         await self._door.wait_for_steps()

@@ -1,6 +1,6 @@
 """What a job has used, less what root's hooks used in its cgroup."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ class StepPeak(NamedTuple):
     memory: int
 
 
-def without_hooks(job: Usage, hooks: Usage, steps: Sequence[StepPeak]) -> Usage:
+def without_hooks(job: Usage, hooks: Usage, steps: Iterable[StepPeak]) -> Usage:
     """Peaks cannot be subtracted, so the job's is taken from its steps', within what the other two allow."""
     cpu, peak = job
     if cpu is not None:
         cpu = max(0.0, cpu - (hooks.cpu_seconds or 0))
     if peak is not None:
-        changes = [(step.began, step.memory) for step in steps]
-        changes = sorted(changes + [(step.ended, -step.memory) for step in steps])
+        ends = (((step.began, step.memory), (step.ended, -step.memory)) for step in steps)
+        changes = sorted(change for both in ends for change in both)
         together = max(accumulate(change for _, change in changes), default=0)
         peak = max(peak - (hooks.peak_memory or 0), min(peak, together))
     return Usage(cpu, peak)

@@ -50,7 +50,6 @@ class ExternSupervisor(Supervisor):
         self._failure: Result | None = None  # of the Prolog
         self._orders: list[Order] = []
         self._refused_elsewhere: Result | None = None
-        self._requeue_at: float | None = None
         self._companions = Companions(worker, self.frame.spec.job.id)
 
     @property
@@ -151,7 +150,8 @@ class ExternSupervisor(Supervisor):
         job, door = self._job, self._door
         assert job and door
         if message.hook:
-            await self._companions.answer(job, message.hook)
+            if not (message.hook is Hook.PROLOG and self._refused_elsewhere):
+                await self._companions.answer(job, message.hook)
             return admission.Answer()
         if not message.result:
             if self._refused_elsewhere and not job.failure:
@@ -219,10 +219,9 @@ class ExternSupervisor(Supervisor):
     async def _pause_before_requeue(self, job: Job) -> None:
         """A job has only a few attempts, and cranectld could use them all up here within seconds."""
         if job.may_come_back and self.frame.may_be_requeued:
-            if self._requeue_at is None:
-                self._requeue_at = time.monotonic() + requeue_seconds()
-                self.log.write("info", f"the job goes back to the queue in {requeue_seconds():g} s")
-            await first(self._shutdown, self.lost, timeout=max(0, self._requeue_at - time.monotonic()))
+            seconds = max(0, job.prolog_ended + requeue_seconds() - time.monotonic())
+            self.log.write("info", f"the job goes back to the queue in {seconds:.0f} s")
+            await first(self._shutdown, self.lost, timeout=seconds)
 
     async def _clear_the_cgroup(self, life: asyncio.Task[Any]) -> None:
         """Leave nothing that craned would kill: the job's end has a moment to finish inside, and then moves out."""
