@@ -266,7 +266,7 @@ def test_images_are_pulled_by_policy_with_credentials_that_are_kept_nowhere(runt
     with Registry("alice", "s3cret-word") as registry:
 
         def frame(tag, password="s3cret-word", **fields):
-            login = {"username": "alice", "password": password}
+            login = {"username": "alice", "password": password, "server_address": registry.host}  # as ccon
             return runtime.container(
                 job, "true", image={"image": f"{registry.host}/own:{tag}", **login, **fields}
             )
@@ -298,3 +298,20 @@ def test_what_the_runtime_refuses_fails_the_step_in_its_words(runtime, node):
     assert "names no image" in refusal(job, runtime.container(job, "", image={}), 323)
     assert job.run(runtime.container(job, "kill -TERM $$")) == ("Failed", 256 + 15)
     assert node.cranectld.drains == []
+
+
+def test_a_container_knows_its_user_and_no_variable_gives_it_a_gpu(runtime, node):
+    job = runtime.start_pod(node.job())
+    frame = runtime.container(
+        job, "echo $USER $NVIDIA_VISIBLE_DEVICES", env={"NVIDIA_VISIBLE_DEVICES": "all"}
+    )
+    frame.step_spec.env.pop("USER", None)
+    step = job.launch(frame)
+    assert (step.finish(), log_of(step)) == (("Completed", 0), ["alice void"])
+
+
+def test_a_container_whose_gpus_have_no_cdi_names_is_refused(runtime, node):
+    job = runtime.start_pod(node.job())
+    frame = runtime.container(job, "true")
+    frame.step_spec.res.gres.name_type_map["gpu"].type_slots_map["a100"].slots.append("/dev/nvidia2")
+    assert "DeviceCDIRegex" in refusal(job, frame, 323)

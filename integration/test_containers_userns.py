@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,15 @@ def check_root_in_the_container_is_alice_in_her_mount(runtime, job, data):
 def test_a_managed_range_and_an_id_mapped_mount(runtime, node, data):
     job = runtime.start_pod(node.job(), MANAGED, **AS_ROOT)
     check_root_in_the_container_is_alice_in_her_mount(runtime, job, data)
+
+
+def test_the_range_is_that_of_the_users_own_group_whatever_the_jobs(runtime, node):
+    runtime.start_pod(node.job(), MANAGED, **AS_ROOT).end()
+    before = Path("/etc/subgid").read_text()
+    job = node.job()
+    job.daemon = partial(job.daemon, gid=[LAB])  # as under newgrp
+    runtime.start_pod(job, MANAGED, **AS_ROOT)
+    assert Path("/etc/subgid").read_text() == before
 
 
 def test_bindfs(runtime, node, data, fuse):

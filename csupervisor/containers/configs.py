@@ -129,7 +129,8 @@ def container_config(step: StepSpec, container: ContainerSpec, pod: Any, token: 
 
 
 def set_environment(config: Any, env: Mapping[str, str]) -> None:
-    for name, value in env.items():
+    """NVIDIA's runtime would take craned's numbers, or the image's `all`, for the node's. GPUs come by CDI alone."""
+    for name, value in {**env, "NVIDIA_VISIBLE_DEVICES": "void"}.items():
         config.envs.add(key=os.fsencode(name), value=os.fsencode(value))
 
 

@@ -26,7 +26,8 @@ async def obtain(runtime: Runtime, image: Image, pod_config: Any) -> str:
         return present
     if policy == NEVER:
         raise Problem(f"the image {image.name} is not on this node, and the pull policy is {NEVER}")
-    auth = {"username": image.username, "password": image.password, "server_address": image.server}
+    # No server's address: containerd would drop the login unless that were a URL, and ccon sends a bare host.
+    auth = {"username": image.username, "password": image.password}
     login = auth if image.username or image.password else None
     try:
         pulled = await runtime.call("PullImage", image=name, auth=login, sandbox_config=pod_config)

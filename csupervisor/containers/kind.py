@@ -92,7 +92,7 @@ class Container(TaskKind):
         await self._log.bind(self._claim.binds)
         await self._log.append(launch.preamble)
         config.log_path = self._log.name
-        configs.set_environment(config, {**self._spec.env, **launch.env})
+        configs.set_environment(config, {"USER": self._step.job.user.name, **self._spec.env, **launch.env})
         sources = f"{self._claim.binds}/sources"
         if self._spec.mounts:
             await in_child(self._reaper, f"make {sources}", partial(mounts.make_unbindable, sources))

@@ -68,7 +68,7 @@ class Pod:
         job, spec, runtime, token = self._job, self._spec, self._site.runtime, self._claim.token
         configs.check_pod(spec, job.user)
         await self._check_ports()
-        find = partial(subids.ranges, job.user, self._site.subids)
+        find = partial(subids.ranges_of_account, job.user, self._site.subids)
         ranges = await in_child(self._context.reaper, "map the user's ids", find) if spec.userns else ()
         if await runtime.uses_systemd():
             parent = cgroups.Parent(f"/crane_job_{job.id}_{token}.slice")

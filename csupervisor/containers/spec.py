@@ -73,7 +73,6 @@ class PodSpec(NamedTuple):
 class Image(NamedTuple):
     name: str
     pull_policy: str = ""
-    server: str = ""
     username: str = ""
     password: str = ""
 

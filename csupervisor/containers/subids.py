@@ -2,7 +2,9 @@
 
 import fcntl
 import os
+import pwd
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..rules.errors import Problem
@@ -17,12 +19,22 @@ class Range(NamedTuple):
     length: int
 
 
+def ranges_of_account(user: User, subids: Subids) -> tuple[Range, Range]:
+    """An entry lasts, so it must not depend on the group under which one job was submitted."""
+    with suppress(KeyError):  # no job of an unknown user runs
+        user = user._replace(gid=pwd.getpwuid(user.uid).pw_gid)
+    return ranges(user, subids)
+
+
 def ranges(user: User, subids: Subids, etc: str = "/etc") -> tuple[Range, Range]:
     """Returns the user's first range of uids and of gids. Managed ones are entered in both files, or in neither."""
     uids, gids = _Table(f"{etc}/subuid", user), _Table(f"{etc}/subgid", user)
     if not subids.managed:
         return uids.first(), gids.first()
-    wanted = {uids: _allotted(user.uid, subids.uids, "uid"), gids: _allotted(user.gid, subids.gids, "gid")}
+    wanted = {
+        uids: _allotted(user.uid, subids.uids, "uid"),
+        gids: _allotted(user.gid, subids.gids, "gid"),
+    }
     with open(os.open(f"{etc}/.pwd.lock", os.O_WRONLY | os.O_CREAT, 0o600), "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)  # lckpwdf(3), which useradd and usermod take too
         # Members of one primary group share its range by design, so only uids must not overlap.

@@ -30,6 +30,11 @@ def decode(init: Any) -> Containers | None:
 def refusal(step: Any, env: Mapping[str, str]) -> Result | None:
     if (tasks := len(step.task_res_map)) > 1:
         return failure(Code.SPAWN, f"a container step has one task on a node, not {tasks}")
+    paths = (path for gres in step.res.gres.names for one in gres.types.types for path in one.slots.paths)
+    if any(path.startswith(b"/dev/nvidia") for path in paths) and not step.container_meta.cdi_devices:
+        return failure(
+            Code.PREPARATION, "a container gets its GPUs by CDI, and this node's gres have no DeviceCDIRegex"
+        )
     if is_asked_for(step.interactive_meta.mpi, {**env, **step.container_meta.env}):
         # Each container would otherwise run as an MPI job of size 1.
         return failure(Code.MPI, f"a container cannot be an MPI rank; set {TYPE_VARIABLE}=none for this step")
@@ -74,7 +79,7 @@ def _pod(meta: Any) -> PodSpec:
 def _container(meta: Any) -> ContainerSpec:
     image = meta.image
     return ContainerSpec(
-        image=Image(image.name, image.pull_policy, image.server_address, image.username, image.password),
+        image=Image(image.name, image.pull_policy, image.username, image.password),
         command=meta.command,
         args=tuple(meta.args),
         workdir=meta.workdir,
