@@ -246,3 +246,8 @@ def test_a_bad_request_ends_the_step_and_names_the_rank(site, case):
     (line,) = said(done)
     assert done.status == 125 and f"rank 1 on {HOST}" in line and words in line
     assert site.survivors() == []
+
+
+def test_a_wrapper_may_use_the_low_descriptors(site, ranks):
+    done = site.run(f"exec 3>&1 4>&2 5</dev/null 9</dev/null; {ranks}", *MPI, "-n2")
+    assert (done.status, lines(done)) == (0, expected([0, 0]))

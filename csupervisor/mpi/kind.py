@@ -26,7 +26,7 @@ from .pmi import Pmi
 from .pmix import Pmix
 from .roster import Roster
 
-PMI_FD = 4
+PMI_FD = 20  # above those that scripts use, and those that a shell takes for itself
 ROOT_SECONDS = 5  # for the root node to say why the step ends, before we go by our own reason
 # cranectld drops a step's cards only if it was given `--mpi`, and a job's next run has the same step ids.
 IF_REQUEUED = f"if the job was requeued: with {settings.TYPE_VARIABLE}, cranectld keeps its first run's ports"

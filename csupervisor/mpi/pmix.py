@@ -58,7 +58,7 @@ class Pmix:
     async def start(self, stack: AsyncExitStack, context: Context, spec: StepSpec, scope: Scope) -> None:
         """`scope` is the server's own, and is destroyed with `stack`."""
         directory = f"/dev/shm/{self._name}.{os.urandom(8).hex()}"
-        self._for_open_mpi = settings.for_open_mpi(spec, directory)
+        self._for_libraries = settings.for_libraries(spec, directory)
         await stack.enter_async_context(owe(context, Scratch(directory, spec.job.user)))
         ours, theirs = socket.socketpair()
         self._link = Messages(ours, self._receive, self._lost)
@@ -90,7 +90,7 @@ class Pmix:
 
     def environment(self, rank: int) -> dict[str, str]:
         """Without a server, what is left makes Open MPI 4 fail in MPI_Init."""
-        return changed({}, unpack(self._environments.get(rank, b"") + b"\0")) | self._for_open_mpi
+        return changed({}, unpack(self._environments.get(rank, b"") + b"\0")) | self._for_libraries
 
     def catch_up(self) -> None:
         """The server tells us of a rank's call before it lets the rank go on, so this hears all of an ended one."""

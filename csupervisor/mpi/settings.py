@@ -42,14 +42,16 @@ def for_libpmix(spec: StepSpec) -> dict[str, str]:
     return env | {"HOME": spec.job.user.home, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
 
 
-def for_open_mpi(spec: StepSpec, directory: str) -> dict[str, str]:
-    """Returns what its mpirun would see to. A value that the user has set stays."""
+def for_libraries(spec: StepSpec, directory: str) -> dict[str, str]:
+    """Returns what their own launchers would see to. A value that the user has set stays."""
     cpus = len(spec.limits.cpu_ids or os.sched_getaffinity(0))
     env = {
+        "MPIR_CVAR_PMI_VERSION": "1",  # or MPICH 5 aborts at being offered both protocols
         "OMPI_MCA_schizo": "^orte",  # or version 4 takes itself for a job of one rank
         "OMPI_MCA_btl_vader_backing_directory": directory,  # a killed rank leaves its shared memory
         "OMPI_MCA_orte_precondition_transports": f"{spec.job.id:016x}-{spec.id:016x}",  # PSM's key for the job
     }
     if len(spec.tasks) > cpus:
-        env["OMPI_MCA_mpi_oversubscribe"] = "1"  # a rank that waits gives way
+        # A rank that waits gives way. Version 5 heeds only the second.
+        env |= {"OMPI_MCA_mpi_oversubscribe": "1", "OMPI_MCA_mpi_yield_when_idle": "1"}
     return {name: value for name, value in env.items() if name not in spec.env}
