@@ -104,9 +104,7 @@ def test_a_login_gets_the_steps_variables_and_none_of_a_task(node):
     job = node.job(init={"enable_slurm_compatible_env": True})
     env = job.start(job.daemon(get_user_env=True)).extern.environment()
     assert env.items() >= {"HOME": HOME, "SHELL": "/bin/bash", "USER": "alice", "CRANE_JOB_ID": "42"}.items()
-    assert (
-        env.items() >= {"CRANE_TIMELIMIT": "01:00:00", "SLURM_STEP_NUM_TASKS": "0", "SLURM_GTIDS": ""}.items()
-    )
+    assert (env["CRANE_TIMELIMIT"], "SLURM_GTIDS" in env) == ("01:00:00", False)
     assert not {"CRANE_PROCID", "CRANE_PROC_ID", "SLURM_PROCID", "SLURM_LOCALID"} & env.keys()
 
 

@@ -101,3 +101,14 @@ def test_what_a_rank_leaves_in_the_directory_is_removed_as_its_user(node, job):
     (directory,) = printed(node.crun(frame))
     assert directory.startswith("/dev/shm/") and not os.path.exists(directory.strip())
     assert precious.exists()
+
+
+@pytest.mark.native
+def test_mpirun_in_a_batch_script_takes_its_ranks_from_slurms_names(node):
+    program = install(node, "openmpi")
+    job = node.job(init={"enable_slurm_compatible_env": True}).start()
+    frame = job.batch(f"mpirun.openmpi --bind-to none --mca btl self,vader {program}", stdout="out")
+    frame.env.update(SLURM_JOBID="42", SLURM_JOB_ID="42", SLURM_NODELIST="node1", SLURM_NODEID="0")
+    frame.env.update(CRANE_NTASKS="3", CRANE_JOB_NUM_NODES="1")
+    assert job.run(frame) == ("Completed", 0), Path(HOME, "out").read_text()
+    assert sorted(Path(HOME, "out").read_text().splitlines(keepends=True)) == expected([0, 0, 0])

@@ -79,7 +79,9 @@ class Replay:
             task = self.node.seen["task"]
             assert task.numbers("Uid") == task.numbers("Gid") == {ALICE}
             assert (task.cwd, task.cgroup()) == (HOME, f"/crane/{self.job.cgroup}/step_1/user/task_0")
-            assert task.env.pop("CRANE_STEP_ID") == "1"
+            added = {"STEP_ID": "1", "STEP_NODELIST": "node1", "STEP_NUM_NODES": "1", "STEP_NUM_TASKS": "1"}
+            added |= {"TASKS_PER_NODE": "1", "GTIDS": "0", "LOCALID": "0", "WORKING_DIR": HOME}
+            assert {name: task.env.pop(f"CRANE_{name}") for name in added} == added
             assert task.env.pop("CRANE_NODELIST") == task.env["CRANE_JOB_NODELIST"]
             actual["task_env"] = task.env
         compared = [key for key in actual if key not in unlike]

@@ -3,9 +3,10 @@
 import pytest
 
 from cgroup import Limits, Usage
-from csupervisor.rules.environment import epilog_facts, node_hook_env, rank_env, task_hook_env, with_step_env
+from csupervisor.rules.environment import epilog_facts, node_hook_env, task_hook_env
 from csupervisor.rules.hooks import Hook
 from csupervisor.rules.spec import JobSpec, StepSpec, User
+from csupervisor.rules.step_variables import rank_env, with_step_env
 
 ROOT = User("root", 0, 0, (), "/root")
 JOB = JobSpec(42, "relax", User("mei", 1000, 100, ()), "/w", {"CRANE_JOB_ID": "42"}, cgroup="/cg/job_42")
@@ -14,7 +15,7 @@ SLURM_JOB = JOB._replace(slurm_names=True)
 
 def step_env(job, step_id, submitted, time_limit, tasks, total, by_crun=False):
     step = StepSpec(job, step_id, "", (), "/", submitted, tasks)
-    return with_step_env(step, time_limit, total, by_crun=by_crun).env
+    return with_step_env(step, time_limit, ["cn1"] * total, "cn1", by_crun=by_crun).env
 
 
 def test_a_node_hook_gets_the_job_its_owner_and_no_path():
@@ -78,7 +79,8 @@ def test_an_epilog_is_told_only_what_is_known():
 
 def test_a_step_does_not_inherit_the_ids_of_the_script_that_began_it():
     env = step_env(JOB, 2, {"A": "1", "CRANE_JOB_ID": "7", "CRANE_STEP_ID": "1"}, 360061, {0: Limits()}, 1)
-    assert env == {"A": "1", "CRANE_JOB_ID": "42", "CRANE_STEP_ID": "2", "CRANE_TIMELIMIT": "100:01:01"}
+    assert env.items() >= {"A": "1", "CRANE_JOB_ID": "42", "CRANE_STEP_ID": "2"}.items()
+    assert (env["CRANE_TIMELIMIT"], [name for name in env if "SLURM" in name]) == ("100:01:01", [])
 
 
 def test_slurms_local_id_counts_from_this_nodes_first_task():

@@ -18,11 +18,11 @@ from ..procs.spool import Kept
 from ..procs.waiting import first
 from ..rules import text
 from ..rules.directives import Changes, pack, parse_directives
-from ..rules.environment import rank_env
 from ..rules.events import Activity
 from ..rules.hooks import Script
 from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
 from ..rules.spec import StepSpec
+from ..rules.step_variables import rank_env
 from .epilogs import StepEpilogs, TaskEpilogs, TaskHooks
 from .hooks import Runner
 from .kinds import RunningTask, TaskKind

@@ -17,10 +17,11 @@ from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
 from ..rules.devices import GPU
-from ..rules.environment import UNLIMITED_SECONDS, with_step_env
+from ..rules.environment import UNLIMITED_SECONDS
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
 from ..rules.spec import MAX_TASKS, JobSpec, StepSpec, User, with_memory_floor
+from ..rules.step_variables import with_step_env
 from ..rules.text import size
 from .gpus import Share
 from .request import MAX_CPUS, MAX_MEMORY, MAX_SECONDS, STEP_OPTIONS, Request
@@ -158,7 +159,7 @@ def step(
         time_limit=request.time,
         host=os.uname().nodename,
     )
-    return with_step_env(spec, request.time or held.time, len(tasks), by_crun=True)
+    return with_step_env(spec, request.time or held.time, [spec.host] * len(tasks), spec.host, by_crun=True)
 
 
 def kind(spec: StepSpec, request: Request) -> TaskKind:

@@ -1,4 +1,4 @@
-"""The variables of tasks and hooks."""
+"""The variables of a job, and of its hooks. Those of a step are in `step_variables`."""
 
 import math
 import os
@@ -11,8 +11,7 @@ from cgroup import Usage
 from .devices import device_files, gpu_numbers
 from .directives import changed
 from .hooks import TRAITS, Hook
-from .spec import JobSpec, StepSpec, User
-from .text import duration
+from .spec import JobSpec, User
 
 MAX_TOLD_BYTES = 100_000
 SAFE_ENV_BYTES = 120_000
@@ -32,11 +31,12 @@ _OCCASIONAL = HOOK_VARIABLES | {
     *("CRANE_ARRAY_JOB_ID", "CRANE_ARRAY_TASK_ID", "CRANE_STEP_ID", "CRANE_PROCID", "CRANE_PROC_ID"),
     *("CRANE_TIMELIMIT", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_STEP_ID", "SLURM_STEPID"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_STEP_NUM_TASKS", "SLURM_CPU_BIND_TYPE"),
+    *("SLURM_STEP_PROCID", "SLURM_STEP_LOCALID"),
 }
 # What a rank of an MPI step is given. With it, a program would look for that step's server and files.
 _OF_A_RANK = re.compile(
-    r"PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_).*"
-    r"|OMPI_MCA_(schizo|btl_vader_backing_directory|orte_precondition_transports|mpi_oversubscribe)"
+    r"PMI_(FD|RANK|SIZE)|PMIX_(?!MCA_).*|MPIR_CVAR_PMI_VERSION"
+    r"|OMPI_MCA_(schizo|btl_vader_backing_directory|orte_precondition_transports|mpi_oversubscribe|mpi_yield_when_idle)"
 )
 # Slurm's names for amounts, in whole units, that newer releases of craned give.
 SLURM_AMOUNTS = ("NTASKS", "CPUS_PER_TASK", "CPUS_ON_NODE", "MEM_PER_NODE")
@@ -63,35 +63,6 @@ def submitters_own(job: JobSpec, submitted: Mapping[str, str]) -> dict[str, str]
     return outside_job(env) if from_gpu_job else env
 
 
-def with_step_env(step: StepSpec, time_limit: float | None, total: int, *, by_crun: bool) -> StepSpec:
-    """Returns the step with its submitter's variables turned into what all `total` of its tasks share.
-
-    Ours win, or a step would pass on those of the script that began it.
-    """
-    job, step_id, tasks = step.job, step.id, step.tasks
-    limit = duration(UNLIMITED_SECONDS if time_limit is None else time_limit)
-    env = {**submitters_own(job, step.env), **job_env(job), "CRANE_TIMELIMIT": limit}
-    if tasks:
-        env["CRANE_STEP_ID"] = str(step_id)
-    if job.slurm_names:
-        env["SLURM_CPU_BIND_TYPE"] = "none"
-        env["SLURM_STEP_NUM_TASKS"] = str(total)
-        env["SLURM_GTIDS"] = ",".join(map(str, sorted(tasks)))
-        if by_crun:  # not in a batch script, where MPI libraries would take these for a sign of srun
-            env |= {"SLURM_STEP_ID": str(step_id), "SLURM_STEPID": str(step_id), "SLURM_NTASKS": str(total)}
-            if cpus := max(limits.cpus for limits in tasks.values()):
-                env["SLURM_CPUS_PER_TASK"] = str(math.ceil(cpus))
-    return step._replace(env=env)
-
-
-def rank_env(step: StepSpec, task_id: int) -> dict[str, str]:
-    """Returns the variables that differ between a step's tasks."""
-    env = {"CRANE_PROCID": str(task_id), "CRANE_PROC_ID": str(task_id)}
-    if step.job.slurm_names:
-        env |= {"SLURM_PROCID": str(task_id), "SLURM_LOCALID": str(task_id - min(step.tasks))}
-    return env
-
-
 def _told(job: JobSpec, hook: Hook) -> dict[str, str | None]:
     user, traits = job.user, TRAITS[hook]
     on_node = hook not in (Hook.CTLD_PROLOG, Hook.CTLD_EPILOG)
@@ -113,10 +84,10 @@ def _told(job: JobSpec, hook: Hook) -> dict[str, str | None]:
         told["SLURM_JOB_USER"] = user.name or None
         told["SLURM_JOB_UID"] = str(user.uid)
         told["SLURM_SCRIPT_CONTEXT"] = traits.slurm_context
-    return _fit_for_exec(told)
+    return fit_for_exec(told)
 
 
-def _fit_for_exec(env: Mapping[str, str | None]) -> dict[str, str | None]:
+def fit_for_exec(env: Mapping[str, str | None]) -> dict[str, str | None]:
     """Users choose some of these values. One that exec refuses would fail root's hook, and drain the node."""
     return {
         name: None if value and ("\0" in value or len(os.fsencode(value)) > MAX_TOLD_BYTES) else value
@@ -133,7 +104,7 @@ def task_hook_env(
 def node_hook_env(job: JobSpec, hook: Hook, account: User) -> dict[str, str]:
     """Returns the variables of root's hooks: no PATH, and nothing that the submitter chose."""
     own = {"HOME": account.home, "USER": account.name}
-    return changed(own, _fit_for_exec(job_env(job)) | _told(job, hook))
+    return changed(own, fit_for_exec(job_env(job)) | _told(job, hook))
 
 
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:

@@ -77,3 +77,25 @@ def test_ccon_runs_a_container_with_the_hooks(start):
     )
     assert (cluster.settle(), runtime.leftovers()) == ([], [])
     assert cluster.seen.names == ["Prolog@node1", "TaskProlog@node1", "Epilog@node1"]
+
+
+@pytest.mark.ours
+def test_slurms_names_agree_with_where_the_ranks_are_on_two_uneven_nodes(start):
+    cluster = start(nodes=2, config={"EnableSlurmCompatibleEnv": True})
+    names = ["PROCID", "LOCALID", "NODEID", "TASKS_PER_NODE", "STEP_NODELIST", "NODELIST"]
+    task = cluster.script(
+        "tell", "echo $HOSTNAME $CRANE_STEP_NODELIST " + " ".join(f"$SLURM_{n}" for n in names)
+    )
+    job = cluster.cbatch(f"crun --quiet -N2 -n3 --mem 50M {task}", "-N2", "-n3")
+    assert job.result() == ("Completed", 0)
+    rows = sorted((line.split() for line in job.output.splitlines()), key=lambda row: row[2])
+    hosts = [row[0] for row in rows]
+    order = list(dict.fromkeys(hosts))
+    shared = [
+        ",".join(str(hosts.count(host)) for host in order),
+        *["node[1-2]" if order[0] == "node1" else "node[2,1]"] * 2,
+    ]
+    assert len(order) == 2 and rows == [
+        [host, ";".join(order), str(rank), str(hosts[:rank].count(host)), str(order.index(host)), *shared]
+        for rank, host in enumerate(hosts)
+    ]

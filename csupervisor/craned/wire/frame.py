@@ -19,12 +19,13 @@ from ...config.cluster import Tls
 from ...config.document import DEFAULT_PATH, chosen_path
 from ...mpi.layout import Layout
 from ...mpi.settings import is_asked_for
-from ...rules.environment import MAX_ENV_BYTES, with_step_env
+from ...rules.environment import MAX_ENV_BYTES
 from ...rules.errors import Problem
 from ...rules.hooks import DEFAULT_MAX_OUTPUT, Hook, HookConfig
 from ...rules.outcome import Code, Result, failure
 from ...rules.patterns import expand
 from ...rules.spec import EXTERN, MAX_TASKS, JobSpec, StepSpec, User, Warn, with_memory_floor
+from ...rules.step_variables import with_step_env
 from ...rules.text import printable
 from .. import sockets
 from ..log import LogSettings
@@ -335,4 +336,7 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
         suspendable=True,
         config_path=chosen_path(None, os.environ) or DEFAULT_PATH,
     )
-    return with_step_env(spec, time_limit, len(step.task_node_list), by_crun=what is StepKind.CRUN)
+    names, by_crun = list(map(printable, nodes)), what is StepKind.CRUN
+    on_all = what in (StepKind.CRUN, StepKind.CONTAINER)
+    node_of_rank = [names[index] for index in step.task_node_list if on_all and index < len(names)]
+    return with_step_env(spec, time_limit, node_of_rank, printable(init.craned_id), by_crun=by_crun)
