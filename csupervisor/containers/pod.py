@@ -17,6 +17,7 @@ from ..engine.owed import settle
 from ..procs.launch import Launch
 from ..procs.waiting import Backoff, first
 from ..rules.errors import Problem
+from ..rules.outcome import EXTERN_LOST, Refusal
 from ..rules.spec import EXTERN, StepSpec
 from ..store.ledger import others
 from . import cgroups, configs, subids
@@ -109,8 +110,10 @@ async def find(context: Context) -> tuple[Claim, Any]:
     state, job_id = state_of(context), context.job_id
     found = [claim for ledger in others(state, job_id) for claim in ledger.entries([Claim])]
     found += set_aside(state, context.observer)  # an extern step of release 0.2.0 has its claim there
-    pods = (claim for claim in found if (claim.job_id, claim.step_id) == (job_id, EXTERN))
+    pods = [claim for claim in found if (claim.job_id, claim.step_id) == (job_id, EXTERN)]
     claim = next((claim for claim in pods if state.is_alive(claim.owner)), None)
+    if claim is None and any(dead.owner for dead in pods):
+        raise Refusal(EXTERN_LOST)
     if claim is None or not claim.pod_id:
         raise Problem(claim.failure if claim and claim.failure else "the job has no pod on this node")
     config = message("PodConfig").FromString(bytes.fromhex(claim.pod_config))

@@ -4,13 +4,12 @@ from enum import IntEnum
 from signal import SIGKILL, SIGTERM
 
 from ..rules.hooks import GRACE_SECONDS
-from ..rules.outcome import Code, Ending, Status, failure
+from ..rules.outcome import EXTERN_LOST, Code, Ending, Status, failure
 from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS
 from .wire.frame import Frame, StepKind
 
 CFORED_LOST = "Cfored connection failure"  # the reason that CraneSched gives
 REFUSED_ELSEWHERE = failure(Code.PROLOG, "the job cannot run on another of its nodes")
-EXTERN_LOST = failure(Code.REQUEUE, "the job has lost its extern step on this node")
 
 
 class Source(IntEnum):

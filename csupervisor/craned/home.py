@@ -99,8 +99,9 @@ def leave_as_worker() -> None:
 
 
 def remove_dead_workers() -> None:
-    parent = top()
-    for name, group in parent.children().items() if parent else ():
+    """Each v1 hierarchy is looked at, since an earlier try may have got only as far as one."""
+    roots = filter(None, (cgroup.locate("", [controller]) for controller in ("memory", "pids")))
+    for name, group in (pair for root in roots for pair in root.child(NAME).children().items()):
         kind, _, pid = name.partition("_")
         if kind == "worker" and pid.isdecimal() and not linux.process_identity(int(pid)):
             with suppress(CgroupError):  # a process is still in it

@@ -43,24 +43,26 @@ async def count(context: Context, uid: int, *, ending: bool) -> dict[str, str]:
     try:
         with open(state.open_lock("ending.lock"), "rb") as turn:
             await lock(context.reaper, turn.fileno(), fcntl.LOCK_EX)
+            # A child that has just been forked still holds our socket, and so its name, after we have left.
+            presence = context.presence
+            own = presence.getsockname()[1:] if presence and presence.fileno() >= 0 else b""
             if ending:
                 leave(context)
                 context.ledger.put(Ending())
-            uids = _other_users(context, state)
+            uids = _other_users(context, state, own)
     except (Problem, OSError) as problem:
         context.observer.notice(f"cannot count the node's other jobs: {problem}")
         return {}
     return {"CRANE_USER_OTHER_JOBS": str(uids.count(uid)), "CRANE_NODE_OTHER_JOBS": str(len(uids))}
 
 
-def _other_users(context: Context, state: State) -> list[int]:
+def _other_users(context: Context, state: State, own: bytes) -> list[int]:
     """Returns each job's uid. A job shows in these three places in the reverse order, and leaves the first last."""
     stored, in_cluster = ledgers(state), set[int]()
     with suppress(FileNotFoundError):
         matches = (re.fullmatch(rf"step_([0-9]+)\.{EXTERN}\.sock", name) for name in os.listdir(SOCKETS))
         in_cluster = {int(match[1]) for match in matches if match}
-    own = context.presence.getsockname()[1:] if context.presence and context.presence.fileno() >= 0 else b""
-    announced = [found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own]
+    announced = {found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own}
     uids = [int(uid) for _, _, uid in announced]
 
     counted = {(int(job_id), int(uid)) for _, job_id, uid in announced}

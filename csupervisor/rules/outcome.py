@@ -129,6 +129,9 @@ def failure(code: Code, reason: str) -> Result:
     return Result(Status.Failed, code, EXIT_FAILURE, reason)
 
 
+EXTERN_LOST = failure(Code.REQUEUE, "the job has lost its extern step on this node")
+
+
 class Refusal(Exception):
     """A step cannot start, and ends with this result."""
 

@@ -92,9 +92,12 @@ def _reports(trial, step):
     ran = trial.witness.find("begin", None, step.number)
     if trial.may_be_refused and not ran:
         allowed.add(REQUEUED[:2])
-    if trial.struck in ("drop", *KILLS_OF_THE_EXTERN) and not ran:
+    lost_its_extern = trial.struck in ("drop", *KILLS_OF_THE_EXTERN) or (
+        trial.lost_a_front and 0 in trial.victims
+    )
+    if lost_its_extern and not ran:
         allowed.add(PROLOG_FAILED[:2])  # nobody was left to prove the Prolog
-    if trial.struck in ("drop", *KILLS_OF_THE_EXTERN):
+    if lost_its_extern:
         code = max([EXTERN_LOST.code, *(end.code for end in own)])
         allowed |= {EXTERN_LOST[:2], *((status, code) for status in {"Failed", *statuses})}
     inside_the_first = trial.plan.side_by_side and step.number > 1  # which ends the job, and so this step
