@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from .standins import PROBE, alive, cgroups, processes, until
+from .standins import ALICE, PROBE, alive, cgroups, processes, until
 from .standins.node import RUN
 
 ONE_FORK_FAILS = """
@@ -319,3 +319,16 @@ def test_a_killed_steps_orphan_ends_and_its_script_goes_although_its_user_touche
     elif cleared_by == "the next job":
         node.job().start().end()
     assert node.leftovers() == []
+
+
+def test_a_users_recovered_epilog_runs_although_craned_removes_its_cgroup_meanwhile(node):
+    task, epilog = node.gate(), node.gate()
+    job = node.job().start()
+    step = job.launch(job.batch(task, task_epilog=node.script("own", f"{epilog}; {PROBE} whole; exit")))
+    task.reached()
+    step.kill_worker()
+    epilog.reached()
+    job.drop()
+    epilog.reached(2)
+    epilog.open()
+    assert (node.seen["whole"].numbers("Uid"), node.leftovers()) == ({ALICE}, [])

@@ -159,7 +159,8 @@ class TaskEpilogs(Entry):
             return
         job, scope = dead.head.job._replace(user=step.user), dead.within(step.cgroup, f"task_{task_id}")
         own = self.changes or {"CRANE_PROCID": str(task_id)}
-        self.hooks = TaskHooks(runner, job, replace(step, scope=scope, task_id=task_id), own)
+        epilogs = replace(step, scope=scope, task_id=task_id, recovered=True)
+        self.hooks = TaskHooks(runner, job, epilogs, own)
         try:
             context.ledger.exports(self)  # they are read again for each script, so as not to be held
             self.hooks.exports.append(partial(context.ledger.exports, self))

@@ -57,6 +57,7 @@ class HookList:
     _: KW_ONLY
     scope: Scope | None = None  # None is outside the job; it may become that while the list runs
     task_id: int | None = None
+    recovered: bool = False  # they are a task's, whose supervisor is dead
     spool: Spool = field(default_factory=Spool)  # for the stdout of scripts that give directives
     variables: Callable[[Script], Mapping[str, str]] | None = None  # in place of `env`
 

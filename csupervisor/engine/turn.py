@@ -155,7 +155,12 @@ class Turn:
                 reading = self._reading
                 verdict = await self._start(scope) if isinstance(reading, Header) else judge(reading)
             self._end(activity, verdict)
-            place = rerun(script, verdict, Place.OUTSIDE if self.run and self.run.carried else place)
+            if hooks.recovered and place is Place.JOB and verdict.interference is Interference.SWEEP:
+                place = (
+                    Place.SPARE_CGROUP
+                )  # as if recovery had come a moment later, and found the cgroup gone
+            else:
+                place = rerun(script, verdict, Place.OUTSIDE if self.run and self.run.carried else place)
             was_refused_forks = verdict.interference is Interference.PROCESSES
             if place and was_refused_forks and await context.outside.wait_for_processes():
                 reruns = None  # others had taken them, so the time for reruns begins anew
