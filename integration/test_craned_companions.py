@@ -302,3 +302,12 @@ def test_under_runinjob_the_names_stand_for_the_directories_too(node):
 def test_by_hand_a_companion_says_what_it_is_for():
     done = subprocess.run([PROLOG, "--help"], capture_output=True, text=True)
     assert done.returncode == 2 and "csupervisor run" in done.stderr
+
+
+def test_the_epilog_of_a_dropped_job_does_not_wait_for_a_cgroup_that_craned_could_not_remove(node):
+    configure(node)
+    job = node.job().start()
+    job.extern.socket.unlink()
+    job.extern.kill()
+    assert node.seen["Epilog"].env["CRANE_JOB_ID"] == "42"
+    job.drop()

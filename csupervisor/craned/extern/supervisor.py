@@ -66,6 +66,8 @@ class ExternSupervisor(Supervisor):
             if self._job:
                 self._job.start_outside()
             await self.report(self._failure or SUCCESS)
+            if self._door and not (self._shutdown.done() or self.socket.is_there()):
+                self._door.given_up = True  # no call for the Epilog will come, even if the job's cgroup stays
             unheard = self.only_the_front_died
             self.leave(unfinished=not life.done() or bool(self._door and self._door.pod))
             if self.lost.done():
