@@ -40,7 +40,8 @@ def wrong_drains(trial):
     culprits = dict(_culprits(trial))
     craneds = trial.failed_companions if plan.door == CRANED else []
     for hook in craneds:  # only a job with no extern step to ask has its scripts' failure left to craned
-        if not (trial.struck in KILLS_OF_THE_EXTERN and any(script.hook == hook for script in culprits)):
+        has_no_extern = trial.struck in ("drop", *KILLS_OF_THE_EXTERN)
+        if not (has_no_extern and any(script.hook == hook for script in culprits)):
             yield f"the {hook}'s companion failed, for which craned drains the node"
     if plan.number:  # its scripts never fail
         yield from _ran_on_a_drained_node(trial)
