@@ -128,3 +128,10 @@ def test_the_oldest_jobs_go_from_a_full_history_whose_index_was_removed(door):
     *kept, last = listed()
     assert (kept[-9_999:], last) == ([*old, *new][-9_999:], 7)
     assert kept == list(range(kept[0], new.stop)) and kept[0] > old.start
+
+
+def test_a_drain_whose_worker_was_killed_as_it_stored_it_is_sent(node):
+    path = owed_drain(node)
+    path.rename(f"{path}.tmp")
+    assert node.command("recover").returncode == 0
+    assert ("no GPU" in node.cranectld.drains[0], list(path.parent.iterdir())) == (True, [])

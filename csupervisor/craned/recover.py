@@ -20,6 +20,7 @@ from ..procs.waiting import owned_tasks
 from ..rules.errors import Problem
 from ..rules.events import Observer
 from ..rules.spec import EXTERN
+from ..store.drains import BY_EPILOGS, OWED, Drains
 from ..store.ledger import Head, Ledger, Unannounced, dead_ledgers, live_jobs, others
 from ..store.state import State
 from . import home, sockets, unreported
@@ -53,6 +54,8 @@ async def recover(
 
     removed = await claims.retry(state, recovery.reaper, recovery.log, is_due)
     results = await recovery._replace(kinds=KINDS).run(node_of, job_id if only else None)
+    for directory in (OWED, BY_EPILOGS) if results else ():
+        Drains(state, directory, recovery.log).finish_drafts()
     ctld.deliver()  # a dead worker may have been waiting for cranectld
     return removed + results
 

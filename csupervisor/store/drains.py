@@ -46,6 +46,15 @@ class Drains:
             if self._directory and self.unstored:
                 self._directory.touch(max(self.unstored))
 
+    def finish_drafts(self) -> None:
+        """A worker may have been killed as it stored one."""
+        with suppress(Problem):  # they stay for the next recovery
+            if directory := self._directory:
+                for draft in (name for name in directory.names() if name.endswith(".json.tmp")):
+                    if content := directory.read_bytes(draft):
+                        directory.write_bytes(draft.removesuffix(".tmp"), content, durable=True)
+                    directory.remove(draft)
+
     def pending(self) -> dict[str, Drain]:
         """Returns the oldest first, since cranectld keeps the first reason. An unreadable one still drains."""
         found = dict(self.unstored)
