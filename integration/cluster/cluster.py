@@ -69,6 +69,9 @@ class Cluster:
     def restart_craned(self, node):
         node.stop("craned")
         self._wait_for(lambda: self.states()[node.name].down, f"{node.name} to be down")
+        self.start_craned_again(node)
+
+    def start_craned_again(self, node):
         node.start("craned", env=self.site.env)
         poll(lambda: node.dead_daemons() or not self.states()[node.name].down, f"{node.name} to be up")
         if node.dead_daemons():

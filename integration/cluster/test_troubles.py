@@ -72,7 +72,7 @@ def test_an_epilog_that_fails_while_craned_is_dead_drains_the_node_once_that_is_
     node.stop("craned", signal.SIGKILL)
     held.open()
     until(lambda: "exited 1" in node.logged(), "the Epilog to fail")
-    node.start("craned")
+    cluster.start_craned_again(node)
     assert f"job {job.id}: exited 1" in poll(cluster.drains, "a drain")["node1"]
     assert (job.result(), cluster.settle(), cluster.seen.names) == (("Completed", 0), [], ["Epilog@node1"])
 
