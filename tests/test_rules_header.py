@@ -37,6 +37,7 @@ def test_other_lines_are_no_rules(head):
         ("--timeout", "not a number"),
         ("--timeout -1", "negative"),
         ("--timeout 10s", "'10s'"),
+        ("--timeout 5 minutes", "'5 minutes'"),
         ("--timeout inf", "'inf'"),
         ("--timout 5", "'--timout'"),
         ("--on-failure ignore", "'ignore'"),
@@ -48,6 +49,11 @@ def test_a_faulty_option_is_named_and_spoils_no_other(option, named):
     )
     assert (timeout, on_failure, line) == (None, OnFailure.FAIL, 2)
     assert named in fault
+
+
+def test_a_timeout_that_is_followed_by_its_own_unit_holds():
+    fault = (1, "--timeout takes only a number; leave out 'seconds'")
+    assert parse_header(b"#CHOOK --timeout 5 seconds") == Header(5, faults=(fault,))
 
 
 def test_the_two_rules_for_root_take_no_value():

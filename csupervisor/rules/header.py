@@ -6,6 +6,7 @@ from .hooks import MAX_RETRIES, Header, OnFailure, parse_seconds
 
 MAX_HEADER_BYTES = 16384
 KEYWORD = "#CHOOK"
+SECONDS = ("s", "sec", "secs", "second", "seconds")
 OPTIONS = "--timeout, --on-failure, --retries, --undoes, --outside-job or --directives"
 
 
@@ -39,11 +40,18 @@ def _apply(header: Header, words: list[str], number: int) -> Header:
         option, values = words.pop(0), []
         while words and not words[0].startswith("--"):
             values.append(words.pop(0))
+        if option == "--timeout" and len(values) == 2 and values[1].lower() in SECONDS:
+            # The number means what its writer meant. Before any other word, such as `minutes`, it may not.
+            header = _with_fault(header, number, f"--timeout takes only a number; leave out '{values.pop()}'")
         try:
             header = _with_option(header, option, re.sub(r"""^(["'])(.*)\1$""", r"\2", " ".join(values)))
         except ValueError as fault:
-            header = header._replace(faults=(*header.faults, (number, str(fault))))
+            header = _with_fault(header, number, str(fault))
     return header
+
+
+def _with_fault(header: Header, number: int, fault: str) -> Header:
+    return header._replace(faults=(*header.faults, (number, fault)))
 
 
 def _with_option(header: Header, option: str, value: str) -> Header:
