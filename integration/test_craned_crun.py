@@ -182,6 +182,17 @@ def test_a_pty_is_the_tasks_own_controlling_terminal(node, job):
     assert (crun.stderr, crun.exits) == (b"", {0: (130, True)})
 
 
+def test_a_pty_has_the_size_that_crun_sent_if_a_terminal_can_have_it(node, job):
+    for sent, shown in [
+        ({"rows": 50, "columns": 132}, b"50 132"),
+        (None, b"24 80"),
+        ({"rows": 50}, b"24 80"),
+        ({"rows": 50, "columns": 2**16}, b"24 80"),
+    ]:
+        result, crun = play(node, job, job.crun("stty size", meta={"pty": True, "terminal_size": sent}))
+        assert (result, crun.stdout[0]) == (("Completed", 0), shown + b"\r\n")
+
+
 def test_a_pty_step_always_ends_with_all_of_its_output(node, job):
     lines = "".join(f"{n}\r\n" for n in range(1, 5001)).encode()
     for background in ["", "", "", "(trap '' HUP; sleep 300) &", "setsid sleep 300 &"]:

@@ -89,3 +89,16 @@ def test_the_descriptor_is_what_the_proto_file_compiles_to(tmp_path):
     subprocess.run(protoc, check=True)
     compiled, kept = (FileDescriptorSet.FromString(p.read_bytes()) for p in (fresh, CRANED / "crane.desc"))
     assert kept == compiled, "run `make proto`"
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_list_of_groups_keeps_its_order_however_it_is_encoded(packed):
+    gids = [70000, 5, 1000]
+    numbers = b"".join(map(varint, gids))
+    one_by_one = b"".join(varint(7 << 3) + varint(gid) for gid in gids)
+    init = kind("Init").FromString(FRAMES[0])
+    init.step.ClearField("gid")
+    field = varint(7 << 3 | 2) + varint(len(numbers)) + numbers if packed else one_by_one
+    more_of_the_step = varint(21 << 3 | 2) + varint(len(field)) + field
+    user = frame.decode(init.SerializeToString() + more_of_the_step).spec.job.user
+    assert (user.gid, user.groups) == (70000, tuple(gids))

@@ -17,13 +17,13 @@ from .inbox import Inbox
 from .outbox import Item, Outbox, Type
 
 HOOK_FDS = 8  # so that the tasks which hold the rest can have their epilogs
-WINDOW = (24, 80)  # crun sends no size
 
 
 class ForwardedStreams(Streams):
     def __init__(self, worker: Worker, spec: StepSpec, io: Io, outbox: Outbox, inbox: Inbox) -> None:
         self._spec, self._pty, self._outbox, self._inbox = spec, io.pty, outbox, inbox
         self._reaper, self._tasks, self._total_tasks = worker.reaper, worker.tasks, io.total_tasks
+        self._window = io.window
         self._last_words: dict[int, bytes] = {}
         self._forwarded: dict[int, list[bool]] = {}
         plan: dict[int, Stdio] = {}
@@ -73,7 +73,7 @@ class ForwardedStreams(Streams):
     def _open_terminal(self, task_id: int) -> Stdio:
         master, slave = os.openpty()
         self._child_ends.append(slave)
-        termios.tcsetwinsize(slave, WINDOW)
+        termios.tcsetwinsize(slave, self._window)
         self._pump(task_id, master, Type.STDOUT)
         self._inbox.tasks[task_id].attach(os.dup(master))
         os.fchown(slave, self._spec.job.user.uid, -1)

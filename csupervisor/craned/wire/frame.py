@@ -39,6 +39,7 @@ CALLOC, CRUN = range(2)  # InteractiveJobType
 BATCH_ONLY = 1
 NOBODY = 65534
 BATCH_OUTPUT = "Crane-%j.out"
+DEFAULT_WINDOW = (24, 80)
 MAX_COMMAND_BYTES = 60_000  # exec refuses an argument of much more than twice this
 # A word and its arguments, with no operator, assignment or comment.
 SIMPLE_COMMAND = re.compile(
@@ -71,6 +72,7 @@ class Io(NamedTuple):
     nodes: int  # that have a stream to the same crun
     total_tasks: int
     x11: X11 | None
+    window: tuple[int, int]  # a pty's rows and columns
 
 
 class Frame(NamedTuple):
@@ -164,6 +166,7 @@ def decode(data: bytes) -> Frame:
         nodes=1 if meta.pty else max(1, len(step.nodelist)),
         total_tasks=max(len(step.task_node_list), max(spec.tasks, default=0) + 1),
         x11=x11 if meta.x11 else None,
+        window=_window(meta.terminal_size),
     )
     return Frame(
         kind=what,
@@ -186,6 +189,12 @@ def decode(data: bytes) -> Frame:
         may_be_requeued=step.type == BATCH,
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
+
+
+def _window(size: Any) -> tuple[int, int]:
+    """An older crun sends no size, and a terminal that does not know its own says 0."""
+    window = size.rows, size.columns
+    return window if all(0 < count < 2**16 for count in window) else DEFAULT_WINDOW
 
 
 def _layout(step: Any, what: StepKind, spec: StepSpec) -> Layout | None:
