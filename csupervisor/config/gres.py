@@ -1,4 +1,4 @@
-"""A node's GPUs, from the `Nodes` section."""
+"""A node's GPUs and other devices, from the `Nodes` section."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from itertools import islice, product
 from math import prod
 from typing import NamedTuple
 
-from ..rules.devices import GPU
 from ..rules.errors import Problem
 from .document import Document, Value
 
@@ -18,10 +17,16 @@ VISIBLE_VARIABLES = {
 }
 
 
-class Gpu(NamedTuple):
-    path: str
+class Device(NamedTuple):
+    gres: str  # its name, such as `gpu`
     type: str
-    variables: tuple[str, ...]  # in which craned counts a job's GPUs
+    files: tuple[str, ...]
+    variables: tuple[str, ...]  # in which craned counts a job's devices
+
+    @property
+    def path(self) -> str:
+        """The file by which the cluster knows it."""
+        return self.files[0]
 
 
 def entry_of(document: Document, host: str) -> Value | None:
@@ -35,20 +40,20 @@ def entry_of(document: Document, host: str) -> Value | None:
     return None
 
 
-def gpus(document: Document, host: str) -> list[Gpu]:
+def devices(document: Document, host: str) -> list[Device]:
     entry = entry_of(document, host)
-    return list(islice(_gpus_of(document, entry), MAX_NAMES)) if entry else []
+    return list(islice(_devices_of(document, entry), MAX_NAMES)) if entry else []
 
 
-def _gpus_of(document: Document, entry: Value) -> Iterator[Gpu]:
+def _devices_of(document: Document, entry: Value) -> Iterator[Device]:
     for gres in entry.child("gres").items:
-        if gres.get("name") == GPU:
-            kind, variables = gres.get("type"), VISIBLE_VARIABLES.get(gres.get("EnvInjector"), ())
-            for path in _expand(document, gres.child("DeviceFileRegex"), MAX_NAMES):
-                yield Gpu(path, kind, variables)
-            for files in gres.child("DeviceFileList").items:  # each item is one device
-                for path in _expand(document, files, MAX_NAMES)[:1]:
-                    yield Gpu(path, kind, variables)
+        name, kind = gres.get("name"), gres.get("type")
+        variables = VISIBLE_VARIABLES.get(gres.get("EnvInjector"), ())
+        for path in _expand(document, gres.child("DeviceFileRegex"), MAX_NAMES):
+            yield Device(name, kind, (path,), variables)
+        for item in gres.child("DeviceFileList").items:  # each is one device
+            if files := _expand(document, item, MAX_NAMES):
+                yield Device(name, kind, tuple(files), variables)
 
 
 def _expand(document: Document, node: Value, room: int) -> list[str]:
@@ -56,7 +61,7 @@ def _expand(document: Document, node: Value, room: int) -> list[str]:
     text, names = node.text.replace(" ", ""), list[str]()
     place = f"{document.path}:{node.line}: '{node.text[:60]}'"
     span = r"[0-9]{1,9}(?:-[0-9]{1,9})?"
-    if not re.fullmatch(rf"(?:[^\[\]\0]|\[{span}(?:,{span})*\])*+", text):
+    if re.search(r"[\[\]\0]", re.sub(rf"\[{span}(?:,{span})*\]", "", text)):
         raise Problem(f"{place} is not a list such as cn[01-03,07]")
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
         parts = re.split(r"[\[\]]", item)
