@@ -93,6 +93,29 @@ def test_a_rehearsal_keeps_its_job_from_the_nodes_other_gpus(node):
     assert looks(node) == ["z-outside 2 3 10 []", "inside 2 10 [0,1]", "task 2 10 [0,1]"]
 
 
+@pytest.mark.parametrize(
+    ("gres", "asked", "reached"),
+    [
+        ('{name: gpu, DeviceFileList: ["@2", "@10,@3"]}', "gpu:1", "2 "),
+        ('{name: gpu, DeviceFileList: ["@2,@3", "@10,@3"]}', "gpu:1", "2 3 "),
+        ('{name: gpu, DeviceFileRegex: "@2"}, {name: npu, DeviceFileRegex: "@10"}', "gpu:1", "2 3 "),
+        ('{name: gpu, DeviceFileList: ["@2", "@10,@3"]}', "", ""),
+    ],
+    ids=["second file", "shared file", "other gres", "none asked for"],
+)
+def test_a_rehearsal_is_denied_every_file_of_every_device_that_is_not_its_own(node, gres, asked, reached):
+    CONFIG.write_text(f"Nodes: [{{name: node1, gres: [{gres.replace('@', '/run/gpus/nvidia')}]}}]")
+    done = node.command("run", *(["--gres", asked] if asked else []), "--", "bash", "-c", LOOK)
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{reached}[]\n", "")
+
+
+def test_a_fault_in_nodes_refuses_only_a_rehearsal_that_asks_for_gpus(node):
+    CONFIG.write_text('Nodes: [{name: "node[1"}]')
+    plain, with_gpu = (node.command("run", *asked, "--", "true") for asked in ([], ["--gres", "gpu:1"]))
+    assert (plain.returncode, with_gpu.returncode) == (0, 125)
+    assert "kept from none of the node's GPUs" in plain.stderr and "is not a list" in with_gpu.stderr
+
+
 def test_a_rehearsal_never_pretends_a_gpu_that_a_job_of_the_cluster_has(node):
     res = resources()
     res.gres.name_type_map["gpu"].type_slots_map["a100"].slots.append("/dev/nvidia1")

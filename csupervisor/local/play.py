@@ -17,7 +17,7 @@ from ..procs.reaper import Reaper
 from ..procs.signals import job_signals
 from ..rules.errors import Problem
 from ..rules.outcome import EXIT_FAILURE, Code, TimedOut, failure
-from . import placement, plan
+from . import gpus, placement, plan
 from .admission import NO_CGROUPS, Process, admit, refuse_if_drained
 from .allocation import Allocation
 from .differences import differences
@@ -76,7 +76,8 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
         advice = differences(config, verbose=request.verbose)
         for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
             console.notice(f"rehearsal: {line}")
-    place = await placement.find(reaper, request.cgroup_root, devices=bool(request.gres))
+    guards_devices = bool(request.gres) or gpus.node_has_devices(config.document)
+    place = await placement.find(reaper, request.cgroup_root, devices=guards_devices)
     trial = Trial() if request.trial else None
     try:
         local = LocalJob(process, config, await admit(process, place, request, config), trial)
