@@ -10,7 +10,7 @@ import pytest
 
 from cgroup import bpf
 
-from .standins import HOME, V2, cgroups
+from .standins import HOME, V2, cgroups, resources
 
 pytestmark = [
     pytest.mark.kernel,
@@ -43,3 +43,18 @@ def test_a_task_cannot_open_a_device_that_its_job_was_denied(node, job, deny):
     script = "for d in zero full null; do head -c1 /dev/$d >/dev/null 2>&1; echo $d $?; done"
     assert job.run(job.batch(script)) == ("Completed", 0)
     assert Path(HOME, "Crane-42.out").read_text() == "zero 1\nfull 0\nnull 0\n"
+
+
+def test_there_is_no_alarm_under_a_craned_whose_rules_are_inherited(node, deny):
+    def is_alarmed():
+        res = resources()
+        res.gres.name_type_map["gpu"].type_slots_map["a100"].slots.append("/dev/nvidia0")
+        return "no rules" in node.job(res=res).start().extern.log.read_text()
+
+    os.mkdir("/sys/fs/bpf/crane_devices")
+    pin = ctypes.create_string_buffer(b"/sys/fs/bpf/crane_devices/device_policies")
+    bpf.call(OBJ_PIN, "QI", pin, fd := bpf.call(MAP_CREATE, "IIII", HASH, 16, 16, 1))
+    os.close(fd)
+    assert is_alarmed()  # the later pin is left over, since an older craned has made its own
+    os.unlink("/sys/fs/bpf/craned_dev_map")
+    assert not is_alarmed()

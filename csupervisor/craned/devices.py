@@ -9,9 +9,15 @@ import struct
 from cgroup import Cgroup, CgroupError, bpf, version
 
 MAP = "/sys/fs/bpf/craned_dev_map"
+LATER_MAP = "/sys/fs/bpf/crane_devices/device_policies"  # of a craned whose rules descendants inherit
 KEY, VALUE = struct.Struct("=QII"), struct.Struct("=IIihh")
 DENY = 1
-NO_RULES = f"the job has devices, but {MAP} has no rules for it; so it can reach any other job's too"
+NO_RULES = f"the job has devices, but {MAP} has no rules for it; so it can reach all of this node's"
+
+
+def rules_are_inherited() -> bool:
+    """Returns whether a step is held to its job's devices with no help from us."""
+    return version() != 2 or (os.path.exists(LATER_MAP) and not os.path.exists(MAP))
 
 
 def confine(step: Cgroup) -> list[bpf.Device]:

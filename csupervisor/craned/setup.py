@@ -57,7 +57,7 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
         if not (group := cgroup.locate(frame.step_cgroup, STEP_CONTROLLERS)):
             raise CgroupError(f"craned's cgroup {frame.step_cgroup} does not exist")
         denied = devices.confine(group)
-        if frame.spec.job.devices and not denied and cgroup.version() == 2:
+        if frame.spec.job.devices and not denied and not devices.rules_are_inherited():
             worker.log.notice(devices.NO_RULES)
         frame, cpuset = _fit_cores(frame, worker.log)
         beside = cpuset.paths if cpuset else {}
