@@ -31,6 +31,7 @@ class Message(NamedTuple):
     cpu_seconds: float | None = None
     peak: StepPeak | None = None
     hook: Hook | None = None
+    cpu_seconds_elsewhere: float = 0.0  # the part of `cpu_seconds` that the job's cgroup has not counted
 
 
 class Answer(NamedTuple):

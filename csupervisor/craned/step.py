@@ -209,12 +209,14 @@ class StepSupervisor(Supervisor):
         """Store the result, and tell the extern step of it."""
         spec = self.frame.spec
         usage, peak = (self._step.usage, self._step.peak) if self._step else (Usage(), None)
-        if usage.cpu_seconds is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
+        cpu, elsewhere = usage.cpu_seconds, self._step.cpu_seconds_elsewhere if self._step else 0.0
+        if cpu is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
             reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-            usage = usage._replace(cpu_seconds=reaped.ru_utime + reaped.ru_stime)
+            cpu = reaped.ru_utime + reaped.ru_stime
+        usage = usage._replace(cpu_seconds=cpu + elsewhere)
         only_a_part = spec.id == PRIMARY and len(self.frame.nodes) > 1 and result.status is Status.Completed
         recorder.finish(result._replace(reason=NOT_SEEN) if only_a_part else result, usage)
-        message = admission.Message(spec.id, result, usage.cpu_seconds, peak)
+        message = admission.Message(spec.id, result, usage.cpu_seconds, peak, cpu_seconds_elsewhere=elsewhere)
         await race(admission.send(spec.job.id, message), timeout=TELL_SECONDS)
 
     def _is_out_of_time(self) -> bool:

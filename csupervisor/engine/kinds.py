@@ -43,6 +43,10 @@ class TaskKind:
     async def task_ended(self, task_id: int, own: Result) -> None:
         """It is called when the process has ended, and again when the task is over. An ending made here counts."""
 
+    def cpu_seconds_elsewhere(self) -> float:
+        """Returns the CPU time of tasks that are neither our children nor counted by the step's cgroup."""
+        return 0.0
+
 
 class Process:
     def __init__(self, context: Context, launch: Launch, scope: Scope) -> None:

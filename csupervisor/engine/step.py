@@ -46,7 +46,7 @@ class Step:
         self._running: set[Task] = set()
         self._timers: list[asyncio.TimerHandle] = []
         self._results: list[Result] = []
-        self.usage = Usage()
+        self.usage, self.cpu_seconds_elsewhere = Usage(), 0.0
         self.peak: StepPeak | None = None
 
     def make_cgroups(self, task_id: int) -> Result | None:
@@ -116,7 +116,7 @@ class Step:
                 for task in tasks:
                     group.create_task(self._run_task(resources, task, refusal))
                     await context.reaper.turn()
-            self.usage = self._user.usage()
+            self.usage, self.cpu_seconds_elsewhere = self._user.usage(), kind.cpu_seconds_elsewhere()
             self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0)
         return combine(self._results)
 

@@ -42,6 +42,7 @@ class ExternDoor(Door):
             self.pod = Pod(context, wanted.site, frame.spec, wanted.pod, cgroups.job.group)
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
+        self.cpu_seconds_elsewhere = 0.0  # of containers outside the job's cgroup
 
     @contextmanager
     def _using_the_state(self, doing: str) -> Iterator[None]:
@@ -137,6 +138,8 @@ class ExternDoor(Door):
         usage = Usage()
         with suppress(CgroupError):
             usage = self._job.usage() if self._job else usage
-        if usage.cpu_seconds is None and self.steps_cpu_seconds:
+        if usage.cpu_seconds is not None:
+            return usage._replace(cpu_seconds=usage.cpu_seconds + self.cpu_seconds_elsewhere)
+        if self.steps_cpu_seconds:
             return usage._replace(cpu_seconds=sum(self.steps_cpu_seconds.values()))
         return usage

@@ -170,6 +170,7 @@ class ExternSupervisor(Supervisor):
         if message.step_id == PRIMARY:
             job.main_result = message.result
         door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
+        door.cpu_seconds_elsewhere += message.cpu_seconds_elsewhere
         return admission.Answer()
 
     def left_alone(self, connected_for: float) -> None:
