@@ -12,6 +12,7 @@ import pytest
 
 from .containers import image, log_of, with_containerd
 from .standins import ALICE, BOB, HOME, LAB
+from .test_containers_alike import check_limits, check_shared_memory
 
 containerd, runtime = with_containerd("testing")
 pytestmark = pytest.mark.native
@@ -70,6 +71,11 @@ def test_the_range_is_that_of_the_users_own_group_whatever_the_jobs(runtime, nod
     job.daemon = partial(job.daemon, gid=[LAB])  # as under newgrp
     runtime.start_pod(job, MANAGED, **AS_ROOT)
     assert Path("/etc/subgid").read_text() == before
+
+
+@pytest.mark.parametrize("check", [check_limits, check_shared_memory])
+def test_a_user_namespace_has_an_ordinary_tasks_limits_and_shared_memory(runtime, node, data, check):
+    check(runtime, node, MANAGED, **AS_ROOT)
 
 
 def test_bindfs(runtime, node, data, fuse):

@@ -129,8 +129,9 @@ def container_config(step: StepSpec, container: ContainerSpec, pod: Any, token: 
 
 
 def set_environment(config: Any, env: Mapping[str, str]) -> None:
-    """NVIDIA's runtime would take craned's numbers, or the image's `all`, for the node's. GPUs come by CDI alone."""
-    for name, value in {**env, "NVIDIA_VISIBLE_DEVICES": "void"}.items():
+    """A vendor's runtime would take craned's numbers, or the image's `all`, for the node's. GPUs come by CDI alone."""
+    kept = {name: value for name, value in env.items() if name != "ASCEND_VISIBLE_DEVICES"}
+    for name, value in {**kept, "NVIDIA_VISIBLE_DEVICES": "void"}.items():
         config.envs.add(key=os.fsencode(name), value=os.fsencode(value))
 
 

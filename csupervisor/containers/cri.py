@@ -21,8 +21,10 @@ SERVICES = {
     "Runtime": "runtime.v1.RuntimeService",
     "Image": "runtime.v1.ImageService",
     "Snapshots": "containerd.services.snapshots.v1.Snapshots",  # CRI has no way to a container's files
+    "Containers": "containerd.services.containers.v1.Containers",  # nor to its resource limits
 }
 METHODS = {  # service, request, reply
+    "Version": ("Runtime", "Empty", "Version"),
     "Status": ("Runtime", "Status", "Info"),
     "RuntimeConfig": ("Runtime", "Empty", "RuntimeConfig"),
     "RunPodSandbox": ("Runtime", "RunPod", "Id"),
@@ -38,6 +40,8 @@ METHODS = {  # service, request, reply
     "ImageStatus": ("Image", "Image", "Image"),
     "PullImage": ("Image", "Pull", "Id"),
     "Mounts": ("Snapshots", "Snapshot", "Mounts"),
+    "Get": ("Containers", "Id", "Record"),
+    "Update": ("Containers", "Record", "Empty"),
 }
 
 _FILES = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("cri.desc").read_bytes())
@@ -85,6 +89,16 @@ class Runtime(NamedTuple):
             raise CriError(f"cannot reach the container runtime at {endpoint}: {error}") from None
         finally:
             channel.close()
+
+    async def require_containerd(self) -> None:
+        """CRI alone cannot hold a container to its step's cgroup and limits, or keep its log where ccon looks."""
+        found = await self.call("Version")
+        if found.runtime_name != "containerd":
+            raise Problem(
+                f"the container runtime is {found.runtime_name} {found.runtime_version}, and csupervisor needs"
+                " containerd; the site can name containerd's socket in RuntimeEndpoint and ImageEndpoint,"
+                " or set CSUPERVISOR_FALLBACK to leave containers to CraneSched's own supervisor"
+            )
 
     async def uses_systemd(self) -> bool:
         """Returns whether its cgroup driver is systemd. Before 2.0, containerd says so only in its configuration."""

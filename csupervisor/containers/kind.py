@@ -17,7 +17,7 @@ from ..procs.waiting import Backoff, owned_tasks, race
 from ..rules.errors import Problem
 from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
-from . import bindfs, cgroups, configs, images, mounts, pod, rootfs
+from . import bindfs, cgroups, configs, images, mounts, pod, rlimits, rootfs
 from .children import in_child
 from .claims import Claim
 from .cri import CriError, verbose
@@ -34,6 +34,8 @@ class Container(TaskKind):
     def __init__(self, site: Site, spec: ContainerSpec, log: ContainerLog, cpuset: Cgroup | None) -> None:
         """`cpuset` has the job's CPUs."""
         self._site, self._spec, self._log, self._cpuset = site, spec, log, cpuset
+        self._group: Cgroup | None = None  # the runtime makes the container's own beneath it
+        self._in_slice = False
 
     async def prepare(
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
@@ -66,7 +68,7 @@ class Container(TaskKind):
         assert self._user.group
         parent = of_pod.child_slice(name) if of_pod.slice else cgroups.beneath(self._user.group, name)
         self._claim.note(self._context.ledger, parent=parent)
-        self._group = parent.group
+        self._group, self._in_slice = parent.group, bool(parent.slice)
         if parent.slice:
             await cgroups.start_slice(self._reaper, parent.slice, limits)
             async for _ in Backoff(SLICE_SECONDS):  # systemd answers before it has acted
@@ -82,8 +84,14 @@ class Container(TaskKind):
         self._config.linux.resources.cpuset_cpus = cpus
 
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
+        assert self._group
         start = partial(self._start, launch)
         return RunningContainer(self._tasks, self._site.runtime, self._group, start, self._request)
+
+    def cpu_seconds_elsewhere(self) -> float:
+        """The runtime reaps the container, so only a cgroup can tell. runc makes a cpuacct where craned does not."""
+        is_counted = not self._in_slice and self._user.usage().cpu_seconds is not None
+        return 0.0 if is_counted or not self._group else self._group.usage().cpu_seconds or 0.0
 
     async def _start(self, launch: Launch) -> str | None:
         config = self._config
@@ -93,6 +101,7 @@ class Container(TaskKind):
         await self._log.append(launch.preamble)
         config.log_path = self._log.name
         configs.set_environment(config, {"USER": self._step.job.user.name, **self._spec.env, **launch.env})
+        self._rlimits = await rlimits.of_ordinary_task(self._reaper, launch)
         sources = f"{self._claim.binds}/sources"
         if self._spec.mounts:
             await in_child(self._reaper, f"make {sources}", partial(mounts.make_unbindable, sources))
@@ -125,6 +134,7 @@ class Container(TaskKind):
     async def _create(self) -> str:
         runtime, in_pod = self._site.runtime, {"pod_sandbox_id": self._pod_id, "sandbox_config": self._pod}
         made = await runtime.call("CreateContainer", config=self._config, **in_pod)
+        await rlimits.impose(runtime, made.id, self._rlimits)
         status = await runtime.call("ContainerStatus", id=made.id, verbose=True)
         info, user = verbose(status.info, "info"), self._step.job.user
         configs.check_created(oci := info.get("runtimeSpec", {}), self._pod, user)

@@ -16,6 +16,7 @@ from ..rules.spec import User
 
 MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
 MS_RDONLY, MNT_DETACH, UMOUNT_NOFOLLOW, CLONE_NEWNS = 1, 2, 8, 0x20000
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 2, 4, 8, 0x20
 
 
 def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
@@ -66,6 +67,11 @@ def make_unbindable(directory: str) -> None:
     os.mkdir(directory)
     _mount("tmpfs", directory, 0, "tmpfs", "mode=700")
     _mount("none", directory, MS_UNBINDABLE)
+
+
+def resize_shm(path: str, size: int) -> None:
+    """Let a pod's /dev/shm hold `size` bytes. With 0 it is half of the node's memory, as the node's own is."""
+    _mount("none", path, MS_REMOUNT | MS_NOSUID | MS_NODEV | MS_NOEXEC, options=f"size={size or '50%'}")
 
 
 def look_at(kind: str, source: str, options: Sequence[str], target: str) -> None:

@@ -20,10 +20,10 @@ from ..rules.errors import Problem
 from ..rules.outcome import EXTERN_LOST, Refusal
 from ..rules.spec import EXTERN, StepSpec
 from ..store.ledger import others
-from . import cgroups, configs, subids
+from . import cgroups, configs, mounts, subids
 from .children import as_launched, in_child
 from .claims import Claim, retry, set_aside, state_of
-from .cri import POD_READY, message
+from .cri import POD_READY, message, verbose
 from .spec import Mode, PodSpec, Port, Site
 
 FINISH_SECONDS = 5  # for a start that is no longer wanted: the runtime undoes a finished call best
@@ -69,6 +69,7 @@ class Pod:
         job, spec, runtime, token = self._job, self._spec, self._site.runtime, self._claim.token
         configs.check_pod(spec, job.user)
         await self._check_ports()
+        await runtime.require_containerd()
         find = partial(subids.ranges_of_account, job.user, self._site.subids)
         ranges = await in_child(self._context.reaper, "map the user's ids", find) if spec.userns else ()
         if await runtime.uses_systemd():
@@ -81,7 +82,17 @@ class Pod:
             if parent.slice:
                 await cgroups.start_slice(self._context.reaper, parent.slice, self._limits)
             pod_id = (await runtime.call("RunPodSandbox", config=config)).id
+        if spec.ipc != Mode.NODE:
+            await self._widen_shared_memory(pod_id)
         self._claim.note(self._context.ledger, pod_id=pod_id, pod_config=config.SerializeToString().hex())
+
+    async def _widen_shared_memory(self, pod_id: str) -> None:
+        """containerd gives a pod 64 MiB of /dev/shm. The job's memory limit counts what is in it."""
+        status = await self._site.runtime.call("PodSandboxStatus", id=pod_id, verbose=True)
+        for mount in verbose(status.info, "info").get("runtimeSpec", {}).get("mounts", ()):
+            if mount.get("source", "").endswith(f"/{pod_id}/shm"):  # the pod's own, and never the node's
+                resize = partial(mounts.resize_shm, mount["source"], self._limits.memory)
+                await in_child(self._context.reaper, "resize the pod's /dev/shm", resize)
 
     async def _check_ports(self) -> None:
         """The runtime diverts a port as root, even a privileged one, or one on which a daemon listens."""

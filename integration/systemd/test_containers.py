@@ -1,5 +1,6 @@
 """containerd with the systemd cgroup driver, which keeps containers in slices and so outside craned's cgroups."""
 
+import json
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from ..containers import Containerd, installed, log_of
-from ..standins import MIB, V2, cgroups, processes, resources, until
+from ..standins import CSUPERVISOR, MIB, V2, cgroups, processes, resources, until
+from ..test_containers_alike import spin
 from .machine import IS_GUEST, Machine
 
 pytestmark = pytest.mark.skipif(
@@ -40,3 +42,18 @@ def test_slices_hold_the_limits_and_go_with_the_job():
         until(lambda: not (runtime.leftovers() or slices()), "the pod's end")
         units = subprocess.check_output(["systemctl", "list-units", "--all", "--no-legend", "crane_job_*"])
         assert (units, list(Path("/run/systemd/transient").glob("crane_job_*"))) == (b"", [])
+
+
+def test_the_jobs_cpu_time_counts_a_container_in_a_slice():
+    def recorded():
+        shown = subprocess.check_output([CSUPERVISOR, "show", "--json", "43"])
+        return json.loads(shown)["cpu_seconds"]
+
+    with closing(Machine(companions=False)) as machine, Containerd(systemd=True) as runtime:
+        job = runtime.start_pod(machine.job(43, resources(1.0, memory=512 * MIB)))
+        step = job.launch(runtime.container(job, spin(10)))
+        assert step.finish() == ("Completed", 0), log_of(step)
+        worker = job.extern.worker_pid
+        job.end()
+        until(lambda: not processes.alive(worker), "the job's record")
+        assert 10 <= recorded() < 20

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from ...containers.cri import Runtime
 from ...containers.spec import Bindfs, ContainerSpec, Dns, Image, PodSpec, Port, Site, SubidRule, Subids
 from ...mpi.settings import TYPE_VARIABLE, is_asked_for
+from ...rules.devices import GPU
 from ...rules.outcome import Code, Result, failure
 from ...rules.text import printable
 from .settings import retry_seconds
+
+ACCELERATOR_FILES = (b"/dev/nvidia", b"/dev/dri/", b"/dev/davinci")  # how their names begin
 
 
 class Containers(NamedTuple):
@@ -30,15 +33,24 @@ def decode(init: Any) -> Containers | None:
 def refusal(step: Any, env: Mapping[str, str]) -> Result | None:
     if (tasks := len(step.task_res_map)) > 1:
         return failure(Code.SPAWN, f"a container step has one task on a node, not {tasks}")
-    paths = (path for gres in step.res.gres.names for one in gres.types.types for path in one.slots.paths)
-    if any(path.startswith(b"/dev/nvidia") for path in paths) and not step.container_meta.cdi_devices:
+    if len(step.container_meta.cdi_devices) < _count_accelerators(step):
         return failure(
-            Code.PREPARATION, "a container gets its GPUs by CDI, and this node's gres have no DeviceCDIRegex"
+            Code.PREPARATION, "a container gets its GPUs by CDI, and this step's gres lack a DeviceCDIRegex"
         )
     if is_asked_for(step.interactive_meta.mpi, {**env, **step.container_meta.env}):
         # Each container would otherwise run as an MPI job of size 1.
         return failure(Code.MPI, f"a container cannot be an MPI rank; set {TYPE_VARIABLE}=none for this step")
     return None
+
+
+def _count_accelerators(step: Any) -> int:
+    """Any other gres, such as a network card, may reach the pod by a network plugin."""
+    return sum(
+        gres.name == GPU.encode() or path.startswith(ACCELERATOR_FILES)
+        for gres in step.res.gres.names
+        for one in gres.types.types
+        for path in one.slots.paths
+    )
 
 
 def argv(step: Any) -> tuple[str, ...]:
