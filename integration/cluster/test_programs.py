@@ -6,7 +6,7 @@ import pytest
 
 from tests.mpi import LIBRARIES, compiled, expected
 
-from ..containers import BOX, Containerd, installed
+from ..containers import BOX, Containerd, Registry, installed
 from ..standins import HOME, V2
 from .site import GPUS, gpus
 
@@ -16,6 +16,10 @@ MPI = {
     "CRANE_MPI_TYPE": "pmix",
     "OMPI_MCA_btl_tcp_if_include": "lo",
 }  # --mpi needs a cranectld built with PMIx
+
+needs_containerd = pytest.mark.skipif(
+    not installed(), reason="needs the containerd that scripts/setup.sh fetches on Debian"
+)
 
 
 @pytest.mark.ours
@@ -55,16 +59,20 @@ def test_mpi_ranks_find_each_other(start, library, nodes):
     assert crun.finish().job.result()[0] == ("Cancelled" if is_held else "Completed"), crun.stderr
 
 
-@pytest.mark.skipif(not installed(), reason="needs the containerd that scripts/setup.sh fetches on Debian")
-def test_ccon_runs_a_container_with_the_hooks(start):
-    runtime = Containerd()
+def using(runtime):
     endpoints = dict.fromkeys(["RuntimeEndpoint", "ImageEndpoint"], str(runtime.socket))
     settings = {"Enabled": True, "UserNsEnabledByDefault": False, "TempDir": "supervisor/containers/"}
+    return {"Container": settings | endpoints}
+
+
+@needs_containerd
+def test_ccon_runs_a_container_with_the_hooks(start):
+    runtime = Containerd()
     cluster = start(
         prolog="",
         epilog="",
         hooks={"TaskProlog": "echo export FROM=TaskProlog"},
-        config={"Container": settings | endpoints},
+        config=using(runtime),
         runtime=runtime,
     )
     job = cluster.ccon(
@@ -77,6 +85,20 @@ def test_ccon_runs_a_container_with_the_hooks(start):
     )
     assert (cluster.settle(), runtime.leftovers()) == ([], [])
     assert cluster.seen.names == ["Prolog@node1", "TaskProlog@node1", "Epilog@node1"]
+
+
+@needs_containerd
+def test_ccon_pulls_a_private_image_once_its_user_has_logged_in(start):
+    runtime = Containerd()
+    cluster = start(config=using(runtime), runtime=runtime)
+    with Registry("alice", "s3cret-word") as registry:
+        arguments = ["--network", "host", f"{registry.host}/own:1", "/bin/true"]
+        assert cluster.ccon(*arguments).result()[0] == "Failed"
+        assert registry.requests
+        cluster.login.run("ccon", "login", "-u", "alice", "-p", "s3cret-word", registry.host, user="alice")
+        assert cluster.ccon(*arguments).result() == ("Completed", 0)
+    assert (cluster.settle(), runtime.leftovers()) == ([], [])
+    assert "s3cret" not in cluster.nodes[0].logged()
 
 
 @pytest.mark.ours
