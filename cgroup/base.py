@@ -206,5 +206,16 @@ class Cgroup(ABC):
     def usage(self) -> Usage: ...
 
     @abstractmethod
+    def memory_in_use(self) -> int | None:
+        """Returns its anonymous and shared memory now, which is all but page cache and the kernel's own."""
+
+    @abstractmethod
+    def memory_limit(self) -> int | None: ...
+
+    @abstractmethod
+    def limit_processes(self, most: int, *, beneath: "Cgroup") -> None:
+        """Bound its processes and threads, or raise. On v2, all from `beneath` down must hand the controller on."""
+
+    @abstractmethod
     def oom_kills(self) -> int:
         """Returns how many processes in it and below it the OOM killer has taken."""

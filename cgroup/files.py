@@ -66,6 +66,13 @@ def counter(path: str, key: str) -> int | None:
     return None
 
 
+def total(path: str, *keys: str) -> int | None:
+    """Returns the sum of those values of such a file, if it has any."""
+    pairs = (line.partition(" ") for line in read(path).splitlines())
+    values = [int(value) for name, _, value in pairs if name in keys]
+    return sum(values) if values else None
+
+
 def cores(path: str) -> set[int]:
     """Returns the cores in a file that holds a list such as `0-3,8`."""
     ranges = (part.split("-") for part in read(path).strip().split(",") if part)

@@ -66,6 +66,19 @@ class CgroupV1(Cgroup):
         peak = files.number(f"{memory}/memory.max_usage_in_bytes") if memory else None
         return Usage(None if nanoseconds is None else nanoseconds / 1e9, peak)
 
+    def memory_in_use(self) -> int | None:
+        path = self.paths.get("memory")
+        return files.total(f"{path}/memory.stat", "total_rss", "total_shmem") if path else None
+
+    def memory_limit(self) -> int | None:
+        limit = (path := self.paths.get("memory")) and files.number(f"{path}/memory.limit_in_bytes")
+        return limit if limit and limit < 1 << 62 else None
+
+    def limit_processes(self, most: int, *, beneath: Cgroup) -> None:
+        if "pids" not in self.paths:
+            raise files.CgroupError(f"the pids controller is not available for {self.directory}")
+        files.write(f"{self.paths['pids']}/pids.max", most)
+
     def oom_kills(self) -> int:
         # v1 counts a kill only in the victim's own cgroup.
         paths = files.subtree(self.paths["memory"]) if "memory" in self.paths else []

@@ -25,7 +25,7 @@ class CgroupV2(Cgroup):
         self._control("+", self.available().intersection(only or CONTROLLERS) - self.delegated())
 
     def undelegate(self) -> None:
-        self._control("-", self.delegated())
+        self._control("-", set(files.read(self._file("cgroup.subtree_control")).split()))
 
     def _control(self, sign: str, names: set[str]) -> None:
         if names:
@@ -57,6 +57,24 @@ class CgroupV2(Cgroup):
         microseconds = files.counter(self._file("cpu.stat"), "usage_usec")
         peak = files.number(self._file("memory.peak"))
         return Usage(None if microseconds is None else microseconds / 1e6, peak)
+
+    def memory_in_use(self) -> int | None:
+        return files.total(self._file("memory.stat"), "anon", "shmem")
+
+    def memory_limit(self) -> int | None:
+        limit = files.read(self._file("memory.max")).strip()
+        return int(limit) if limit.isdigit() else None
+
+    def limit_processes(self, most: int, *, beneath: Cgroup) -> None:
+        self._have_pids_handed_down(beneath)
+        self._set("pids.max", most)
+
+    def _have_pids_handed_down(self, beneath: Cgroup) -> None:
+        if self.directory.startswith(f"{beneath.directory}/") and not os.path.exists(self._file("pids.max")):
+            self.parent._have_pids_handed_down(beneath)
+            self.parent._control(
+                "+", {"pids"}.intersection(files.read(self.parent._file("cgroup.controllers")).split())
+            )
 
     def oom_kills(self) -> int:
         return files.counter(self._file("memory.events"), "oom_kill") or 0

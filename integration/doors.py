@@ -3,6 +3,7 @@
 Scripts have the functions of `tests.harness`. Set a door's attributes, then `play`, or `start` and `finish`.
 """
 
+import json
 import os
 import shlex
 import signal
@@ -13,6 +14,7 @@ import pytest
 
 from .local import MIB
 from .standins import HOME, SLOWDOWN, V2, cgroups, resources, until
+from .standins.node import CONFIG
 
 JOB = 42
 TIMEOUT = 2 * SLOWDOWN  # Long enough for a hook to start.
@@ -41,6 +43,11 @@ class Door:
         self.env = {}  # of craned, or of `run`'s caller
         self.wrapper = []  # a command that sets up that process
         self._hooks = {}
+        self._section = ""
+
+    def settings(self, **keys):
+        """Those of the config's Csupervisor section."""
+        self._section = "Csupervisor:\n" + "".join(f"  {key}: {value}\n" for key, value in keys.items())
 
     def hooks(self, **bodies):
         """By the config's keys, and `task_prolog` and `task_epilog` for the user's own."""
@@ -63,7 +70,9 @@ class Run(Door):
 
     def start(self, body="true", *, memory=256, cpus=None, tasks=1, seconds=3600, cwd=HOME):
         site = self.site
-        site.configure(PrologFlags="RunInJob", **{k: v for k, v in self._hooks.items() if not k.islower()})
+        site.configure(
+            self._section, PrologFlags="RunInJob", **{k: v for k, v in self._hooks.items() if not k.islower()}
+        )
         flags = [f"--{key.replace('_', '-')}={path}" for key, path in self._own_hooks().items()]
         flags += [f"--job-id={JOB}", "--user=alice", f"--mem={memory}", f"-n{tasks}", f"--chdir={cwd}"]
         flags += [f"--time={seconds // 3600}:{seconds // 60 % 60}:{seconds % 60}"]
@@ -94,6 +103,9 @@ class Run(Door):
     def command(self, *words):
         return self.site.call(*words).status
 
+    def json(self, *words):
+        return self.site.call(*words, "--json").json()
+
 
 class Batch(Door):
     local = False
@@ -107,6 +119,8 @@ class Batch(Door):
     def start(self, body="true", *, memory=256, cpus=None, tasks=1, seconds=3600, cwd=HOME):
         node = self.node
         node.craned.env |= self.env
+        if self._section:
+            CONFIG.write_text(CONFIG.read_text().partition("Csupervisor:")[0] + self._section)
         if self.wrapper:
             node.end_template()  # which stands for another craned
             command = shlex.join([*self.wrapper, node.craned.program])
@@ -154,6 +168,9 @@ class Batch(Door):
 
     def command(self, *words):
         return self.node.command(*words).returncode
+
+    def json(self, *words):
+        return json.loads(self.node.command(*words, "--json").stdout)
 
 
 class Crun(Batch):

@@ -77,7 +77,7 @@ class LocalSite(Site):
 
 @contextmanager
 def local_site():
-    directory = tempfile.mkdtemp(prefix="site-")
+    directory = tempfile.mkdtemp(prefix="site-", dir="/var/tmp")  # which a private /tmp does not hide
     try:
         with closing(Tree()) as tree, closing(LocalSite(directory, tree)) as site:
             yield site

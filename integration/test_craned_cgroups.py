@@ -149,3 +149,16 @@ def test_logins_are_adopted_under_the_jobs_limits_and_end_with_it(node):
     until(lambda: len(cgroups.processes("job_42/step_0/user")) >= 4, "the logins' children")
     assert job.end() == ("Completed", 0)
     assert not any(alive(login.pid) for login in logins)
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_program_cannot_bind_itself_to_a_core_of_another_step(node):
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    job = node.job(res=resources([first, second])).start()
+    frame = job.crun(
+        f"taskset -c {first},{second} grep allowed_list /proc/self/status", res=resources([second])
+    )
+    assert job.run(frame) == ("Completed", 0)
+    assert node.crun(frame).stdout[0].split()[1] == b"%d" % second
+    assert V2 or not cgroups.directory(f"{job.cgroup}/step_1", "cpuset").exists()

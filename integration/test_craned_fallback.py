@@ -20,7 +20,7 @@ with open(options["--input-fd"], "rb") as pipe:
         size |= (head[-1] & 0x7F) << shift
         if head[-1] < 0x80:
             break
-    pathlib.Path(f"/tmp/standins/upstream.{os.getpid()}").write_bytes(head + pipe.read(size))
+    pathlib.Path(f"/var/tmp/standins/upstream.{os.getpid()}").write_bytes(head + pipe.read(size))
 os.write(options["--output-fd"], b"\\x02\\x08\\x01")
 """
 FOREIGN = {

@@ -207,3 +207,63 @@ def test_a_v2_kernel_without_cpusets_runs_a_step_and_binds_it_by_affinity(node, 
     job = node.job(res=resources([0])).start()
     assert job.run(job.batch(node.probed("task"))) == ("Completed", 0)
     assert node.seen["task"].status["Cpus_allowed_list"] == "0"
+
+
+def configure_two_file_gpus():
+    gres = '[{name: gpu, EnvInjector: nvidia, DeviceFileList: ["@2", "@10,@3"]}]'.replace(
+        "@", "/run/gpus/nvidia"
+    )
+    CONFIG.write_text(f"ControlMachine: ctld\nNodes: [{{name: node1, gres: {gres}}}]")
+
+
+@pytest.mark.parametrize(
+    ("own", "seen"), [((2,), "2 [0] 2 1"), ((10,), "3 10 [0] 10 1"), ((), "2 3 10 [0,1] 2,10 2")], ids=str
+)
+def test_a_step_and_its_hooks_have_only_the_gpus_that_it_was_given(node, own, seen):
+    configure_two_file_gpus()
+    start_looks(node)
+    look = node.script("look", f"echo $({LOOK}) $CRANE_STEP_GPUS $CRANE_GPUS >>{node.scratch}/looks")
+    env = {"CRANE_JOB_ID": "42", "CUDA_VISIBLE_DEVICES": "0,1", "CRANE_GPUS": "2"}
+    job, gate = node.job(res=with_gpus(10, 2), init={"env": env}).start(), node.gate()
+    primary = job.launch(job.batch(f"{gate}; {look}"))
+    assert job.run(job.crun(look, res=with_gpus(*own), task_epilog=look)) == ("Completed", 0)
+    gate.open()
+    primary.finish()
+    assert looks(node) == [seen, seen, "2 3 10 [0,1] 2,10 2"]
+
+
+def test_the_steps_of_an_allocation_share_its_gpus_out(node):
+    configure_two_file_gpus()
+    start_looks(node)
+    gate = node.gate()
+    step = f"{node.craned.program} run --gres gpu:1 -- " + node.script(
+        "part", f"{looker(node, 'step')}; {gate}"
+    )
+    argv = [
+        node.craned.program,
+        "alloc",
+        "--gres",
+        "gpu:2",
+        "--",
+        "sh",
+        "-c",
+        f"{step} & {step} & {step}; wait",
+    ]
+    alloc = node.bystander(*argv, env=node.craned.env)
+    gate.reached(2)
+
+    def the_third_waits():
+        (job,) = json.loads(node.command("stat", "--json").stdout)
+        return job["waiting_for"] and sorted(one["gpus"] for one in job["steps"])
+
+    assert until(the_third_waits, "the third step") == [[2], [10]]
+    assert sorted(looks(node)) == ["step 2 [0]", "step 3 10 [0]"]
+    gate.open()
+    assert (alloc.wait(), len(looks(node))) == (0, 3)
+
+
+def test_a_step_cannot_ask_for_more_gpus_than_its_allocation_holds(node):
+    done = node.command(
+        "alloc", "--gres", "gpu:1", "--", node.craned.program, "run", "--gres", "gpu:2", "--", "true"
+    )
+    assert done.returncode == 125 and "the allocation holds 1 of those" in done.stderr

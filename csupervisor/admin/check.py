@@ -16,10 +16,11 @@ from ..config import document as siteconfig
 from ..config.companions import NAMES, advice, directory, expanded, is_companion
 from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, nearest
 from ..config.scripts import read_head, why_passed_over
+from ..config.settings import with_settings
 from ..rules.header import OPTIONS, parse_header, rule_lines
 from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS, TRAITS, Header, Hook, Script, misplaced, policy
 from ..rules.text import printable
-from . import cluster
+from . import cluster, settings
 from .inspection import inspect
 from .output import Cell, emit, emit_json, paint, table
 
@@ -29,7 +30,7 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     name = path or siteconfig.DEFAULT_PATH
     try:
         document = siteconfig.load(path)
-        config = interpret(document)
+        config = with_settings(interpret(document))
         scripts = [pair for hook in HOOK_KEYS for pair in config.scripts(hook)]
         # Crane's own programs pass over nothing.
         idle = {
@@ -38,7 +39,7 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
         scripts = [(script, run_by) for script, run_by in scripts if script not in idle]
         rows = [_describe(script, run_by, config) for script, run_by in scripts]
         findings = [*config.findings, *_exposed(config), *_order(config), *_companions(config)]
-        findings += cluster.faults(document)
+        findings += [*cluster.faults(document), *settings.faults(config)]
         findings.sort(key=lambda finding: finding.line or 0)
         for script, why in idle.items():
             message = f"{script.hook}: it is passed over, since {why}"

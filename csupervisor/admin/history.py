@@ -8,6 +8,7 @@ from typing import Any
 from ..procs.stderr import to_stderr
 from ..rules.errors import Problem
 from ..rules.outcome import Status
+from ..rules.report import UNKNOWN
 from ..rules.text import message
 from ..store import records
 from ..store.index import Index
@@ -15,7 +16,7 @@ from ..store.ledger import dead_ledgers
 from ..store.records import FIRST_PARTS, NOT_SEEN, Name, Record
 from ..store.state import State
 
-RUNNING, COMPLETED, UNKNOWN = Status.Running.name, Status.Completed.name, "Unknown"
+RUNNING, COMPLETED = Status.Running.name, Status.Completed.name
 KILLED = "its supervisor was killed; `csupervisor recover` runs what is owed"
 NOT_STORED = "its result was not stored, as happens when the state directory is full"
 

@@ -130,7 +130,7 @@ def _print_timeline(job: Record) -> None:
     elif job.ended:
         facts.append(f"took {_duration(_job_seconds(job))}")
     facts += [f"CPU {_duration(job.cpu_seconds)}"] if job.cpu_seconds is not None else []
-    facts += [f"peak memory {size(job.max_memory)}"] if job.max_memory is not None else []
+    facts += [f"peak memory {size(job.max_memory)} with page cache"] if job.max_memory is not None else []
     facts += [paint("drained the node", "red")] if job.drained else []
     emit("", ", ".join(facts))
     if job.reason:

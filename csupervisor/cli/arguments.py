@@ -159,6 +159,13 @@ def _show(parser: Parser) -> None:
     _state(parser)
 
 
+def _stat(parser: Parser) -> None:
+    parser.add_argument("job", nargs="?", type=whole_number(MAX_ID), metavar="JOB", help="default: all")
+    _json(parser)
+    text = "only the jobs that have this state directory (default: $CSUPERVISOR_STATE_DIR, else any)"
+    parser.add_argument("--state-dir", metavar="DIR", default="", help=text)
+
+
 def _node(parser: Parser) -> None:
     parser.add_argument("action", nargs="?", choices=["drain", "resume"], help="default: show the state")
     parser.add_argument("--reason", type=reason, metavar="TEXT", help="why it is drained")
@@ -173,6 +180,7 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "run": ("run COMMAND as a job with all its hooks; inside alloc, as a step", _job),
     "alloc": ("hold an allocation while COMMAND runs; each `run` in it is a step", _job),
     "check": ("show the configured hooks and what is wrong with them; runs no hook", _check),
+    "stat": ("show running jobs: their steps, processes and use, and what they wait for", _stat),
     "show": ("show a job's timeline, or list jobs", _show),
     "node": ("show this node's state and jobs, or drain or resume it", _node),
     "metrics": ("print this node's counters in Prometheus's text format", _state),

@@ -52,6 +52,10 @@ def _other(parsed: Namespace, env: Mapping[str, str]) -> int:
         from ..admin.check import check
 
         return check(parsed, env)
+    if parsed.command == "stat":
+        from ..admin.stat import stat
+
+        return run(stat(parsed, env))
     state = open_state(parsed.state_dir, env)
     if parsed.command == "show":
         from ..admin.show import show

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ..rules.hooks import DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, TRAITS, Hook, HookConfig, Script, parse_seconds
+from ..rules.settings import Settings
 from .companions import NAMES, expanded, is_companion
 from .document import MAX_BYTES, TRUTH, UNREADABLE, Document, Value, load
 
@@ -79,6 +80,7 @@ class Config(NamedTuple):
     partition: str
     lines: dict[str, int]  # of each key that is set
     findings: list[Finding]
+    settings: Settings = Settings()  # see `settings.with_settings`
 
     @property
     def path(self) -> str:
@@ -122,7 +124,11 @@ def interpret(document: Document) -> Config:
 
 def companions_hooks(path: str | None) -> HookConfig:
     """Returns the config's timeouts, and those of the two companions that it names. It can block."""
-    hooks = _Reader(load(path, only=[SECTION])).config(NAMES).hooks
+    return companions_in(load(path, only=[SECTION]))
+
+
+def companions_in(document: Document) -> HookConfig:
+    hooks = _Reader(document).config(NAMES).hooks
     named = (hook for hook in NAMES if any(map(is_companion, hooks.scripts(hook))))
     return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
 

@@ -41,6 +41,8 @@ class Container(TaskKind):
         self, stack: AsyncExitStack, context: Context, spec: StepSpec, user: Scope, request: EndRequest
     ) -> None:
         """Find the pod and pull the image. Mounts wait for the task prologs, which may make their sources."""
+        # The runtime must see the files and mounts that we make as the user, so they are made outside the job.
+        spec = spec._replace(job=spec.job._replace(user=spec.job.user.outside_job()))
         self._context, self._reaper, self._step = context, context.reaper, spec
         self._user, self._request, self._claim = user, request, Claim.new(context, spec, self._site.runtime)
         stack.push_async_callback(settle, context, self._claim)  # written down when it is first used

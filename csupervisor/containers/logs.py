@@ -22,7 +22,7 @@ STREAMS = {1: b"stdout", 2: b"stderr"}
 
 class ContainerLog:
     def __init__(self, context: Context, step: StepSpec, node: str) -> None:
-        self._context, self._user = context, step.job.user
+        self._context, self._user = context, step.job.user.outside_job()
         self.name = f"{step.id}.{node}.log"
         self._path = os.path.join(step.cwd, f"{step.job.id}.out", self.name)
 

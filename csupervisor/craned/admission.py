@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..procs.waiting import Backoff
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
+from ..rules.report import Asked, Used
 from ..rules.spec import EXTERN, JOB_SOCKET, Provision
 from ..rules.usage import StepPeak
 from ..store import schema
@@ -32,6 +33,7 @@ class Message(NamedTuple):
     peak: StepPeak | None = None
     hook: Hook | None = None
     cpu_seconds_elsewhere: float = 0.0  # the part of `cpu_seconds` that the job's cgroup has not counted
+    wants_use: bool = False  # it asks what the job has used, for its report
 
 
 class Answer(NamedTuple):
@@ -41,6 +43,9 @@ class Answer(NamedTuple):
     comment: str = ""
     nodes: tuple[str, ...] = ()  # the job's, from its main node; none once the job is over
     orders: tuple[Order, ...] = ()  # that other nodes have sent so far
+    pids_cgroup: str = ""  # for its processes to join, on v1
+    asked: Asked = Asked()
+    used: Used | None = None
 
 
 def _line(value: Message | Answer) -> bytes:

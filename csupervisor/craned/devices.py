@@ -1,4 +1,4 @@
-"""Holding a step's tasks and logins to their job's devices on v2, as they are by inheritance on v1.
+"""Holding a step to its job's devices on v2, as it is by inheritance on v1, and then to its own share of those.
 
 craned keeps its rules in a pinned BPF map, by cgroup id. We only read it.
 """
@@ -7,6 +7,15 @@ import os
 import struct
 
 from cgroup import Cgroup, CgroupError, bpf, version
+
+from ..config import gres
+from ..config.document import READ_SECONDS, chosen_path, load
+from ..engine.devices import StepDevices, numbers
+from ..procs.offload import compute
+from ..procs.reaper import Reaper
+from ..rules.devices import Devices
+from ..rules.spec import StepSpec
+from .wire.frame import Frame
 
 MAP = "/sys/fs/bpf/craned_dev_map"
 LATER_MAP = "/sys/fs/bpf/crane_devices/device_policies"  # of a craned whose rules descendants inherit
@@ -36,3 +45,23 @@ def confine(step: Cgroup) -> list[bpf.Device]:
     if denied:
         bpf.deny(step.directory, denied)
     return denied
+
+
+async def hold_to_its_own(
+    reaper: Reaper, frame: Frame, own: Devices, step: Cgroup
+) -> tuple[StepSpec, tuple[bpf.Device, ...]]:
+    """Returns the step as it is then told of its devices, and what it is denied. Raises NoAnswer or CgroupError."""
+    share = StepDevices(own, frame.spec.job.devices)
+    if not share.is_a_part:
+        return share.told(frame.spec, ()), ()
+
+    def look() -> tuple[list[gres.Device], tuple[bpf.Device, ...]]:
+        node = gres.devices(load(chosen_path(None, os.environ), only=["Nodes"]), frame.node.craned_id)
+        return node, numbers(share.files_to_deny(node))
+
+    node, denied = await compute(reaper, look, READ_SECONDS)
+    if not step.has_devices():
+        raise CgroupError(f"the devices controller is not available for {step.directory}")
+    if denied:
+        step.deny(denied)
+    return share.told(frame.spec, node), denied

@@ -3,8 +3,9 @@
 from enum import IntEnum
 from signal import SIGKILL, SIGTERM
 
+from ..engine.step import after_bad_exit
 from ..rules.hooks import GRACE_SECONDS
-from ..rules.outcome import EXTERN_LOST, Code, Ending, Status, failure
+from ..rules.outcome import EXIT_FAILURE, EXTERN_LOST, Code, Ending, Result, Status, failure
 from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS
 from .wire.frame import Frame, StepKind
 
@@ -23,13 +24,32 @@ class Source(IntEnum):
     JOB_OUT_OF_TIME = Code.TIME_LIMIT
     JOB_LOST = Code.REQUEUE
     JOB_REFUSED = Code.PROLOG
+    JOB_CANCELLED = 400  # with `KillWait`
+    BAD_EXIT = 1000  # plus the code of a task that has failed on another node
 
 
-# After these, cranectld still executes a step that has not yet started.
-FROM_PEERS = (Source.JOB_OVER, Source.JOB_OUT_OF_TIME, Source.JOB_REFUSED)
+def is_from_peer(source: int) -> bool:
+    """After these, cranectld still executes a step that has not yet started."""
+    return source >= Source.JOB_OVER and source != Source.JOB_LOST
 
 
 def for_source(source: int, frame: Frame) -> Ending:
+    ending, kill_wait = _without_kill_wait(source, frame), frame.spec.kill_wait
+    if source > Source.BAD_EXIT:
+        return after_bad_exit(_failed_elsewhere(source - Source.BAD_EXIT), kill_wait)
+    if source == Source.NORMAL_COMPLETION:  # the TERM of a cancel kills crun, and we may hear of that first
+        return ending.after(kill_wait) if frame.kind is StepKind.CRUN and not frame.io.pty else ending
+    is_cancel = ending.status is Status.Cancelled and source != Source.JOB_OVER
+    return ending.after(kill_wait) if is_cancel or ending.is_time_limit else ending
+
+
+def _failed_elsewhere(code: int) -> Result:
+    is_signal = Code.SIGNAL_BASE < code < Code.TERMINATED
+    status = 128 + code - Code.SIGNAL_BASE if is_signal else code if code < Code.SIGNAL_BASE else EXIT_FAILURE
+    return Result(Status.Failed, code, status, "a task has failed on another node")
+
+
+def _without_kill_wait(source: int, frame: Frame) -> Ending:
     own_signal, gone = frame.spec.stop_signal, "ended by its job or front end"
     match source:
         case Source.NORMAL_COMPLETION if frame.kind is StepKind.CALLOC:

@@ -26,10 +26,11 @@ from ..store.state import State
 from . import home, sockets, unreported
 from .log import Log, LogSettings
 from .peers import end_orphaned_steps
+from .process_limit import PidsCgroup
 from .wire.ctld import Cranectld
 from .wire.reporter import Reporter
 
-KINDS = (*ENGINE_KINDS, claims.Claim)
+KINDS = (*ENGINE_KINDS, claims.Claim, PidsCgroup)
 
 
 async def recover(

@@ -12,6 +12,7 @@ from cgroup.bpf import Device
 
 from ..engine.context import Context
 from ..engine.owed import File
+from ..engine.watch import Watch
 from ..procs import users
 from ..procs.offload import Cancel, NoAnswer, compute
 from ..procs.outside import Outside
@@ -49,6 +50,7 @@ class Cgroups(NamedTuple):
     step: CgroupScope | None = None
     denied: tuple[Device, ...] = ()
     refusal: Result | None = None  # why there are none
+    cpuset: Cgroup | None = None  # one that we have made for the step on v1
 
 
 def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgroups]:
@@ -60,6 +62,8 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
         if frame.spec.job.devices and not denied and not devices.rules_are_inherited():
             worker.log.notice(devices.NO_RULES)
         frame, cpuset = _fit_cores(frame, worker.log)
+        if own_cpuset := cpuset and _own_cpuset(frame, cpuset):
+            group, cpuset = cgroup.reopen(group.paths | own_cpuset.paths), None
         beside = cpuset.paths if cpuset else {}
         if frame.spec.id != EXTERN and cgroup.version() == 1 and "pids" not in group.paths:
             beside = beside | home.process_limit_of(front)
@@ -67,7 +71,21 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
         return frame, Cgroups(refusal=failure(Code.CGROUP, str(error)))
     job = CgroupScope(worker.reaper, group.parent, cgroup.reopen(beside) if beside else None, swept=True)
     step = job.child(os.path.basename(group.directory))
-    return frame.with_job(cgroup=group.parent.directory), Cgroups(job, step, tuple(denied))
+    return frame.with_job(cgroup=group.parent.directory), Cgroups(job, step, tuple(denied), cpuset=own_cpuset)
+
+
+def _own_cpuset(frame: Frame, of_job: Cgroup) -> Cgroup | None:
+    """Returns a cpuset for a step or tasks with only some of the job's cores. A program can undo mere affinity."""
+    asked = [
+        set(limits.cpu_ids) for limits in (frame.spec.limits, *frame.spec.tasks.values()) if limits.cpu_ids
+    ]
+    cores, is_shared = of_job.cores(), not frame.step_cgroup.startswith(f"{frame.cpuset_cgroup}/")
+    if frame.spec.id == EXTERN or is_shared or not asked or all(one == cores for one in asked):
+        return None
+    if not all(one <= cores for one in asked):
+        return None
+    (own := of_job.child(os.path.basename(frame.step_cgroup))).create(exist_ok=True)
+    return own
 
 
 def _fit_cores(frame: Frame, log: Log) -> tuple[Frame, Cgroup | None]:
@@ -85,12 +103,16 @@ def _fit_cores(frame: Frame, log: Log) -> tuple[Frame, Cgroup | None]:
     return frame.unpinned(), cpuset
 
 
-async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Frame, User, Result | None]:
+async def look_user_up(
+    worker: Worker, frame: Frame, cancel: Cancel, found: tuple[User | None, User] | None = None
+) -> tuple[Frame, User, Result | None]:
     """Returns the frame with its user's name and groups, our own account, and why the user is unknown if so."""
     told = frame.spec.job.user
     account = User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
     try:
-        user, account = await compute(worker.reaper, partial(users.look_up, told), users.SECONDS, cancel)
+        user, account = found or await compute(
+            worker.reaper, partial(users.look_up, told), users.SECONDS, cancel
+        )
         if user:
             return frame.with_user(user), account, None
         reason = f"uid {told.uid} is not in this node's user database"
@@ -101,7 +123,12 @@ async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Fr
 
 
 def open_ledger(
-    worker: Worker, frame: Frame, cgroups: Cgroups, sockets: list[File], presence: socket.socket | None = None
+    worker: Worker,
+    frame: Frame,
+    cgroups: Cgroups,
+    sockets: list[File],
+    watch: Watch,
+    presence: socket.socket | None = None,
 ) -> tuple[Context, Recorder]:
     """Begin the step's ledger and its record."""
     spec, state, log = frame.spec, worker.state, worker.log
@@ -118,5 +145,5 @@ def open_ledger(
         with ledger.if_possible():
             for item in (head, *sockets):
                 ledger.put(item)
-    observer = Observers(log, recorder, Syslog(spec.job.id), worker.ctld)
+    observer = Observers(log, recorder, Syslog(spec.job.id), worker.ctld, watch)
     return Context(worker.reaper, observer, ledger, outside, worker.inherited, presence), recorder

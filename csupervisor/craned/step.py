@@ -8,31 +8,35 @@ import os
 import resource
 import signal
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
-from cgroup import Usage
+from cgroup import CgroupError, Usage
 
 from ..engine.context import Context
 from ..engine.kinds import TaskKind
 from ..engine.owed import File, owe
 from ..engine.step import Step
 from ..engine.streams import Stdio, Streams, input_file, output_file
+from ..engine.watch import Sight, StepSight
 from ..mpi.kind import Mpi
 from ..procs.ending import EndRequest
 from ..procs.launch import write_all
+from ..procs.offload import NoAnswer
 from ..procs.scopes import Scope
 from ..procs.waiting import first, owned_tasks, race, resolve
 from ..rules.errors import Problem
 from ..rules.lifecycle import STEP_TRANSITIONS, StepEvent, StepPhase
 from ..rules.outcome import Code, Ending, Result, Status, failure
 from ..rules.patterns import expand
-from ..rules.spec import PRIMARY, TIME_LIMIT_GRACE_SECONDS, StepSpec
+from ..rules.spec import PRIMARY, StepSpec
+from ..rules.text import printable
 from ..store.records import NOT_SEEN, Recorder
-from . import admission, containers, endings, files, unreported
+from . import admission, containers, devices, endings, files, unreported
 from .crun import Crun
-from .endings import FROM_PEERS, Source
+from .endings import Source, is_from_peer
 from .peers import STEPS_SECONDS, Peers
+from .report import write_report
 from .setup import Worker, look_user_up, open_ledger
 from .supervisor import ErrCode, Handshake, Reply, Supervisor
 from .wire.frame import BATCH_OUTPUT, Io, StepKind
@@ -42,6 +46,11 @@ TELL_SECONDS = 5
 NEVER_STARTED = Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
 NO_FALLBACK = failure(Code.MPI, "--mpi pmix is left to CSUPERVISOR_FALLBACK, which could not be run")
 LOST = Ending(Status.Failed, signal.SIGKILL, 0, "its supervisor was killed, or craned gave it up")
+
+
+def _cpu_seconds_of_children() -> float:
+    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return reaped.ru_utime + reaped.ru_stime
 
 
 class StepSupervisor(Supervisor):
@@ -57,11 +66,23 @@ class StepSupervisor(Supervisor):
         self._crun: Crun | None = None
         self._relay: CranedRelay | None = None
         self._first_source: int | None = None
+        self._is_recorded = False  # the extern step then has its usage
+        self._given = admission.Answer()  # by the job, at the gate
         self.lost.add_done_callback(lambda _: self._dismiss(LOST))
 
     @property
     def status(self) -> Status:
         return self._phase.value[1]
+
+    def sight(self) -> Sight:
+        spec = self.frame.spec
+        step = (
+            self._step.sight()
+            if self._step
+            else StepSight(spec.id, printable(spec.name, 200), "starting", len(spec.tasks), spec.gpus)
+        )
+        ended = 0.0 if self._is_recorded else _cpu_seconds_of_children()
+        return super().sight()._replace(steps=(step,), ended_cpu_seconds=ended)
 
     def _tell(self, event: StepEvent) -> None:
         self._phase = STEP_TRANSITIONS.get((self._phase, event), self._phase)
@@ -76,8 +97,12 @@ class StepSupervisor(Supervisor):
             job_refusal = await self._pass_the_gate()
             # Only now, since the Prolog may have changed the user's groups.
             self.frame, _, unknown = await look_user_up(self.worker, self.frame, self._dismissed)
-            context, recorder = open_ledger(self.worker, self.frame, self.cgroups, [self.socket])
-            own_refusal = self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal
+            no_devices = await self._take_what_the_job_gives()
+            own_refusal = (
+                self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal or no_devices
+            )
+            context, recorder = open_ledger(self.worker, self.frame, self.cgroups, [self.socket], self.watch)
+            passing_on = tasks.create_task(self._pass_a_bad_exit_on())
             try:
                 result = await self._run(context, job_refusal or own_refusal)
             except Exception as error:  # craned must hear of the end all the same
@@ -85,12 +110,21 @@ class StepSupervisor(Supervisor):
             # Only now, when the step's crun has had the reason.
             if job_refusal and not self._request.ending.done():
                 await self._peers.refuse_job()
+            if self._step and self._step.bad_exit:
+                await first(passing_on, self.lost)
             await self._record(recorder, result)
+            if self.cgroups.cpuset and self.cgroups.step and not self.cgroups.step.lost:
+                with suppress(CgroupError):  # it then goes with the job's
+                    self.cgroups.cpuset.remove()
             context.ledger.close()
             await self.worker.ctld.settled()  # a drain comes before the release
             # A step that ends by itself on one of several nodes may run on elsewhere, and its job with it.
             if self.frame.spec.id == PRIMARY and (len(self.frame.nodes) <= 1 or self._request.ending.done()):
                 await self._see_other_steps_out(grace)
+            if self._given.provision.settings.job_report and self._step:
+                await write_report(
+                    context, self.frame, self._step, result, self._clock[0], self._peers.job_nodes
+                )
         # After NORMAL_COMPLETION of a step that never started, craned is clearing up and expects nothing.
         silent = result is NEVER_STARTED and self._first_source == Source.NORMAL_COMPLETION
         await self.report(None if silent else result)
@@ -99,6 +133,7 @@ class StepSupervisor(Supervisor):
         if self._crun:
             await self._crun.link.leave_late()
         self.leave()
+        self.watch.close()
         recorder.file_away()
 
     async def _pass_the_gate(self) -> Result | None:
@@ -113,16 +148,35 @@ class StepSupervisor(Supervisor):
             await self._crun.link.wait_for_registration(self._dismissed)
         if not answer:
             return ending.result().judge(None)
-        devices, comment = answer.devices or job.devices, answer.comment or job.comment
-        frame = self.frame._replace(spec=self.frame.spec.provided(answer.provision))
-        self.frame = frame.with_job(devices=devices, comment=comment)
-        self._peers.job_nodes = answer.nodes
+        self._given, self._peers.job_nodes = answer, answer.nodes
         for order in answer.orders:
-            if order.covers(frame.spec.id):
+            if order.covers(self.frame.spec.id):
                 self._end(order.source)
         if answer.refusal:
             await self._peers.refuse_step()
         return answer.refusal
+
+    async def _take_what_the_job_gives(self) -> Result | None:
+        """Take its Prolog's exports and the site's settings, and give up the devices of its other steps."""
+        given, step, frame = self._given, self.cgroups.step, self.frame
+        own, of_job = frame.spec.job.devices, given.devices or frame.spec.job.devices
+        spec = frame.spec.provided(given.provision)._replace(needs=(frame.script_path,))
+        self.frame = frame._replace(spec=spec).with_job(
+            devices=of_job, comment=given.comment or spec.job.comment
+        )
+        if not step:
+            return None
+        if given.pids_cgroup:
+            step.also_join({"pids": given.pids_cgroup})
+        try:
+            spec, denied = await devices.hold_to_its_own(self.worker.reaper, self.frame, own, step.group)
+        except (NoAnswer, CgroupError) as error:
+            return failure(Code.CGROUP, f"cannot keep the step from its job's other devices: {error}")
+        self.frame, self.cgroups = (
+            self.frame._replace(spec=spec),
+            self.cgroups._replace(denied=self.cgroups.denied + denied),
+        )
+        return None
 
     async def _run(self, context: Context, refusal: Result | None) -> Result:
         ending = self._request.ending
@@ -211,26 +265,37 @@ class StepSupervisor(Supervisor):
         usage, peak = (self._step.usage, self._step.peak) if self._step else (Usage(), None)
         cpu, elsewhere = usage.cpu_seconds, self._step.cpu_seconds_elsewhere if self._step else 0.0
         if cpu is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
-            reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-            cpu = reaped.ru_utime + reaped.ru_stime
+            cpu = _cpu_seconds_of_children()
         usage = usage._replace(cpu_seconds=cpu + elsewhere)
         only_a_part = spec.id == PRIMARY and len(self.frame.nodes) > 1 and result.status is Status.Completed
-        recorder.finish(result._replace(reason=NOT_SEEN) if only_a_part else result, usage)
+        result = result._replace(reason=NOT_SEEN) if only_a_part else result
+        recorder.finish(result, usage)
+        self._is_recorded = True
         message = admission.Message(spec.id, result, usage.cpu_seconds, peak, cpu_seconds_elsewhere=elsewhere)
         await race(admission.send(spec.job.id, message), timeout=TELL_SECONDS)
 
-    def _is_out_of_time(self) -> bool:
-        return self._request.ending.done() and self._request.ending.result().is_time_limit
+    def _grace_for_all(self) -> Ending | None:
+        """Returns the step's ending if that is its whole job's, and the job's other steps have its grace too."""
+        ending = self._request.ending.result() if self._request.ending.done() else None
+        if ending and self.frame.spec.id == PRIMARY and ending.grace:
+            return ending if ending.is_time_limit or ending.status is Status.Cancelled else None
+        return None
 
     async def _share_the_grace(self) -> None:
-        """When the primary step's time is up, so is the job's. Returns when its other steps have had their grace."""
+        """Returns when the job's other steps have had it."""
         await first(self._request.ending)
-        if self.frame.spec.id == PRIMARY and self._is_out_of_time():
-            await race(self._peers.end_other_steps(Source.JOB_OUT_OF_TIME), timeout=TIME_LIMIT_GRACE_SECONDS)
+        if ending := self._grace_for_all():
+            source = Source.JOB_OUT_OF_TIME if ending.is_time_limit else Source.JOB_CANCELLED
+            await race(self._peers.end_other_steps(source), timeout=ending.grace)
+
+    async def _pass_a_bad_exit_on(self) -> None:
+        await first(self._request.ending)
+        if self._step and self._step.bad_exit:
+            await self._peers.end_step(self._step.bad_exit.code)
 
     async def _see_other_steps_out(self, grace: asyncio.Task[None]) -> None:
         """The cluster hears of the job's end last."""
-        if self._is_out_of_time():
+        if self._grace_for_all():
             await first(grace, self._request.hurry, self.lost)
         if not self.lost.done():
             await race(self._peers.end_other_steps(Source.JOB_OVER), self.lost, timeout=STEPS_SECONDS)
@@ -253,11 +318,12 @@ class StepSupervisor(Supervisor):
     def shut_down(self, _: Any) -> Reply:
         """This call is not meant for us; but craned will kill us soon, so take the tasks with us."""
         self._end(Source.USER_CANCEL)
+        self._request.hasten()
         return {}
 
     def _end(self, source: int) -> None:
         ending = endings.for_source(source, self.frame)
-        if source in FROM_PEERS:  # cranectld knows nothing of it, and will still execute the step
+        if is_from_peer(source):  # cranectld knows nothing of it, and will still execute the step
             self._request.end(ending)
         else:
             self._first_source = source if self._first_source is None else self._first_source

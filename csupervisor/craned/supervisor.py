@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ..engine.owed import File
+from ..engine.watch import Sight, Watch, sight_of
 from ..procs.offload import NoAnswer
 from ..procs.scopes import CgroupScope
 from ..procs.syslog import Syslog
@@ -21,6 +22,7 @@ from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, Signalled, Status, failure
 from ..rules.spec import Inherited
 from ..rules.verdict import NO_ROOM
+from ..store.state import state_path
 from . import sockets, unreported
 from .fronts import Front, SpareFront
 from .setup import Worker, find_cgroups
@@ -69,7 +71,14 @@ class Supervisor(ABC):
         self.lost: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
         self.front.died.add_done_callback(lambda _: self.lose_craned("the front was killed"))
         if self.cgroups.step:
-            self._watch(self.cgroups.step)
+            self._notice_removal_of(self.cgroups.step)
+        self.watch = Watch(state_path(None, os.environ))
+        self.watch.open(ids[0], self.frame.spec.job.user.uid, self.sight)
+
+    def sight(self) -> Sight:
+        """Returns its part of the job, for `csupervisor stat`."""
+        paths = self.cgroups.job.group.paths if self.cgroups.job and not self.cgroups.job.lost else None
+        return sight_of(self.frame.spec.job)._replace(cgroup=paths, front=self.front.pid)
 
     @property
     @abstractmethod
@@ -107,7 +116,7 @@ class Supervisor(ABC):
             self.log.write("error", f"{why}; ending what is left, and running what is owed")
             self.lost.set_result(event)
 
-    def _watch(self, step: CgroupScope) -> None:
+    def _notice_removal_of(self, step: CgroupScope) -> None:
         """craned gives a job up by removing its cgroups, without a word to us."""
 
         def look(again: bool = False) -> None:
@@ -149,7 +158,7 @@ class Supervisor(ABC):
             "ShutdownSupervisor": ("Empty", "Empty", self.shut_down),
             "MigrateSshProcToCgroup": ("Migrate", "Code", self.adopt),
             "CheckStatus": ("Empty", "StatusReply", self.check_status),
-            "QueryEnvMap": ("Empty", "EnvReply", self._query_env),
+            "QueryEnvMap": ("Empty", "EnvReply", self.query_env),
             "ReceivePmixPort": ("PmixPorts", "Ok", self.receive_ports),
         }
         return {f"{rpc.SUPERVISOR}/{name}": method for name, method in methods.items()}
@@ -180,9 +189,13 @@ class Supervisor(ABC):
         ids = {"job_id": spec.job.id, "step_id": spec.id, "supervisor_pid": self.front.pid}
         return {"ok": True, "status": Status.Completing if self.is_over else status, **ids}
 
-    def _query_env(self, _: Any) -> Reply:
-        env = []
-        for name, value in self.frame.spec.env.items():
-            with suppress(UnicodeError):  # craned would refuse the whole reply
-                env.append({"name": name.encode(), "value": value.encode()})
-        return {"ok": True, "env": env}
+    def query_env(self, _: Any) -> Reply:
+        return env_reply(self.frame.spec.env)
+
+
+def env_reply(variables: Mapping[str, str]) -> Reply:
+    env = []
+    for name, value in variables.items():
+        with suppress(UnicodeError):  # craned would refuse the whole reply
+            env.append({"name": name.encode(), "value": value.encode()})
+    return {"ok": True, "env": env}

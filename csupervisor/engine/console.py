@@ -53,12 +53,12 @@ class Console(Observer):
     def __init__(
         self, write: Callable[[bytes], None], *, verbose: bool = False, terminal: bool = False
     ) -> None:
-        self._write, self._verbose, self._terminal = write, verbose, terminal
+        self.write, self._verbose, self._terminal = write, verbose, terminal
         self._slow: dict[Activity, asyncio.TimerHandle] = {}
         self._named: set[str] = set()
 
     def notice(self, text: str) -> None:
-        self._write(message(text))
+        self.write(message(text))
 
     def began(self, activity: Activity) -> None:
         if self._verbose:
@@ -83,7 +83,7 @@ class Console(Observer):
             self.notice(activity.summary())
         why = activity.errors or filter(None, [activity.quotation])
         for line in activity.output if self._verbose else why if activity.failed else ():
-            self._write(f"    {line}\n".encode())
+            self.write(f"    {line}\n".encode())
 
     def drain(self, reason: str) -> None:
         self.notice(f"node drained: {reason}")

@@ -15,6 +15,7 @@ from ..rules.environment import epilog_facts, task_hook_env
 from ..rules.errors import Problem
 from ..rules.hooks import Hook, Script
 from ..rules.outcome import Result
+from ..rules.report import JobEnd
 from ..rules.spec import JobSpec, StepSpec
 from ..rules.usage import without_hooks
 from ..store.drains import BY_EPILOGS, Drain, Drains
@@ -74,21 +75,19 @@ class CrunEpilog(OwedHooks):
 
 class Epilog(OwedHooks):
     KIND, ORDER = str(Hook.EPILOG), Order.EPILOG
-    exit_status: int | None = None  # these two are the job's, as far as they are known
-    usage = Usage()
+    end = JobEnd()
     rebooted: bool | None = False  # since the job began
 
     def reopen(self, dead: DeadOwner) -> None:
         self.rebooted = not dead.same_boot if dead.head.boot else None
         self.scope = dead.within(self.cgroup)
-        self.usage = without_hooks(dead.usage(), self.scope.usage() if self.scope else Usage(), [])
+        usage = without_hooks(dead.usage(), self.scope.usage() if self.scope else Usage(), [])
+        self.end = dead.end._replace(usage=usage)
         if self.cgroup and not dead.scope.group:  # so that its daemons still end with the job
             self.scope = dead.scope
 
     async def undo(self, context: Context) -> None:
-        facts = epilog_facts(
-            not context.ledger.has(BeforeProlog()), self.rebooted, self.exit_status, self.usage
-        )
+        facts = epilog_facts(not context.ledger.has(BeforeProlog()), self.rebooted, self.end)
         await self.run(context, None, None, **facts)
         if self.holds_node and self.runner and self.runner.drains:
             # For a job that was placed here meanwhile, and is waiting for us to let go of the node.

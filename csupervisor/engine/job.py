@@ -7,31 +7,35 @@ its events, and does for it what only the door can.
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
 from signal import SIGTERM
 from typing import Any, TypeVar
 
-from cgroup import Usage
+from cgroup import CgroupError, Usage
 
 from ..procs.capture import Capture
 from ..procs.ending import EndRequest
 from ..procs.waiting import Backoff, first, resolve
 from ..rules.directives import parse_directives
 from ..rules.errors import Problem
-from ..rules.hooks import GRACE_SECONDS, Hook, Script
-from ..rules.lifecycle import TRANSITIONS, UNDECIDED, Event, Phase
+from ..rules.hooks import GRACE_SECONDS, NODE_HOOKS, Hook, Script
+from ..rules.lifecycle import TRANSITIONS, UNDECIDED, WORDS, Event, Phase
 from ..rules.outcome import SUCCESS, Code, Ending, Refusal, Result, Status, failure
-from ..rules.spec import Provision
+from ..rules.report import UNKNOWN, JobEnd, Used, as_json
+from ..rules.settings import Settings
+from ..rules.spec import JobSpec, Provision
 from ..rules.usage import StepPeak, without_hooks
 from ..store.ledger import BeforeProlog
-from ..store.records import Recorder
+from ..store.records import NOT_SEEN, Recorder
 from . import neighbours
+from .confinement import Confiner
 from .context import Context
 from .epilogs import CtldEpilog, Epilog, JobHooks, OwedHooks
 from .locks import holding_the_node
 from .owed import settle
 from .scripts import HookList
+from .watch import Sight, sight_of
 
 T = TypeVar("T", bound=JobHooks)
 
@@ -42,9 +46,17 @@ class Door:
     """What a job needs of whoever runs it."""
 
     needs_ledger = False  # a job whose epilogs cannot be written down fails, before any hook has run
+    gives_the_result = False  # so an epilog can still change that
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         """See that earlier jobs have had their epilogs. A Refusal fails the job."""
+
+    async def limit_processes(self, most: int) -> None:
+        """Bound the job's processes, or raise CgroupError."""
+        raise CgroupError("the job has no cgroup")
+
+    def cannot_honour(self, reason: str, error: Exception) -> None:
+        """The job is refused for one of the site's settings, as the next one will be."""
 
     async def wait_for_steps(self) -> None:
         """Wait until the steps have ended by themselves."""
@@ -64,10 +76,20 @@ class Door:
 
 class Job:
     def __init__(
-        self, context: Context, door: Door, recorder: Recorder, hooks: Mapping[Hook, HookList]
+        self,
+        context: Context,
+        door: Door,
+        recorder: Recorder,
+        spec: JobSpec,
+        hooks: Mapping[Hook, HookList],
+        settings: Settings,
     ) -> None:
         """`hooks` has the Prolog and the Epilog, and the controller's two where we play that."""
-        self._context, self._door, self._recorder = context, door, recorder
+        self._context, self._door, self._recorder, self._spec = context, door, recorder, spec
+        self._confiner, self._began = Confiner(context, settings), time.monotonic()
+        self.variables = self._confiner.variables  # for root's hooks on the node, and for logins
+        for hook in NODE_HOOKS:
+            hooks[hook].env = {**hooks[hook].env, **self.variables}
 
         def listed(kind: type[T], hook: Hook) -> T:
             return kind(**vars(hooks.get(hook) or HookList((), {}, hooks[Hook.PROLOG].user)))
@@ -76,11 +98,12 @@ class Job:
         self._epilogs, self._ctld_epilogs = listed(Epilog, Hook.EPILOG), listed(CtldEpilog, Hook.CTLD_EPILOG)
         self._owed: Sequence[OwedHooks] = []
         self._cancel, self._usage, self._inside = EndRequest(), Usage(), self._prologs.scope
+        self._ended: float | None = None  # when its last step had
         self._holding = ExitStack()
         self._work: asyncio.Task[None] | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.phase = Phase.NEW
-        self.provision = Provision()
+        self.provision = Provision(settings=settings)
         self.prolog_ended = 0.0  # by the monotonic clock
         self.step_peaks: list[StepPeak] = []
         self.failure: Result | None = None  # of one of its own hooks
@@ -90,6 +113,26 @@ class Job:
     def result(self) -> Result:
         main = self.main_result or SUCCESS
         return self.failure if self.failure and main.status is Status.Completed else main
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.monotonic()) - self._began
+
+    def used(self) -> Used:
+        """Returns what its steps have used so far."""
+        hooks = self._inside.usage() if self._inside else Usage()
+        largest = max((peak.largest_process or 0 for peak in self.step_peaks), default=0)
+        return Used(without_hooks(self._door.usage(), hooks, self.step_peaks), largest or None)
+
+    def sight(self) -> Sight:
+        return sight_of(self._spec)._replace(state=WORDS[self.phase], seconds=self.seconds)
+
+    def _end(self, result: Result | None) -> JobEnd:
+        end = JobEnd(seconds=self.seconds, usage=self._usage)
+        if not result:
+            return end
+        state = UNKNOWN if result.reason == NOT_SEEN else result.status.name
+        return end._replace(state=state, exit_status=result.exit_status, reason=result.reason)
 
     @property
     def may_come_back(self) -> bool:
@@ -108,6 +151,7 @@ class Job:
                 error = raised
             self.tell(Event.RELEASE)
             await self.until(lambda: self.phase is Phase.ENDED)
+        await self._confiner.after_epilog()
         if error:
             raise error
 
@@ -199,12 +243,30 @@ class Job:
                 ledger.put(item)
         self._owed = owed
         await self._door.prepare(self._cancel.ending)
+        with self._honouring_settings():
+            if most := self.provision.settings.pids:
+                await self._door.limit_processes(most)
+            await self._confiner.before_prolog()
         return await self._ctld_prologs.run(self._context, self._cancel)
+
+    @contextmanager
+    def _honouring_settings(self) -> Iterator[None]:
+        try:
+            with self._context.observer.waiting_for("its private directories and limits"):
+                yield
+        except (Problem, OSError, CgroupError) as error:
+            reason = f"Limits: cannot set pids: {error}" if isinstance(error, CgroupError) else str(error)
+            self._door.cannot_honour(reason, error)
+            raise Refusal(failure(Code.REQUEUE, reason)) from error
 
     async def _prolog(self) -> Result | None:
         with closing(self._prologs.spool):
             failed = await self._prologs.run(self._context, self._cancel, self._obey)
         self.prolog_ended = time.monotonic()
+        if not (failed or self._cancel.ending.done()):
+            with self._honouring_settings():
+                confinement = await self._confiner.after_prolog()
+            self.provision = self.provision._replace(confinement=confinement)
         return failed
 
     async def _wait_for_steps(self) -> None:
@@ -216,16 +278,21 @@ class Job:
             self._holding.enter_context(holding_the_node(state, self._context.job_id, log))
         self._usage = self._door.usage()  # the cgroup may not outlast the steps
         hooks = self._inside.usage() if self._inside else Usage()
-        await self._door.end_steps()
+        try:
+            with log.waiting_for("its steps to end"):
+                await self._door.end_steps()
+        finally:
+            self._ended = time.monotonic()
+            await self._confiner.after_steps()
         latest = (now or then for now, then in zip(self._door.usage(), self._usage, strict=True))
         self._usage = without_hooks(Usage._make(latest), hooks, self.step_peaks)
 
     async def _wait_for_epilog_call(self) -> None:
-        await self._door.wait_for_epilog_call()
+        with self._context.observer.waiting_for("craned to call for the Epilog"):
+            await self._door.wait_for_epilog_call()
 
     async def _epilog(self) -> Result | None:
-        ended = self.main_result or self.failure
-        self._epilogs.exit_status, self._epilogs.usage = ended.exit_status if ended else None, self._usage
+        self._epilogs.end = self._end(self.main_result or self.failure)
         with self._holding:
             return await self._settle(self._epilogs)
 
@@ -236,6 +303,8 @@ class Job:
             neighbours.leave(self._context)
             failed = await self._settle(self._ctld_epilogs)
         self.failure = self.failure or failed
+        end = self._end(self.result) if self._door.gives_the_result else self._epilogs.end
+        self._context.observer.job_ended(as_json(self._spec, end))
         no_step_ran = self.failure is not None and self.main_result is None
         self._recorder.finish(self.result, self._usage, is_the_jobs=no_step_ran)
         return failed
@@ -249,8 +318,8 @@ class Job:
         changes, printed, warnings = parse_directives(capture.stdout(), cut=capture.cut)
         for warning in warnings:
             self._context.observer.notice(f"{script.hook} {script.path}: {warning}")
-        earlier = self.provision
-        self.provision = Provision({**earlier.changes, **changes}, earlier.printed + os.fsdecode(printed))
+        changes, text = {**self.provision.changes, **changes}, self.provision.printed + os.fsdecode(printed)
+        self.provision = self.provision._replace(changes=changes, printed=text)
 
 
 WORK: dict[Phase, Callable[[Job], Awaitable[Result | None]]] = {

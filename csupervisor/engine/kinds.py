@@ -25,6 +25,8 @@ class RunningTask(Protocol):
 
     def peak_memory(self) -> int | None: ...
 
+    def largest_process(self) -> int | None: ...
+
 
 class TaskKind:
     async def prepare(
@@ -79,3 +81,6 @@ class Process:
 
     def peak_memory(self) -> int | None:
         return self._scope.usage().peak_memory
+
+    def largest_process(self) -> int | None:
+        return self._child.largest_process

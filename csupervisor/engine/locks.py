@@ -32,10 +32,13 @@ async def lock(reaper: Reaper, fd: int, mode: int, cancel: Cancel = None) -> boo
     return await until(reaper, lambda: try_lock(fd, mode), fd, lambda fd: fcntl.flock(fd, mode), cancel)
 
 
-async def _wait(context: Context, fd: int, mode: int, line: str, cancel: Cancel) -> bool:
-    naming = asyncio.get_running_loop().call_later(QUIET_SECONDS, context.observer.notice, line)
+async def _wait(context: Context, fd: int, mode: int, what: str, cancel: Cancel, *, under: str = "") -> bool:
+    naming = asyncio.get_running_loop().call_later(
+        QUIET_SECONDS, context.observer.notice, f"{under}waiting for {what}"
+    )
     try:
-        return await lock(context.reaper, fd, mode, cancel)
+        with context.observer.waiting_for(what):
+            return await lock(context.reaper, fd, mode, cancel)
     finally:
         naming.cancel()
 
@@ -48,7 +51,7 @@ async def serial_turn(context: Context, cancel: Cancel) -> AsyncIterator[None]:
             if state := context.ledger.state:
                 stack.callback(os.close, fd := state.open_lock("serial.lock"))
                 owed = "" if cancel else "; this job's Epilog is owed, so no cancel ends the wait"
-                if await _wait(context, fd, fcntl.LOCK_EX, _whose(fd) + owed, cancel):
+                if await _wait(context, fd, fcntl.LOCK_EX, _whose(fd) + owed, cancel, under="Serial: "):
                     if holder := _holder(fd):  # it was killed, and its script's children were not
                         dead = Ledger(state, holder[0], holder[1], context.observer).refresh()
                         for running in dead.entries([RunningHook]):
@@ -68,9 +71,9 @@ def _holder(fd: int) -> list[int]:
 
 def _whose(fd: int) -> str:
     if not (holder := _holder(fd)):
-        return "Serial: waiting for another job's Prolog or Epilog"
+        return "another job's Prolog or Epilog"
     stopped = ", which is stopped" if linux.is_stopped(holder[2]) else ""
-    return f"Serial: waiting for the Prolog or Epilog of job {holder[0]} (pid {holder[2]}{stopped})"
+    return f"the Prolog or Epilog of job {holder[0]} (pid {holder[2]}{stopped})"
 
 
 @contextmanager
@@ -97,8 +100,8 @@ async def wait_for_epilogs(context: Context, state: State, cancel: asyncio.Futur
     try:
         for name in locks.names():
             with open(locks.open_lock(name), "rb") as held:
-                line = f"waiting for the Epilog of job {name.partition('-')[0]}"
-                if await _wait(context, held.fileno(), fcntl.LOCK_SH, line, cancel):
+                what = f"the Epilog of job {name.partition('-')[0]}"
+                if await _wait(context, held.fileno(), fcntl.LOCK_SH, what, cancel):
                     locks.remove(name)
     except (Problem, OSError) as problem:
         context.observer.notice(f"cannot wait for earlier Epilogs: {problem}")

@@ -71,9 +71,8 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
         if head := ledger.get(Head):  # a dead job is here until its recovery, whose Epilog counts in its turn
             uids += [] if (ledger.job_id, head.job.user.uid) in counted else [head.job.user.uid]
             seen.add(ledger.job_id)
-    seen |= {
-        job_id for job_id, _ in counted if os.path.exists(JOB_SOCKET.format(job_id))
-    }  # only root makes that
+    # Only root makes that socket.
+    seen |= {job_id for job_id, _ in counted if os.path.exists(JOB_SOCKET.format(job_id))}
     for job_id in in_cluster - seen:
         if os.path.exists(f"{SOCKETS}/step_{job_id}.{EXTERN}.sock"):  # or it has left as we looked
             raise Problem(f"job {job_id} has a supervisor that does not say whose it is")

@@ -24,6 +24,7 @@ from ..procs.launch import Launch
 from ..procs.offload import NoAnswer, output_of
 from ..procs.scopes import Scope
 from ..rules.errors import Problem
+from ..rules.report import JobEnd
 from ..rules.spec import EXTERN, User
 from ..store.ledger import Head, Item, others
 from .context import Context
@@ -42,7 +43,9 @@ class Order(IntEnum):
     STEPS = auto()
     CRUN_EPILOGS = auto()
     SCRATCH = auto()
+    NAMESPACES = auto()
     EPILOG = auto()
+    PRIVATE_ROOT = auto()
     CGROUP = auto()
     CTLD_EPILOG = auto()
     FILES = auto()
@@ -56,6 +59,7 @@ class DeadOwner(NamedTuple):
     scope: Scope  # its cgroup, if that is still the very one
     same_boot: bool
     steps: dict[int, Any]  # what the entries of a step's tasks share
+    end: JobEnd  # but for its usage
 
     def usage(self) -> Usage:
         """Returns what its tasks used. The cgroup of an extern step, which is not the job's, has none of them."""

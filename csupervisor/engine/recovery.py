@@ -6,7 +6,7 @@ process outside one only if it has the dead supervisor's mark.
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ import cgroup
 from cgroup import Cgroup, CgroupError
 
 from ..procs import base
-from ..procs.launch import Launch
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
@@ -22,20 +21,31 @@ from ..procs.syslog import Syslog
 from ..rules.errors import Problem
 from ..rules.events import Observer, Observers
 from ..rules.outcome import Code, failure
+from ..rules.report import JobEnd, as_json
 from ..rules.spec import EXTERN, Inherited, JobSpec, User
 from ..rules.text import message
 from ..store.ledger import Head, Ledger, dead_ledgers
-from ..store.records import WHOLE_JOB, Recorder
+from ..store.records import NOT_SEEN, WHOLE_JOB, Recorder, main_record
 from ..store.state import State
 from .context import Context
 from .epilogs import CrunEpilog, CtldEpilog, Epilog, StepEpilogs, TaskEpilogs
 from .locks import holding_the_node, wait_for_steps
 from .owed import DeadOwner, Entry, File, JobCgroup, JobProcesses, Order, RunningHook, Scratch, settle
-from .streams import output_file
-from .task import LAST_WORDS_SECONDS
+from .private import Holder, PrivateRoot, resume_removals
+from .streams import append_as
 from .trial import Trial
 
-ENGINE_KINDS = (RunningHook, TaskEpilogs, StepEpilogs, CrunEpilog, Scratch, Epilog, CtldEpilog, File)
+ENGINE_KINDS: tuple[type[Entry], ...] = (
+    RunningHook,
+    TaskEpilogs,
+    StepEpilogs,
+    CrunEpilog,
+    Scratch,
+    Epilog,
+    CtldEpilog,
+    File,
+)
+ENGINE_KINDS += (Holder, PrivateRoot)
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 NodeOf = Callable[[Head], Observer | None]  # gives what hears of a job's drains, or None to leave it alone
@@ -52,6 +62,10 @@ class Recovery(NamedTuple):
     async def run(self, node_of: NodeOf, only_job: int | None = None) -> list[bool]:
         """Returns, for each dead supervisor that it took on, whether all that it owed has been done."""
         results, tried = [], set[int]()
+        try:
+            resume_removals(self.reaper, Outside(self.reaper, self.home, None, ()), self.state)
+        except Problem as problem:
+            self.log.notice(f"cannot go on removing earlier jobs' private directories: {problem}")
 
         def wanted(job_id: int | None) -> list[tuple[Ledger, Head | None]]:
             dead = (ledger for ledger in dead_ledgers(self.state, job_id) if ledger.owner not in tried)
@@ -118,7 +132,7 @@ class Recovery(NamedTuple):
             context = Context(self.reaper, observer, ledger, outside, self.inherited)
             entries = [JobProcesses(), _LastWords(), JobCgroup(scope, head if same_boot else None)]
             entries += [*ledger.entries(self.kinds), *(File(*file) for file in head.files)]
-            dead = DeadOwner(context, head, scope, same_boot, {})
+            dead = DeadOwner(context, head, scope, same_boot, {}, self._end_of(head))
             for entry in entries:
                 entry.reopen(dead)
             observer.notice(f"recovering job {head.job.id}: {LOST.reason}")
@@ -128,9 +142,26 @@ class Recovery(NamedTuple):
             for order in Order:
                 undoing = (settle(context, entry) for entry in entries if order is entry.ORDER)
                 errors += await asyncio.gather(*undoing, return_exceptions=True)
+        if head.step == EXTERN:
+            observer.job_ended(as_json(head.job, dead.end._replace(usage=usage)))
         recorder.finish(LOST, usage)
         recorder.file_away()
         return list(dict.fromkeys(str(error) for error in errors if error))
+
+    def _end_of(self, head: Head) -> JobEnd:
+        """Returns the job's end as `show` will have it. Its main step may have finished before the death."""
+        lost = JobEnd(LOST.status.name, reason=LOST.reason)
+        with suppress(Problem):
+            if head.step == EXTERN and (main := main_record(self.state, head.record)) and main.ended:
+                if main.reason == NOT_SEEN:
+                    return JobEnd(reason=NOT_SEEN)
+                was_lost = main.reason == LOST.reason  # its end is then only the time of its recovery
+                return (
+                    lost
+                    if was_lost
+                    else JobEnd(main.status, main.exit_code, main.reason, main.ended - main.started)
+                )
+        return lost
 
     def _scope(self, head: Head) -> Scope:
         """Returns as much of its cgroup as is the one written down. A kill in mid-removal leaves some hierarchies."""
@@ -157,6 +188,4 @@ class _LastWords(Entry):
     async def undo(self, context: Context) -> None:
         if head := self._head:
             words = message(f"step {head.job.id}.{head.step}: {LOST.reason}")
-            launch = Launch(user=head.job.user, inherited=context.inherited, preamble=[(2, words)])
-            launch = launch._replace(streams=(None, None, output_file(head.stderr, append=True)))
-            await context.reaper.spawn(launch).end_within(LAST_WORDS_SECONDS)
+            await append_as(context, head.job.user, head.stderr, words)

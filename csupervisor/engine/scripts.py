@@ -80,9 +80,8 @@ class PassedOver(NamedTuple):
     why: str
 
 
-Reading = (
-    Header | PassedOver | Outcome
-)  # a script's rules; why it is not to be run; or why it could not be read
+# A script's rules; why it is not to be run; or why it could not be read.
+Reading = Header | PassedOver | Outcome
 
 
 class PendingRead(NamedTuple):
@@ -154,11 +153,11 @@ class Reader:
             self.pending = PendingRead(loop.time() + (script.timeout or math.inf), loop.create_future())
             found: T | Outcome | None
             try:
-                found = await race(child(script.timeout or None), self.pending.cut_short)
+                with self._observer.waiting_for(f"{script.path} to be read"):
+                    found = await race(child(script.timeout or None), self.pending.cut_short)
             except NoAnswer as error:
-                was_killed = (
-                    isinstance(error.outcome, Signalled) and not script.from_user
-                )  # for want of memory
+                # The likely cause is want of memory.
+                was_killed = isinstance(error.outcome, Signalled) and not script.from_user
                 found = NotStarted(Stage.FORK, "", errno.ENOMEM) if was_killed else error.outcome
             if found is None or isinstance(found, TimedOut):
                 return TimedOut(script.timeout)

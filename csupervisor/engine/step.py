@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import signal
 import time
 from contextlib import AsyncExitStack, closing, suppress
 from functools import cache, partial
@@ -10,14 +11,17 @@ from functools import cache, partial
 from cgroup import CgroupError, Usage
 
 from ..procs.ending import EndRequest
-from ..procs.launch import Launch
+from ..procs.launch import File, Launch
+from ..procs.offload import NoAnswer
 from ..procs.scopes import Scope
 from ..procs.waiting import first
 from ..rules.errors import Problem
+from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, combine, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
-from ..rules.text import duration
+from ..rules.text import duration, message, printable
 from ..rules.usage import StepPeak
+from . import private
 from .context import Context
 from .epilogs import StepEpilogs
 from .hooks import Runner
@@ -25,7 +29,9 @@ from .kinds import TaskKind
 from .owed import settle
 from .streams import Streams
 from .task import StepResources, Task
+from .watch import StepSight
 
+MOST_NOTICES = 5
 NEVER_SECONDS = 100 * 365 * 86400
 SUSPENDED_SECONDS = 1  # between looks at a suspended step whose time is up
 
@@ -33,6 +39,12 @@ SUSPENDED_SECONDS = 1  # between looks at a suspended step whose time is up
 def time_limit_reached(first_signal: int, seconds: float) -> Ending:
     reason, figure = "time limit reached", duration(max(0, seconds))
     return Ending(Status.ExceedTimeLimit, first_signal, TIME_LIMIT_GRACE_SECONDS, reason, figure)
+
+
+def after_bad_exit(result: Result, kill_wait: float | None) -> Ending:
+    """Returns the ending of a step whose task has failed under CRANE_KILL_ON_BAD_EXIT."""
+    ending = Ending(result.status, signal.SIGTERM, GRACE_SECONDS, result.reason, result=result)
+    return ending.after(kill_wait)
 
 
 class Step:
@@ -48,6 +60,8 @@ class Step:
         self._results: list[Result] = []
         self.usage, self.cpu_seconds_elsewhere = Usage(), 0.0
         self.peak: StepPeak | None = None
+        self.seconds = 0.0  # from its launch to its end
+        self.bad_exit: Result | None = None  # of the task here that has ended the step
 
     def make_cgroups(self, task_id: int) -> Result | None:
         """Returns why a task cannot have its cgroup. A door that waits before the launch can make the first's."""
@@ -81,7 +95,13 @@ class Step:
             loop = asyncio.get_running_loop()
             self._timers[-1] = loop.call_later(SUSPENDED_SECONDS, self._time_is_up, ending)
         else:
-            self._request.end(ending)
+            self._request.end(ending.after(self.spec.kill_wait))
+
+    def sight(self) -> StepSight:
+        state = "ending" if self._request.ending.done() else "running" if self._running else "starting"
+        return StepSight(
+            self.spec.id, printable(self.spec.name, 200), state, len(self.spec.tasks), self.spec.gpus
+        )
 
     def warn(self, warning: Warn) -> None:
         for task in self._running:
@@ -97,14 +117,19 @@ class Step:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._strike_epilogs_out)
             stack.push_async_callback(self.destroy)
+            shut_out, notice = await self._let_files_through(streams)
             await self._truncate_shared_files(streams)
-            refusal = spec.refusal or await self._prepare(stack, kind)
+            refusal = spec.refusal or shut_out or await self._prepare(stack, kind)
             stack.enter_context(closing(self.epilogs.spool))
             kind = TaskKind() if refusal else kind  # it may not have been prepared
-            resources = StepResources(Runner(context), spec, streams, request, kind, self.epilogs, set())
-            tasks = []
+            resources = StepResources(
+                Runner(context), spec, streams, request, kind, self.epilogs, set(), self._task_failed
+            )
+            tasks: list[Task] = []
             for task_id in sorted(spec.tasks):
-                tasks.append(task := Task(resources, task_id, self._scope_of(task_id)))
+                tasks.append(
+                    task := Task(resources, task_id, self._scope_of(task_id), b"" if tasks else notice)
+                )
                 if spec.epilogs and not refusal:
                     with context.ledger.if_possible():
                         context.ledger.put(task.epilogs)
@@ -117,7 +142,9 @@ class Step:
                     group.create_task(self._run_task(resources, task, refusal))
                     await context.reaper.turn()
             self.usage, self.cpu_seconds_elsewhere = self._user.usage(), kind.cpu_seconds_elsewhere()
-            self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0)
+            self.seconds = time.monotonic() - began
+            largest = max(task.largest_process or 0 for task in tasks)
+            self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0, largest or None)
         return combine(self._results)
 
     async def _strike_epilogs_out(self) -> None:
@@ -136,6 +163,39 @@ class Step:
         except Refusal as refusal:
             return refusal.result
         return None
+
+    async def _let_files_through(self, streams: Streams) -> tuple[Result | None, bytes]:
+        """Keep the job's private directories from hiding what the step names.
+
+        Returns why the step cannot run, if so, and lines for its user about what will go with the job.
+        """
+        spec, user = self.spec, self.spec.job.user
+        if not (dirs := user.confinement.private):
+            return None, b""
+        files = {one for task_id in spec.tasks for one in streams.planned(task_id) if isinstance(one, File)}
+        written = set() if spec.from_inside else {file.path for file in files if file.flags & os.O_CREAT}
+        programs = [script.path for script in (*spec.prologs, *spec.epilogs)]
+        programs += [os.path.join(spec.cwd, word) for word in spec.argv[:1] if "/" in word]
+        needed = [spec.cwd, *programs, *spec.needs, *(file.path for file in files)]
+        try:
+            lost = await private.let_through(self._context, user, needed, written, self._request.ending)
+        except NoAnswer as error:
+            if self._request.ending.done():
+                return None, b""
+            return failure(Code.PREPARATION, f"cannot enter the job's private directories: {error}"), b""
+        if os.path.normpath(spec.cwd) in dirs.paths and not spec.from_inside:
+            lost.insert(0, f"the work directory {spec.cwd}")
+        fate = "is private to this job; what is written there is deleted when the job ends"
+        return None, b"".join(message(f"{path} {fate}") for path in lost[:MOST_NOTICES])
+
+    def _task_failed(self, task_id: int, result: Result) -> None:
+        if (
+            self.spec.env.get("CRANE_KILL_ON_BAD_EXIT") == "1"
+            and self.spec.argv
+            and not self._request.ending.done()
+        ):
+            self.bad_exit = result._replace(reason=f"task {task_id} failed: {result.reason}")
+            self._request.end(after_bad_exit(self.bad_exit, self.spec.kill_wait))
 
     async def _truncate_shared_files(self, streams: Streams) -> None:
         if paths := [file.path for file in streams.to_truncate]:

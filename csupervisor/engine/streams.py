@@ -4,9 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 
-from ..procs.launch import File, Session, Stream
+from ..procs.launch import File, Launch, Session, Stream
 from ..rules.outcome import Result
+from ..rules.spec import User
+from .context import Context
 
+APPEND_SECONDS = 5
 Stdio = tuple[Stream, Stream, Stream]
 
 
@@ -17,6 +20,13 @@ def input_file(path: str) -> File:
 def output_file(path: str, *, append: bool) -> File:
     # Always O_APPEND, so that writers who share a file do not overwrite each other.
     return File(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC))
+
+
+async def append_as(context: Context, user: User, path: str, words: bytes) -> None:
+    """Add to a file of a step that is over. It may be a FIFO that has lost its reader, or on a hung mount."""
+    file = File(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK)
+    launch = Launch(user=user, inherited=context.inherited, streams=(None, None, file), preamble=[(2, words)])
+    await context.reaper.spawn(launch).end_within(APPEND_SECONDS)
 
 
 class Streams:
@@ -48,8 +58,8 @@ class Streams:
         """Returns the task's streams. It is called at most once, just before the task's process is forked."""
         return self.planned(task_id)
 
-    def say(self, task_id: int, words: bytes) -> bool:
-        """Add to the task's stderr, if that can be done without opening a file of the user's."""
+    def say(self, task_id: int, words: bytes, *, at_once: bool = False) -> bool:
+        """Add to the task's stderr, after its own output or `at_once`, if that needs no file of the user's."""
         return False
 
     def spawned(self, task_id: int) -> None:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -44,10 +44,12 @@ class StepResources(NamedTuple):
     kind: TaskKind
     epilogs: StepEpilogs
     told: set[tuple[object, str]]  # so that tasks which share a stderr and a fate share one line
+    on_failure: Callable[[int, Result], None]  # of a task, before its epilogs
 
 
 class Task:
-    def __init__(self, step: StepResources, task_id: int, scope: Scope) -> None:
+    def __init__(self, step: StepResources, task_id: int, scope: Scope, notice: bytes = b"") -> None:
+        """`notice` goes ahead of its stderr."""
         spec = self._spec = step.spec
         self._step, self._context, self.id, self._scope = step, step.runner.context, task_id, scope
         own: Changes = {**rank_env(spec, task_id), **step.kind.environment(task_id)}
@@ -57,12 +59,15 @@ class Task:
         self.epilogs.ids = (spec.id, task_id)
         printed: Kept = partial(os.fsencode, spec.printed)
         self._preamble = [(1, printed)] if spec.printed else []
+        self._preamble += [(2, lambda: notice)] if notice else []
         self._process: RunningTask | None = None
 
     async def run(self) -> Result:
         try:
             try:
                 result = await self._prologs() or await self._main()
+                if result.status is not Status.Completed:
+                    self._step.on_failure(self.id, result)
             finally:
                 await settle(self._context, self.epilogs)
             if (failed := self.epilogs.failure) and result.status is Status.Completed:
@@ -71,6 +76,10 @@ class Task:
             return result
         finally:
             await self._scope.destroy()  # the step names any survivors
+
+    @property
+    def largest_process(self) -> int | None:
+        return self._process.largest_process() if self._process else None
 
     def signal(self, number: int, *, root_only: bool) -> None:
         if self._process:
@@ -145,7 +154,12 @@ class Task:
         self._context.reaper.reap()
         was_ended = not process.ended.done()
         if step.request.ending.done():
-            await process.end(step.request.ending.result(), step.request.hurry)
+            if (ending := step.request.ending.result()).is_announced and was_ended:
+                await self._announce(ending)
+            with self._context.observer.waiting_for(
+                f"the processes of step {spec.id} to end ({ending.reason})"
+            ):
+                await process.end(ending, step.request.hurry)
             self._context.reaper.reap()
         outcome = process.ended.result() if process.ended.done() else Signalled(signal.SIGKILL)
         return outcome, process.out_of_memory(), was_ended
@@ -176,6 +190,13 @@ class Task:
         if ending.told_elsewhere and not isinstance(stderr, File):
             self._step.told.add((stderr, line))
         return line
+
+    async def _announce(self, ending: Ending) -> None:
+        """Nothing else shows the user that the grace has begun. This stands for the line at the task's end."""
+        line = self._line_for(ending)
+        self._is_news(self._context.observer, line)
+        self._is_to_be_told(line)
+        await self._remark(f"{line}; sending TERM, and KILL after {ending.grace:g} s", at_once=True)
 
     def _what_the_kernel_did(self) -> str:
         spec = self._spec
@@ -220,12 +241,14 @@ class Task:
             else:
                 await self._wait_for(child)
 
-    async def _remark(self, line: str, failure: NotStarted | None = None, *, logged: bool = False) -> None:
-        """Tell the user after the task's process."""
+    async def _remark(
+        self, line: str, failure: NotStarted | None = None, *, logged: bool = False, at_once: bool = False
+    ) -> None:
+        """Tell the user after the task's process, or else beside it."""
         if not logged:
             self._note(line)
         streams, words = self._step.streams, text.message(line)
-        if not self._is_to_be_told(line) or streams.say(self.id, words):
+        if not self._is_to_be_told(line) or streams.say(self.id, words, at_once=at_once):
             return
         _, stdout, stderr = streams.planned(self.id)
         if isinstance(stderr, File):

@@ -93,6 +93,7 @@ class Turn:
         script, hooks = self._script, self._hooks
         activity = Activity(script.hook, script.path, hooks.user.name, hooks.step_id, hooks.task_id)
         activity.from_user = script.from_user
+        activity.output_so_far = lambda: last_lines(self.run.capture.both) if self.run else []
         return activity
 
     def _end(self, activity: Activity, verdict: Verdict) -> None:
@@ -156,9 +157,8 @@ class Turn:
                 verdict = await self._start(scope) if isinstance(reading, Header) else judge(reading)
             self._end(activity, verdict)
             if hooks.recovered and place is Place.JOB and verdict.interference is Interference.SWEEP:
-                place = (
-                    Place.SPARE_CGROUP
-                )  # as if recovery had come a moment later, and found the cgroup gone
+                # As if recovery had come a moment later, and found the cgroup gone.
+                place = Place.SPARE_CGROUP
             else:
                 place = rerun(script, verdict, Place.OUTSIDE if self.run and self.run.carried else place)
             was_refused_forks = verdict.interference is Interference.PROCESSES

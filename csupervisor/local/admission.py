@@ -43,6 +43,7 @@ class Admitted(NamedTuple):
     ledger: Ledger
     recorder: records.Recorder
     denied: tuple[Device, ...]
+    gpus: gpus.Lender
 
 
 def refuse_if_drained(state: State, request: Request) -> None:
@@ -60,6 +61,8 @@ async def admit(process: Process, placement: Placement | None, request: Request,
     flags = " and ".join(flag for flag, asked in (("-c", limits.cpus), ("--mem", limits.memory)) if asked)
     if flags and not placement:
         raise Problem(f"{flags} cannot be enforced: {NO_CGROUPS}")
+    if config.settings.pids and not placement:
+        raise Problem(f"{config.path}: Limits: pids cannot be enforced: {NO_CGROUPS}")
     with Node(state).locked():
         refuse_if_drained(state, request)
         share = gpus.choose(request.gres, config.document, state, placement.base if placement else None, log)
@@ -86,7 +89,7 @@ async def admit(process: Process, placement: Placement | None, request: Request,
                 share.confine(group)
             scope.child("step_0").create()
             recorder.save()
-            return Admitted(job, scope, ledger, recorder, head.denied)
+            return Admitted(job, scope, ledger, recorder, head.denied, gpus.Lender(share, request.gres))
         except Problem as error:
             problem = error
         except CgroupError as error:

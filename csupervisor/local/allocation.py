@@ -10,6 +10,7 @@ import json
 import os
 import shlex
 import socket
+import time
 from contextlib import suppress
 
 from ..config.hooks import Flag
@@ -60,7 +61,7 @@ class Allocation:
                     return await self._run_command(name)
                 finally:
                     accepting.cancel()
-                    stop.cancel("the allocation ended")
+                    stop.cancel("the allocation ended", with_kill_wait=False)
                     await self._steps_end()
 
     def _steps_end(self) -> asyncio.Future[list[BaseException | None]]:
@@ -69,8 +70,11 @@ class Allocation:
     async def _run_command(self, name: str) -> Result:
         job, request, stop, context = self._job, self._request, self._stop, self._job.context
         caller, user = plan.Caller(os.getpid()), job.spec.user
+        job.began = time.monotonic()
         if request.time:
-            time_is_up = time_limit_reached(caller.stop_signal, request.time)
+            time_is_up = time_limit_reached(caller.stop_signal, request.time).after(
+                job.config.settings.kill_wait
+            )
             self._loop.call_later(request.time, stop.end, time_is_up)
         env = submitters_own(job.spec, request.env) | outside_job(job_env(job.spec))
         launch = Launch(
@@ -166,6 +170,7 @@ class Allocation:
             account=job.spec.env["CRANE_JOB_ACCOUNT"], partition=job.spec.env["CRANE_JOB_PARTITION"],
             qos=job.spec.env["CRANE_JOB_QOS"],
         )  # fmt: skip
+        job.gpus.check(request.gres)
         for option in JOB_OPTIONS:
             asked, own = getattr(request, option), getattr(held, option)
             if asked not in (None, "") and os.path.normpath(str(asked)) != os.path.normpath(str(own)):
@@ -178,7 +183,7 @@ class Allocation:
     async def _play(
         self, request: Request, caller: plan.Caller, console: Console, reader: asyncio.StreamReader
     ) -> int:
-        stop = Cancellation(caller.stop_signal)
+        stop = Cancellation(caller.stop_signal, self._job.config.settings.kill_wait)
 
         async def listen() -> None:
             with suppress(OSError):

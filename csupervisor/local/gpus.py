@@ -1,22 +1,23 @@
 """`--gres`: choosing a local job's GPUs, and keeping it from the node's other devices as craned would."""
 
+import asyncio
 import os
-import stat
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
 
 from cgroup import Cgroup, CgroupError, bpf
 
 from ..config.document import Document
 from ..config.gres import VISIBLE_VARIABLES, Device, devices
+from ..engine.devices import StepDevices, numbers
+from ..procs.waiting import first, resolve
 from ..rules.devices import GPU, gpu_numbers
 from ..rules.errors import Problem
 from ..rules.events import Observer
+from ..rules.spec import StepSpec
 from ..store.ledger import Head, others
 from ..store.state import State
-
-BLOCK, CHARACTER, ANY_ACCESS = 1, 2, 7  # as the kernel's device programs number them
 
 
 class Share(NamedTuple):
@@ -25,6 +26,7 @@ class Share(NamedTuple):
     own: tuple[Device, ...] = ()
     denied: tuple[bpf.Device, ...] = ()
     env: Mapping[str, str] = {}
+    can_hide: bool = False  # they are real, and we have a cgroup that can deny them
 
     def confine(self, group: Cgroup) -> None:
         try:
@@ -52,7 +54,7 @@ def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: 
         return Share()
     own = _pick(gres, [device for device in node if device.gres == GPU], config, state, log) if gres else []
     own_files = {path for gpu in own for path in gpu.files}
-    denied = tuple(_numbers({path for device in node for path in device.files} - own_files))
+    denied = numbers({path for device in node for path in device.files} - own_files)
     confined = bool(base and base.has_devices() and os.geteuid() == 0)
     if denied and not confined:
         log.notice("rehearsal: the job can reach the node's other GPUs; hiding them needs root and cgroups")
@@ -61,7 +63,7 @@ def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: 
         paths = [gpu.path for gpu in own if name in gpu.variables]
         from_zero = ",".join(map(str, range(len(paths))))
         env[name] = from_zero if confined or not denied else gpu_numbers({GPU: paths})
-    return Share(tuple(own), denied if confined else (), env)
+    return Share(tuple(own), denied if confined else (), env, confined and all(gpu in node for gpu in own))
 
 
 def _pick(gres: str, gpus: list[Device], config: Document, state: State, log: Observer) -> list[Device]:
@@ -92,7 +94,45 @@ def _held(state: State, *, only_clusters: bool = False) -> set[str]:
     return {path for job in jobs for path in job.devices.get(GPU, ())}
 
 
-def _numbers(paths: set[str]) -> Iterator[bpf.Device]:
-    for found in map(os.stat, filter(os.path.exists, sorted(paths))):
-        if kind := {stat.S_IFBLK: BLOCK, stat.S_IFCHR: CHARACTER}.get(stat.S_IFMT(found.st_mode)):
-            yield bpf.Device(kind, os.major(found.st_rdev), os.minor(found.st_rdev), ANY_ACCESS)
+class Lender:
+    """Shares a job's GPUs out among those of its steps that ask for some, as cranectld would."""
+
+    def __init__(self, share: Share, gres: str) -> None:
+        self._share, self._gres, self._lent = share, gres, set[Device]()
+        self._returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def _fit(self, gres: str) -> tuple[list[Device], int]:
+        _, *kind, wanted = gres.split(":")
+        return [gpu for gpu in self._share.own if not gpu.type or kind in ([], [gpu.type])], int(wanted)
+
+    def check(self, gres: str) -> None:
+        fit, count = self._fit(gres) if gres else ([], 0)
+        if count > len(fit):
+            raise Problem(f"--gres {gres}: the allocation holds {len(fit)} of those; give it to alloc")
+
+    @asynccontextmanager
+    async def lend(
+        self, gres: str, cancel: asyncio.Future[Any], log: Observer
+    ) -> AsyncIterator[list[Device]]:
+        """Wait until enough are free. A step that names none, or repeats the job's `--gres`, shares them all."""
+        fit, count = self._fit(gres) if gres not in ("", self._gres) else ([], 0)
+        while len(own := [gpu for gpu in fit if gpu not in self._lent][:count]) < count and not cancel.done():
+            with log.waiting_for("GPUs that its other steps have"):
+                await first(self._returned, cancel)
+        self._lent.update(own)
+        try:
+            yield own
+        finally:
+            self._lent.difference_update(own)
+            resolve(self._returned)
+            self._returned = asyncio.get_running_loop().create_future()
+
+    def hold_to(
+        self, own: list[Device], step: StepSpec, group: Cgroup | None
+    ) -> tuple[StepSpec, tuple[bpf.Device, ...]]:
+        """Returns the step as it is then told of its GPUs, and what it is denied."""
+        devices = StepDevices({GPU: [gpu.path for gpu in own]}, step.job.devices)
+        denied = numbers(devices.files_to_deny(self._share.own)) if self._share.can_hide else ()
+        if group and denied:
+            group.deny(denied)
+        return devices.told(step, self._share.own, hidden=self._share.can_hide), denied

@@ -45,9 +45,9 @@ class Placement:
         leave_base(self.base, vacated=self.vacated)
 
 
-async def find(reaper: Reaper, option: str, *, devices: bool) -> Placement | None:
+async def find(reaper: Reaper, option: str, *, devices: bool, pids: bool) -> Placement | None:
     """Returns None if no cgroup can be made."""
-    controllers = (*CONTROLLERS, "devices") if devices else CONTROLLERS
+    controllers = [*CONTROLLERS, *(["devices"] if devices else []), *(["pids"] if pids else [])]
     if option:
         base = _writable(cgroup.locate(option, controllers))
         if base is None:

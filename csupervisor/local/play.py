@@ -5,8 +5,9 @@ import re
 from contextlib import closing, suppress
 from functools import partial
 
-from ..config.document import DEFAULT_PATH, READ_SECONDS, chosen_path, load
+from ..config.document import DEFAULT_PATH, READ_SECONDS, Document, chosen_path, load
 from ..config.hooks import Config, InRun, globs, interpret
+from ..config.settings import with_settings
 from ..engine.console import Console, Stderr
 from ..engine.context import open_state
 from ..engine.node import LocalNode, recover_local_jobs
@@ -29,6 +30,10 @@ from .terminal import foreground_kept
 ADVICE_SECONDS = 2
 
 
+def _interpret(document: Document) -> Config:
+    return with_settings(interpret(document))
+
+
 async def _load_config(process: Process, request: Request) -> Config:
     reaper, state, _, console = process
     path, document = chosen_path(request.config, request.env), None
@@ -36,7 +41,7 @@ async def _load_config(process: Process, request: Request) -> Config:
         if re.match("/dev/stdin$|/dev/fd/|/proc/self/fd/", path or ""):  # which a child would not have
             document = load(path)
         document = document or await compute(reaper, lambda: load(path), READ_SECONDS)
-        config = await compute(reaper, partial(interpret, document), READ_SECONDS)
+        config = await compute(reaper, partial(_interpret, document), READ_SECONDS)
     except NoAnswer as error:
         what = f"list the scripts ({', '.join(globs(document))}) of" if document else "read"
         reason = error.words or f"cannot {what} {path or DEFAULT_PATH}: {error}"
@@ -64,7 +69,7 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
     reaper, caller = Reaper(state.owner.id), plan.Caller(os.getpid())
     process = Process(reaper, state, request.inherited, console)
     config = await _load_config(process, request)
-    cancellation = Cancellation(caller.stop_signal)
+    cancellation = Cancellation(caller.stop_signal, config.settings.kill_wait)
     for number in job_signals():
         reaper.signals.handle(number, cancellation.on_signal)
     await recover_local_jobs(Recovery(*process), only_trials=bool(request.trial))
@@ -77,7 +82,9 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
         for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
             console.notice(f"rehearsal: {line}")
     guards_devices = bool(request.gres) or gpus.node_has_devices(config.document)
-    place = await placement.find(reaper, request.cgroup_root, devices=guards_devices)
+    place = await placement.find(
+        reaper, request.cgroup_root, devices=guards_devices, pids=bool(config.settings.pids)
+    )
     trial = Trial() if request.trial else None
     try:
         local = LocalJob(process, config, await admit(process, place, request, config), trial)
@@ -91,7 +98,9 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
                 else:
                     result = await LocalStep(local, request, caller, console, cancellation).play(request)
             job.main_result = job.failure or result
-        if job.result.code == Code.REQUEUE:
+            if config.settings.job_report:
+                await local.report(request, job.main_result, console)
+        if job.result.code == Code.REQUEUE and not local.was_not_honoured:
             console.notice("in a cluster, a batch job would now go back to the queue; here there is none")
         return EXIT_FAILURE if trial and trial.failed else job.result.exit_status
     finally:

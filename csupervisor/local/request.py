@@ -33,6 +33,7 @@ class Request(NamedTuple):
     task_epilog: str
     mpi: str
     verbose: bool
+    gres: str
     # These belong to the job; a step can only repeat them.
     config: str
     account: str
@@ -41,7 +42,6 @@ class Request(NamedTuple):
     job_id: int | None
     state_dir: str
     cgroup_root: str
-    gres: str = ""
     array: int | None = None
     qos: str = ""
     comment: str = ""

@@ -7,12 +7,14 @@ from functools import partial
 
 from cgroup import CgroupError
 
+from ..config.gres import Device
 from ..engine.epilogs import CrunEpilog, JobHooks, StepEpilogs
 from ..engine.owed import settle
 from ..engine.step import Step
 from ..engine.streams import Streams
 from ..procs import users
 from ..procs.ending import EndRequest
+from ..procs.launch import File
 from ..procs.offload import NoAnswer, compute
 from ..procs.scopes import Scope
 from ..procs.signals import PASSED_ON
@@ -32,15 +34,16 @@ ECHO_SECONDS = 0.2  # one cancel can arrive twice: timeout(1) signals its child 
 class Cancellation(EndRequest):
     """The cancel of a job or step. The first signal asks; another kills without waiting."""
 
-    def __init__(self, stop_signal: int) -> None:
+    def __init__(self, stop_signal: int, kill_wait: float | None) -> None:
         super().__init__()
-        self._stop_signal = stop_signal
+        self._stop_signal, self._kill_wait = stop_signal, kill_wait
         self._cause = 0
         self._signalled_at = 0.0
         self.pass_on: Callable[[int], None] = lambda _: None  # to the user's program, once there is one
 
-    def cancel(self, reason: str) -> None:
-        self.end(Ending(Status.Cancelled, self._stop_signal, GRACE_SECONDS, reason))
+    def cancel(self, reason: str, *, with_kill_wait: bool = True) -> None:
+        ending = Ending(Status.Cancelled, self._stop_signal, GRACE_SECONDS, reason)
+        self.end(ending.after(self._kill_wait) if with_kill_wait else ending)
 
     def on_signal(self, number: int) -> None:
         if number in PASSED_ON:
@@ -97,29 +100,51 @@ class LocalStep:
         return None
 
     async def _run(self, planned: StepSpec, scope: Scope, streams: Streams) -> Result:
-        job, context, stop, user = self._local.job, self._context, self._stop, planned.job.user
+        job, stop = self._local.job, self._stop
         refusal = await job.admit(stop.ending)
         if refusal or stop.ending.done():
             return refusal if refusal and (job.failure or not stop.ending.done()) else stop.judge(None)
+        async with self._local.gpus.lend(self._request.gres, stop.ending, self._context.observer) as gpus:
+            spec = await self._prepare(planned, scope, gpus)
+            result = await self._run_tasks(spec, planned, scope, streams)
+            self._context.left_behind(await scope.destroy())
+        return result
+
+    async def _prepare(self, planned: StepSpec, scope: Scope, gpus: list[Device]) -> StepSpec:
+        """Returns the step as it is after the Prolog, which may have changed its user's groups."""
+        local, context, stop, user = self._local, self._context, self._stop, planned.job.user
+        spec, refusal = planned, None
         try:
-            if user.uid != os.geteuid():  # the Prolog may have changed their groups
-                look_up = partial(plan.job_user, user.name)
-                user = await compute(context.reaper, look_up, users.SECONDS, stop.ending)
+            if user.uid != os.geteuid():
+                user = await compute(
+                    context.reaper, partial(plan.job_user, user.name), users.SECONDS, stop.ending
+                )
             scope.create()
+            spec, denied = local.gpus.hold_to(gpus, spec, scope.group)
+            self._context = context._replace(outside=context.outside.without(denied))
         except NoAnswer as error:
             refusal = failure(Code.PERMISSION_DENIED, f"cannot look {user.name} up: {error}")
         except CgroupError as error:
             refusal = failure(Code.CGROUP, str(error))
         refusal = stop.ending.result().judge(None) if stop.ending.done() else refusal
-        spec = planned.provided(job.provision)._replace(job=planned.job._replace(user=user), refusal=refusal)
+        return spec._replace(job=spec.job._replace(user=user), refusal=refusal).provided(local.job.provision)
+
+    async def _run_tasks(self, spec: StepSpec, planned: StepSpec, scope: Scope, streams: Streams) -> Result:
+        local, context, stop = self._local, self._context, self._stop
         step = Step(context, spec, scope, stop)
         if spec.epilogs and (spec.env, spec.job) != (planned.env, planned.job):
             with context.ledger.if_possible():
                 context.ledger.put(step.epilogs)
+        if not local.began:  # this step is the whole job
+            stdout = streams.planned(0)[1]
+            local.began, local.output = time.monotonic(), stdout.path if isinstance(stdout, File) else ""
         step.set_clock(time.time(), spec.time_limit, None)
         stop.pass_on = lambda number: step.warn(Warn(number, 0, root_only=True))
-        result = stop.judge(await step.run(streams, plan.kind(planned, self._request)))
+        local.steps.add(step)
+        try:
+            result = stop.judge(await step.run(streams, plan.kind(planned, self._request)))
+        finally:
+            local.steps.remove(step)
         if step.peak:
-            job.step_peaks.append(step.peak)
-        context.left_behind(await scope.destroy())
+            local.job.step_peaks.append(step.peak)
         return result

@@ -3,15 +3,18 @@
 - From craned, or the caller of `run`: the umask (022 in place of 0), resource limits and nice. That is `Inherited`.
 - From the caller of `run` alone: CPU affinity. Under craned it is every CPU of the cpuset.
 - From the job: user, groups, cgroup, cores, directory, variables and streams. That is the rest of a `Launch`.
+- From the site's `Limits`: resource limits in place of those above. That is the user's `Confinement`.
 - From nobody: signal handling, other descriptors and the OOM score.
 """
 
 import _signal  # `signal` wraps each call in enum lookups, which cost more than the calls here
 import os
 import resource
+from collections.abc import Sequence
 from contextlib import suppress
 
-from ..rules.spec import Inherited, Rlimit
+from ..rules.settings import UNLIMITED, Rlimit
+from ..rules.spec import Inherited
 from .linux import write_file
 from .marks import RLIMIT_LOCKS
 
@@ -39,8 +42,25 @@ def shed_oom_score() -> None:
         write_file("/proc/self/oom_score_adj", b"0")
 
 
-def apply(inherited: Inherited, *, pinned: bool) -> None:
-    """Set them as the user, so that the kernel refuses whatever would be a gain."""
+def allow(limit: Rlimit) -> None:
+    """Raise the hard limit as far as this one of the site's needs, while we still have the right."""
+    soft, hard = resource.getrlimit(limit.resource)
+    if hard != UNLIMITED and not 0 <= limit.hard <= hard:
+        resource.setrlimit(limit.resource, (soft, limit.hard))
+
+
+def why_not(limit: Rlimit) -> str:
+    """Returns why `allow` has failed."""
+    if limit.resource == resource.RLIMIT_NOFILE:
+        with open("/proc/sys/fs/nr_open") as file:
+            most = int(file.read())
+        if not 0 <= limit.hard <= most:
+            return f"the kernel allows {most}, by fs.nr_open"
+    return f"the hard limit here is {resource.getrlimit(limit.resource)[1]}, and more needs CAP_SYS_RESOURCE"
+
+
+def apply(inherited: Inherited, *, pinned: bool, site: Sequence[Rlimit] = ()) -> None:
+    """Set them as the user, so that the kernel refuses whatever would be a gain. `site` is left for the caller."""
     with suppress(OSError, ValueError, OverflowError):
         if inherited.cpus and not pinned:
             os.sched_setaffinity(0, inherited.cpus)
@@ -49,5 +69,5 @@ def apply(inherited: Inherited, *, pinned: bool) -> None:
             os.setpriority(os.PRIO_PROCESS, 0, inherited.nice)
     for number, soft, hard in inherited.limits:
         with suppress(OSError, ValueError, OverflowError):
-            if number != RLIMIT_LOCKS:
+            if number not in (RLIMIT_LOCKS, *(limit.resource for limit in site)):
                 resource.setrlimit(number, (soft, hard))

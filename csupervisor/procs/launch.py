@@ -1,13 +1,14 @@
 """What a new process is to be, and the code that makes it so between fork and exec.
 
-The order is the contract: join the cgroup, reset what was inherited, become the user, and only then touch
-anything that the user named.
+The order is the contract: join the cgroup and the job's namespaces, reset what was inherited, become the user, and
+only then touch anything that the user named.
 """
 
 import _signal
 import errno
 import fcntl
 import os
+import resource
 import termios
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,8 +17,9 @@ from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from ..rules.outcome import Stage
+from ..rules.settings import Rlimit
 from ..rules.spec import Inherited, User
-from . import inheritance, linux, marks
+from . import inheritance, linux, marks, namespaces
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 REPORT_FD = 3
@@ -48,9 +50,8 @@ class Launch(NamedTuple):
     cpu_ids: Sequence[int] = ()
     mark: int = 0
     inherited: Inherited = Inherited()
-    version: tuple[int, int] | None = (
-        None  # the program's size and mtime in ns; with others it fails, with ESTALE
-    )
+    # The program's size and mtime in ns. If it has others, the launch fails with ESTALE.
+    version: tuple[int, int] | None = None
     pass_fds: Mapping[int, int] = {}  # its descriptors from 4 up, and ours for each
     session: Session | int = Session.NEW  # a number is a process group to join, in our session
     preamble: Sequence[tuple[int, bytes]] = ()  # written to those descriptors before the exec
@@ -75,6 +76,7 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
     try:
         _arrange_descriptors(launch, report, fd_bound)
         _enter(launch)
+        site_limits = _confine(launch, launch.user) if launch.user else ()
         _drop_privileges(launch, parent)
         _open_files(launch.streams)
         for fd, data in launch.preamble:
@@ -82,7 +84,10 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
                 write_all(fd, data)
         with _doing(Stage.CHDIR, launch.cwd):
             os.chdir(launch.cwd)
-        inheritance.apply(launch.inherited, pinned=bool(launch.cpu_ids))
+        inheritance.apply(launch.inherited, pinned=bool(launch.cpu_ids), site=site_limits)
+        for limit in site_limits:
+            with _doing(Stage.LIMIT, str(limit)):
+                resource.setrlimit(limit.resource, (limit.soft, limit.hard))
         if launch.action:
             launch.action()
         elif launch.argv:
@@ -135,6 +140,19 @@ def _enter(launch: Launch) -> None:
             os.setpgid(0, launch.session)
         if launch.session is Session.TERMINAL:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _confine(launch: Launch, user: User) -> Sequence[Rlimit]:
+    """Do what needs our privileges. Returns the limits that are to be set last, when they can hinder only the user."""
+    private, limits = user.confinement
+    for limit in limits:
+        with _doing(Stage.LIMIT, str(limit)):
+            inheritance.allow(limit)
+    if private:
+        with _doing(Stage.PRIVATE):
+            files = (stream.path for stream in launch.streams if isinstance(stream, File))
+            namespaces.enter(private, user, [launch.cwd, *launch.argv[:1], *files])
+    return limits
 
 
 def _forget_group_signals() -> None:

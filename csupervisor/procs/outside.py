@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from itertools import count
 
 import cgroup
@@ -28,6 +29,12 @@ class Outside(Scope):
         super().__init__(reaper)
         self.home, self.spare_parent, self.denied = home, spare_parent, tuple(denied)
         self._serials, self._room = count(), asyncio.Semaphore(MOST_SPARE_CGROUPS)
+
+    def without(self, devices: Sequence[bpf.Device]) -> "Outside":
+        """Returns it for a step whose spare cgroups lack these too. On v1 they join the task's, and so do already."""
+        narrower = copy(self)
+        narrower.denied = (*self.denied, *devices) if cgroup.version() == 2 else self.denied
+        return narrower
 
     def place(self, launch: Launch) -> Launch:
         return launch._replace(join=self.home.join_files() if self.home else ())

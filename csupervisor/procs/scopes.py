@@ -69,6 +69,10 @@ class Scope:
         strays = filter(self._reaper.marks.is_unmarked, orphans - self._chain[-1]._older_strays)
         return marks.find(self._marks.__contains__, [*(roots or ()), *(strays if last else ())])
 
+    def whole_tree(self) -> set[int]:
+        """Returns all that has one of its marks, our running children included, and their descendants."""
+        return marks.find(self._marks.__contains__)
+
     def adopt_strays(self) -> None:
         """From now on, an orphan that comes to us without a mark counts as being in here."""
         if not self._adopters:
@@ -170,6 +174,10 @@ class CgroupScope(Scope):
         launch = launch._replace(join=join, cpu_ids=self._cpu_ids)
         # On v1 craned moves a job's survivors out of it, where recovery knows them only by a mark.
         return super().place(launch) if self._swept and cgroup.version() == 1 else self._note(launch)
+
+    def also_join(self, paths: dict[str, str]) -> None:
+        """Have its processes join these v1 cgroups too, in place of any others in the same hierarchies."""
+        self._beside = cgroup.reopen((self._beside.paths if self._beside else {}) | paths)
 
     def adopt(self, pid: int) -> None:
         for group in filter(None, (self.group, self._beside)):

@@ -6,11 +6,10 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate
 
-from cgroup import Usage
-
 from .devices import device_files, gpu_numbers
 from .directives import changed
 from .hooks import TRAITS, Hook
+from .report import JobEnd
 from .spec import JobSpec, User
 
 MAX_TOLD_BYTES = 100_000
@@ -22,6 +21,7 @@ UNLIMITED_SECONDS = 315576000000  # how CraneSched spells no time limit
 HOOK_VARIABLES = {
     *(f"CRANE_JOB_{name}" for name in ("USER", "UID", "GID", "WORK_DIR", "CGROUP", "DEVICES", "GPUS")),
     *(f"CRANE_JOB_{name}" for name in ("COMMENT", "EXIT_CODE", "CPU_SECONDS", "MAX_MEMORY")),
+    *(f"CRANE_JOB_{name}" for name in ("STATE", "ELAPSED", "TMP", "PRIVATE_ROOT")),
     *("CRANE_SCRIPT_CONTEXT", "CRANE_PROLOG_RAN", "CRANE_TASK_EXIT_CODE"),
     *("CRANE_USER_OTHER_JOBS", "CRANE_NODE_OTHER_JOBS", "CRANE_NODE_REBOOTED"),
     *("SLURM_JOB_USER", "SLURM_JOB_UID", "SLURM_JOB_GPUS", "SLURM_SCRIPT_CONTEXT"),
@@ -31,7 +31,7 @@ _OCCASIONAL = HOOK_VARIABLES | {
     *("CRANE_ARRAY_JOB_ID", "CRANE_ARRAY_TASK_ID", "CRANE_STEP_ID", "CRANE_PROCID", "CRANE_PROC_ID"),
     *("CRANE_TIMELIMIT", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_STEP_ID", "SLURM_STEPID"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_STEP_NUM_TASKS", "SLURM_CPU_BIND_TYPE"),
-    *("SLURM_STEP_PROCID", "SLURM_STEP_LOCALID"),
+    *("SLURM_STEP_PROCID", "SLURM_STEP_LOCALID", "CRANE_STEP_GPUS", "SLURM_STEP_GPUS"),
 }
 # What a rank of an MPI step is given. With it, a program would look for that step's server and files.
 _OF_A_RANK = re.compile(
@@ -119,13 +119,14 @@ def fitted(env: Mapping[str, str]) -> dict[str, str]:
     return dict(smallest_first[: sum(total < SAFE_ENV_BYTES for total in totals)])
 
 
-def epilog_facts(
-    prolog_ran: bool, rebooted: bool | None, exit_status: int | None, usage: Usage
-) -> dict[str, str]:
+def epilog_facts(prolog_ran: bool, rebooted: bool | None, end: JobEnd) -> dict[str, str]:
+    usage = end.usage
     facts = {
         "CRANE_PROLOG_RAN": _text(prolog_ran),
         "CRANE_NODE_REBOOTED": _text(rebooted),
-        "CRANE_JOB_EXIT_CODE": _text(exit_status),
+        "CRANE_JOB_STATE": end.state,
+        "CRANE_JOB_EXIT_CODE": _text(end.exit_status),
+        "CRANE_JOB_ELAPSED": None if end.seconds is None else str(round(end.seconds)),
         "CRANE_JOB_CPU_SECONDS": None if usage.cpu_seconds is None else f"{usage.cpu_seconds:.3f}",
         "CRANE_JOB_MAX_MEMORY": _text(usage.peak_memory),
     }

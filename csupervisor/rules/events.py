@@ -1,6 +1,8 @@
 """What the engine reports to a front door."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from .hooks import Hook
 from .outcome import CANCELLED, Outcome
@@ -26,9 +28,14 @@ class Activity:
         self.output: list[str] = []  # the last lines of both streams
         self.errors: list[str] = []  # the last lines of stderr
         self.quotation = ""  # the line of either that says what is wrong
+        self.output_so_far: Callable[[], list[str]] = list
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._clock
 
     def end(self, verdict: object, *, failed: bool) -> None:
-        self.seconds = time.monotonic() - self._clock
+        self.seconds, self.output_so_far = self.age, list
         self.verdict, self.failed = printable(str(verdict)), failed
 
     @property
@@ -69,6 +76,24 @@ class Observer:
     def drain(self, reason: str) -> None:
         """The node is not fit for further jobs."""
 
+    def wait_began(self, what: str) -> None:
+        pass
+
+    def wait_ended(self, what: str) -> None:
+        pass
+
+    def job_ended(self, line: str) -> None:
+        """`line` is JSON."""
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """The job is held up by this, which is no hook of its own."""
+        self.wait_began(what)
+        try:
+            yield
+        finally:
+            self.wait_ended(what)
+
 
 class Observers(Observer):
     def __init__(self, *observers: Observer) -> None:
@@ -89,3 +114,15 @@ class Observers(Observer):
     def drain(self, reason: str) -> None:
         for observer in self._observers:
             observer.drain(reason)
+
+    def wait_began(self, what: str) -> None:
+        for observer in self._observers:
+            observer.wait_began(what)
+
+    def wait_ended(self, what: str) -> None:
+        for observer in self._observers:
+            observer.wait_ended(what)
+
+    def job_ended(self, line: str) -> None:
+        for observer in self._observers:
+            observer.job_ended(line)

@@ -70,6 +70,10 @@ TRANSITIONS = dict(
 # A step that asks in one of these waits. In RUNNING it starts, and in any other it is refused.
 UNDECIDED = {P.NEW, P.ALLOCATING, P.ALLOCATED, P.PROLOG, P.CANCELLING}
 
+# What `csupervisor stat` calls each state.
+WORDS = dict.fromkeys(Phase, "ending") | dict.fromkeys((P.NEW, P.ALLOCATING), "starting")
+WORDS |= {P.ALLOCATED: "allocated", P.PROLOG: "prolog", P.RUNNING: "running", P.EPILOG: "epilog"}
+
 
 class StepPhase(Enum):
     """Each value is a name, and the status that craned is told in that state."""

@@ -16,6 +16,8 @@ class Stage(StrEnum):
     CGROUP = "join cgroup"
     AFFINITY = "bind to CPUs"
     TERMINAL = "take the terminal"
+    PRIVATE = "enter the job's private directories"
+    LIMIT = "set"
     IDENTITY = "become"
     OPEN = "open"
     CHDIR = "change to"
@@ -172,9 +174,17 @@ class Ending(NamedTuple):
     figure: str = ""  # for the job's user, after the reason
     result: Result | None = None  # of every task, whatever it ends with
     told_elsewhere: bool = False  # another node says it on the stderr that all nodes share
+    is_announced: bool = False  # the user is told at the first signal, and not only at the end
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.figure})" if self.figure else self.reason
+
+    def after(self, kill_wait: float | None) -> "Ending":
+        """Returns it with the site's `KillWait`, if that is set, in place of its own signal and grace."""
+        if kill_wait is None:
+            return self
+        first = signal.SIGTERM if kill_wait else signal.SIGKILL
+        return self._replace(signal=first, grace=kill_wait, is_announced=kill_wait > 0)
 
     @property
     def is_time_limit(self) -> bool:

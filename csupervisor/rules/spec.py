@@ -8,6 +8,7 @@ from cgroup import Limits
 from .directives import changed
 from .hooks import DEFAULT_MAX_OUTPUT, Script
 from .outcome import Result
+from .settings import Confinement, Rlimit, Settings
 
 EXTERN = 0  # the id of the step that lives as long as the job, on each of its nodes
 PRIMARY = 1  # the id of the step that the job starts with, and whose result is the job's
@@ -25,12 +26,10 @@ class User(NamedTuple):
     groups: tuple[int, ...]
     home: str = "/"
     shell: str = "/bin/sh"
+    confinement: Confinement = Confinement()  # it goes wherever the user does, so no launch can forget it
 
-
-class Rlimit(NamedTuple):
-    resource: int
-    soft: int
-    hard: int
+    def outside_job(self) -> "User":
+        return self._replace(confinement=Confinement())
 
 
 class Inherited(NamedTuple):
@@ -66,10 +65,12 @@ class JobSpec(NamedTuple):
 
 
 class Provision(NamedTuple):
-    """What a job's Prolog gives each of its tasks, by `--directives`."""
+    """What a job gives each of its steps."""
 
-    changes: Mapping[str, str | None] = {}
+    changes: Mapping[str, str | None] = {}  # these two are its Prolog's, by `--directives`
     printed: str = ""
+    confinement: Confinement = Confinement()
+    settings: Settings = Settings()
 
 
 class Warn(NamedTuple):
@@ -103,9 +104,16 @@ class StepSpec(NamedTuple):
     refusal: Result | None = None  # run nothing, and tell the user why
     printed: str = ""  # ahead of each task's output
     config_path: str = ""  # where craned has expanded the globs, the file that has them
+    kill_wait: float | None = None  # the site's
+    from_inside: bool = False  # a task of its job submitted it, and so meant the job's own /tmp
+    gpus: str = ""  # the numbers of its own
+    needs: tuple[str, ...] = ()  # paths besides its program, directory, streams and hooks
 
     def provided(self, provision: Provision) -> "StepSpec":
-        return self._replace(env=changed(self.env, provision.changes), printed=provision.printed)
+        """Call it once the user has been looked up."""
+        job = self.job._replace(user=self.job.user._replace(confinement=provision.confinement))
+        env, kill_wait = changed(self.env, provision.changes), provision.settings.kill_wait
+        return self._replace(job=job, env=env, printed=provision.printed, kill_wait=kill_wait)
 
 
 def with_memory_floor(limits: Limits) -> Limits:

@@ -42,6 +42,8 @@ def with_step_env(
     if job.slurm_names and step.tasks:
         own |= _slurms(step, own) | (_as_under_srun(step, counts, here) if by_crun else {})
     texts = {name: None if value is None else str(value) for name, value in own.items()}
+    from_inside = "CRANE_STEP_ID" in step.env and step.env.get("CRANE_JOB_ID") == str(job.id)
+    step = step._replace(from_inside=from_inside)
     return step._replace(env=changed(submitters_own(job, step.env) | job_env(job), fit_for_exec(texts)))
 
 

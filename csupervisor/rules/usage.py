@@ -11,6 +11,7 @@ class StepPeak(NamedTuple):
     began: float  # by the monotonic clock
     ended: float
     memory: int
+    largest_process: int | None = None
 
 
 def without_hooks(job: Usage, hooks: Usage, steps: Iterable[StepPeak]) -> Usage:

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from cgroup import Usage
@@ -132,6 +133,15 @@ def read(state: State, file: str) -> Record | None:
     if record and record.drained is None:
         return record._replace(drained=any(e.effect.endswith(DRAINED) for e in record.entries))
     return record
+
+
+def main_record(state: State, first_file: str) -> Record | None:
+    """Returns the record that has the result of the job which that one began. It is as slow as `listing`."""
+    if not (first := FILE.fullmatch(first_file)):
+        return None
+    later = (name for name in listing(state) if name.job_id == int(first[2]) and name.file > first_file)
+    parts = takewhile(lambda name: name.part not in FIRST_PARTS, later)
+    return read(state, next((name.file for name in parts if name.part == PRIMARY_PART), first_file))
 
 
 def enter_in_index(state: State, name: Name, record: Record) -> None:

@@ -16,6 +16,7 @@ V2 = (MOUNT / "cgroup.controllers").exists()
 V1_CONTROLLERS = ("cpu", "memory", "freezer", "devices", "blkio")
 MEMORY_FLOOR = 50 << 20
 PERIOD = 65536
+_counted_by_site = set()  # Jobs to which `limit_pids` has given a pids cgroup.
 
 
 def directory(name, controller="memory"):
@@ -25,7 +26,7 @@ def directory(name, controller="memory"):
 def directories(name):
     if V2:
         return [directory(name)]
-    counted = ["pids"] if directory(name.partition("/")[0], "pids").exists() else []
+    counted = ["pids"] if name.partition("/")[0] in _counted_by_site else []
     return [directory(name, controller) for controller in (*V1_CONTROLLERS, *counted)]
 
 
@@ -72,6 +73,7 @@ def _limit(name, resources, floor):
 
 def limit_pids(name, count):
     """craned never does this, but a site may."""
+    _counted_by_site.add(name)
     directory(name, "pids").mkdir(parents=True, exist_ok=True)
     if V2:
         for ancestor in reversed(Path(name).parents):
@@ -167,6 +169,7 @@ def destroy(name):
         return not subtree(name)
 
     until(gone, f"the removal of cgroup {name}")
+    _counted_by_site.clear()
 
 
 def freeze(name, frozen):

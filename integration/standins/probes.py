@@ -8,7 +8,7 @@ from pathlib import Path
 from . import cgroups
 from .waiting import until
 
-SCRATCH = Path("/tmp/standins")
+SCRATCH = Path("/var/tmp/standins")  # which a private /tmp does not hide
 PROBE = "/etc/crane/probe"
 PROBE_SOURCE = f"""#!/bin/bash
 fds=(/proc/$PPID/fd/*)

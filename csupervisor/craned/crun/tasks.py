@@ -83,10 +83,16 @@ class ForwardedStreams(Streams):
     def stderr(self, task_id: int) -> object:
         return self._outbox if self._forwarded[task_id][2] else super().stderr(task_id)
 
-    def say(self, task_id: int, words: bytes) -> bool:
-        if forwarded := self._forwarded[task_id][2]:
+    def say(self, task_id: int, words: bytes, *, at_once: bool = False) -> bool:
+        if (forwarded := self._forwarded[task_id][2]) and at_once:
+            self._write(task_id, words)
+        elif forwarded:
             self._last_words[task_id] = self._last_words.get(task_id, b"") + words
         return forwarded
+
+    def _write(self, task_id: int, words: bytes) -> None:
+        where = (Type.STDOUT, task_id) if self._pty else (Type.STDERR, 0)
+        self._outbox.write(*where, words.replace(b"\n", b"\r\n") if self._pty else words)
 
     def spawned(self, task_id: int) -> None:
         while self._child_ends:
@@ -101,8 +107,7 @@ class ForwardedStreams(Streams):
     async def _send_status(self, task_id: int, result: Result) -> None:
         await asyncio.gather(*self._pumps.pop(task_id))
         if words := self._last_words.pop(task_id, b""):
-            where = (Type.STDOUT, task_id) if self._pty else (Type.STDERR, 0)
-            self._outbox.write(*where, words.replace(b"\n", b"\r\n") if self._pty else words)
+            self._write(task_id, words)
         signalled = Code.SIGNAL_BASE < result.code <= Code.TERMINATED
         self._outbox.put(Item(Type.EXIT, task_id, result.exit_status, signalled))
 

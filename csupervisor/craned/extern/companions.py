@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from ...config import document
 from ...config.companions import expanded
 from ...config.document import READ_SECONDS
-from ...config.hooks import companions_hooks
 from ...config.scripts import read_head, why_passed_over
 from ...engine.job import Job
 from ...engine.owed import File
@@ -31,8 +30,8 @@ DRAIN_SECONDS = 0.5  # for cranectld to take the drain of a script that hangs
 class Companions:
     def __init__(self, worker: Worker, job_id: int) -> None:
         self._worker, self._job_id, self.hooks = worker, job_id, HookConfig()
-        self._chosen = document.chosen_path(None, os.environ)
-        self.config_path = self._chosen or document.DEFAULT_PATH
+        self.chosen = document.chosen_path(None, os.environ)
+        self.config_path = self.chosen or document.DEFAULT_PATH
         loop = asyncio.get_running_loop()
         self.awaiting_craned: asyncio.Future[None] = loop.create_future()  # to call for the Epilog
         self.call_seconds = 300  # for craned to call the Epilog's companion
@@ -42,9 +41,9 @@ class Companions:
     def __bool__(self) -> bool:
         return bool(self.hooks.paths)
 
-    async def take_on(self, stack: ExitStack) -> None:
-        """Read whether the config names them, and tell them so. After an OSError they would lack our variables."""
-        self.hooks = await compute(self._worker.reaper, lambda: companions_hooks(self._chosen), READ_SECONDS)
+    def take_on(self, hooks: HookConfig, stack: ExitStack) -> None:
+        """Tell those in the config that we run their scripts. After an OSError they would lack our variables."""
+        self.hooks = hooks
         stack.callback(self._remove_flags)
         for hook in self.hooks.paths:
             os.close(files.create(path := sockets.flag_path(self._job_id, hook), 0o600))

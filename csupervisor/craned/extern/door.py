@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...engine.context import Context
 from ...engine.epilogs import Epilog
 from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
+from ...engine.owed import settle
 from ...engine.recovery import Recovery
 from ...procs.waiting import Backoff, race
 from ...rules.errors import Problem
@@ -23,6 +24,7 @@ from ...store.ledger import Head, others
 from ...store.state import State
 from .. import sockets
 from ..peers import STEPS_SECONDS, end_lost_steps, extern_front, supervised_steps
+from ..process_limit import PidsCgroup, limit_processes
 from ..recover import recover
 from ..setup import Cgroups, Worker
 from ..wire.frame import Frame
@@ -31,8 +33,15 @@ from .companions import Companions
 
 class ExternDoor(Door):
     def __init__(
-        self, worker: Worker, frame: Frame, cgroups: Cgroups, context: Context, companions: Companions
+        self,
+        worker: Worker,
+        frame: Frame,
+        cgroups: Cgroups,
+        context: Context,
+        companions: Companions,
+        drain_if_sick: Callable[[str, Exception], None],
     ) -> None:
+        self._drain_if_sick = drain_if_sick
         self._worker, self._frame, self._job, self._context = worker, frame, cgroups.job, context
         self._companions, self._epilog_drains = companions, Drains(worker.state, BY_EPILOGS, worker.log)
         self.system = cgroups.step and cgroups.step.child("system")  # RunInJob's hooks, beside the front
@@ -40,6 +49,7 @@ class ExternDoor(Door):
         self.pod = None  # if a job can have none, its container steps say why
         if (wanted := frame.containers) and wanted.site and context.ledger.state and cgroups.job:
             self.pod = Pod(context, wanted.site, frame.spec, wanted.pod, cgroups.job.group)
+        self.pids: PidsCgroup | None = None
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
         self.cpu_seconds_elsewhere = 0.0  # of containers outside the job's cgroup
@@ -69,13 +79,24 @@ class ExternDoor(Door):
         if self.pod:
             await self.pod.start(self._worker.tasks, cancel)
 
+    async def limit_processes(self, most: int) -> None:
+        if not (self._job and self.logins):
+            return await super().limit_processes(most)
+        if made := limit_processes(self._context, self._job.group, most):
+            self.pids = made
+            self.logins.also_join({"pids": made.path})
+
+    def cannot_honour(self, reason: str, error: Exception) -> None:
+        self._drain_if_sick(reason, error)
+
     async def _see_earlier_run_out(self, state: State, cancel: asyncio.Future[Any]) -> None:
         """If craned gave up an extern step that was slow or dead, its job can be requeued onto its remains."""
         for ledger in others(state, self._context.job_id):
             if (head := ledger.get(Head)) and head.under_craned and head.step == EXTERN:
                 self._worker.log.notice("waiting for the end of this job's earlier run")
                 await end_lost_steps(ledger.job_id)
-                await race(wait_for_owner(self._worker.reaper, state, ledger), cancel)
+                with self._context.observer.waiting_for("the end of its earlier run"):
+                    await race(wait_for_owner(self._worker.reaper, state, ledger), cancel)
 
     async def _refuse_a_drained_node(self, drained_before: Mapping[str, Drain]) -> None:
         """cranectld may have placed this job before it heard that an earlier job's Epilog drained the node."""
@@ -133,6 +154,8 @@ class ExternDoor(Door):
                 self.system.spared.add(front)
             self._context.left_behind(await self.system.empty())
         sockets.remove_dead(None, self._context.job_id, os.path.dirname(self._frame.script_path))
+        if self.pids:
+            await settle(self._context, self.pids)
 
     def usage(self) -> Usage:
         usage = Usage()

@@ -17,10 +17,15 @@ from ...engine.context import Context
 from ...engine.job import Job
 from ...engine.owed import File
 from ...engine.scripts import HookList
+from ...engine.watch import Sight
 from ...procs.waiting import first, resolve
+from ...rules.directives import changed
+from ...rules.errors import Problem
 from ...rules.hooks import NODE_HOOKS, Hook
-from ...rules.lifecycle import Event, Phase
+from ...rules.lifecycle import WORDS, Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status, failure
+from ...rules.report import Asked
+from ...rules.settings import Settings
 from ...rules.spec import JOB_SOCKET, PRIMARY, User
 from ...store.ledger import Ledger, Unannounced
 from ...store.records import Recorder
@@ -29,10 +34,12 @@ from ..orders import Order, orders_in, refusal_in
 from ..peers import Peers, end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
 from ..setup import Worker, look_user_up, open_ledger
-from ..supervisor import ErrCode, Handshake, Reply, Supervisor
+from ..supervisor import ErrCode, Handshake, Reply, Supervisor, env_reply
 from ..wire.settings import requeue_seconds
+from . import logins
 from .companions import Companions
 from .door import ExternDoor
+from .site import Site, read_site
 
 # Each counts from ShutdownSupervisor, so that on a busy node the delays do not add up.
 PROLOG_GRACE_SECONDS, EPILOG_INSIDE_SECONDS, SWEEP_SECONDS = 0.3, 1.0, 1.4
@@ -50,7 +57,14 @@ class ExternSupervisor(Supervisor):
         self._failure: Result | None = None  # of the Prolog
         self._orders: list[Order] = []
         self._refused_elsewhere: Result | None = None
-        self._companions = Companions(worker, self.frame.spec.job.id)
+        self._companions, self._site = Companions(worker, self.frame.spec.job.id), Site()
+
+    def sight(self) -> Sight:
+        seen = super().sight()._replace(state=WORDS[Phase.NEW])
+        if not (self._job and self._door):
+            return seen
+        ended = sum(self._door.steps_cpu_seconds.values())
+        return self._job.sight()._replace(cgroup=seen.cgroup, front=seen.front, ended_cpu_seconds=ended)
 
     @property
     def status(self) -> Status:
@@ -73,6 +87,7 @@ class ExternSupervisor(Supervisor):
             if self.lost.done():
                 await end_orphaned_steps(self.frame.spec.job.id)
         context, recorder = life.result()
+        self.watch.close()
         if unheard and context.ledger.has(Unannounced()):
             await unreported.fail_unannounced_job(self.worker.ctld, context.job_id)
         context.ledger.close()  # after the socket has gone, or other jobs would take this one for upstream's
@@ -86,11 +101,13 @@ class ExternSupervisor(Supervisor):
         with ExitStack() as stack:
             listener = self._listen_to_steps(path := JOB_SOCKET.format(self.frame.spec.job.id))
             stack.callback((job_socket := File.just_made(path)).remove)
-            refusal = self.no_socket or await self._find_hooks(stack, listener)
-            # A Prolog may add them.
-            self.frame, account, _ = await look_user_up(self.worker, self.frame, None)
+            refusal = self.no_socket or await self._follow_the_config(stack, listener)
+            # A user who is unknown is no fault yet, since a Prolog may add them.
+            self.frame, account, _ = await look_user_up(self.worker, self.frame, None, self._site.users)
             own = [self.socket, job_socket]
-            context, recorder = open_ledger(self.worker, self.frame, self.cgroups, own, self._presence)
+            context, recorder = open_ledger(
+                self.worker, self.frame, self.cgroups, own, self.watch, self._presence
+            )
             with context.ledger.if_possible():
                 context.ledger.put(Unannounced())
             recorder.save()
@@ -119,33 +136,44 @@ class ExternSupervisor(Supervisor):
             self.log.notice(f"cannot listen to the job's steps: {error}")
             return error
 
-    async def _find_hooks(self, stack: ExitStack, listener: socket.socket | OSError) -> Result | None:
-        """They are in the frame under RunInJob, or else are the companions. Returns why the job cannot have them."""
+    async def _follow_the_config(self, stack: ExitStack, listener: socket.socket | OSError) -> Result | None:
+        """Take the site's settings, and the companions unless the frame has hooks. Returns why the job cannot run."""
         try:
+            self._site = await read_site(
+                self.worker.reaper, self._companions.chosen, self.frame.spec.job.user
+            )
             if not any(map(self.frame.hooks.scripts, NODE_HOOKS)):
-                await self._companions.take_on(stack)
+                self._companions.take_on(self._site.companions, stack)
                 self.frame = self.frame._replace(hooks=self._companions.hooks)
-            # Neither a companion's call nor a Prolog's directives could get through.
-            if isinstance(listener, OSError) and (self._companions or self.frame.hooks.scripts(Hook.PROLOG)):
+            # Neither a companion's call, nor a Prolog's directives, nor the settings could get through.
+            has_news = (
+                self._companions or self.frame.hooks.scripts(Hook.PROLOG) or self._site.settings != Settings()
+            )
+            if isinstance(listener, OSError) and has_news:
                 self._companions.call_seconds = 0
                 raise listener
         except OSError as error:
             reason = f"cannot run the hooks of {self._companions.config_path}: {error}"
             self.drain_if_sick(reason, error)
             return failure(Code.PROLOG, reason)
+        if fault := self._site.fault:
+            self.drain_if_sick(fault, Problem(fault))
+            return failure(Code.REQUEUE, fault)
         return self.cgroups.refusal if self.frame.hooks.scripts(Hook.PROLOG) else None
 
     def _own(self, context: Context, recorder: Recorder, account: User, refusal: Result | None) -> Job:
         spec, config, umask = self.frame.spec, self.frame.hooks, context.inherited.umask
         frame = self.frame._replace(spec=spec._replace(refusal=refusal))
-        door = self._door = ExternDoor(self.worker, frame, self.cgroups, context, self._companions)
+        door = self._door = ExternDoor(
+            self.worker, frame, self.cgroups, context, self._companions, self.drain_if_sick
+        )
         if door.system:
             door.system.spared = {self.front.pid}
         hooks = {hook: HookList.of_root(hook, config, spec.job, account, umask) for hook in NODE_HOOKS}
         for listed in hooks.values():
             listed.holds_node, listed.config_path = True, self._companions.config_path
             listed.scope = None if self._companions or self.is_over else door.system
-        self._job = Job(context, door, recorder, hooks)
+        self._job = Job(context, door, recorder, spec.job, hooks, self._site.settings)
         return self._job
 
     async def _answer(self, message: admission.Message) -> admission.Answer:
@@ -155,6 +183,9 @@ class ExternSupervisor(Supervisor):
             if not (message.hook is Hook.PROLOG and self._refused_elsewhere):
                 await self._companions.answer(job, message.hook)
             return admission.Answer()
+        if message.wants_use:
+            limits = self.frame.spec.limits
+            return admission.Answer(asked=Asked(0, limits.cpus, limits.memory), used=job.used())
         if not message.result:
             if self._refused_elsewhere and not job.failure:
                 return admission.Answer(self._refused_elsewhere)
@@ -164,7 +195,15 @@ class ExternSupervisor(Supervisor):
                 await self._pause_before_requeue(job)
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
             told, orders = self.frame.spec.job, tuple(self._orders)
-            return admission.Answer(None, job.provision, told.devices, told.comment, self.frame.nodes, orders)
+            return admission.Answer(
+                None,
+                job.provision,
+                told.devices,
+                told.comment,
+                self.frame.nodes,
+                orders,
+                door.pids.path if door.pids else "",
+            )
         if message.peak:
             job.step_peaks.append(message.peak)
         if message.step_id == PRIMARY:
@@ -224,7 +263,8 @@ class ExternSupervisor(Supervisor):
         if job.may_come_back and self.frame.may_be_requeued:
             seconds = max(0, job.prolog_ended + requeue_seconds() - time.monotonic())
             self.log.write("info", f"the job goes back to the queue in {seconds:.0f} s")
-            await first(self._shutdown, self.lost, timeout=seconds)
+            with self.watch.waiting_for("the pause before it goes back to the queue"):
+                await first(self._shutdown, self.lost, timeout=seconds)
 
     async def _clear_the_cgroup(self, life: asyncio.Task[Any]) -> None:
         """Leave nothing that craned would kill: the job's end has a moment to finish inside, and then moves out."""
@@ -266,13 +306,17 @@ class ExternSupervisor(Supervisor):
         if request.pid <= 0 or request.pid in (os.getpid(), self.front.pid):  # 0 would mean the writer
             return {"code": ErrCode.INVALID_PARAM}
         try:
-            is_running = self._job and self._job.phase in (Phase.ALLOCATED, Phase.PROLOG, Phase.RUNNING)
-            if not (is_running and (door := self._door) and door.logins):
+            if not (self._job and self._door and self._door.logins):
                 raise CgroupError("the job is not running on this node")
-            door.logins.create(self.frame.spec.limits, leaf=True, shared=True)
-            door.logins.adopt(request.pid)
+            logins.adopt(self.worker, self._job, self._door.logins, self.frame.spec.limits, request.pid)
         except CgroupError as error:
             self.log.notice(f"cannot adopt pid {request.pid}: {error}")
             return {"code": ErrCode.CGROUP}
         self.log.write("info", f"adopted pid {request.pid}")
         return {"code": ErrCode.SUCCESS}
+
+    def query_env(self, _: Any) -> Reply:
+        """A login has what the Prolog has exported."""
+        if not (job := self._job) or job.phase is not Phase.RUNNING:
+            return {"ok": False}
+        return env_reply(changed(self.frame.spec.env, job.provision.changes) | job.variables)

@@ -110,12 +110,18 @@ class Frame(NamedTuple):
         return self.nodes[:1] == (self.node.craned_id,)
 
     @property
+    def batch_stdout(self) -> str:
+        return self._batch_file(self.io.output)
+
+    @property
     def batch_stderr(self) -> str:
-        """The file of a batch script's errors; empty for any other kind of step."""
+        return self._batch_file(self.io.error or self.io.output)
+
+    def _batch_file(self, pattern: str) -> str:
+        """Returns nothing for any step but a batch script."""
         with suppress(Problem):
             if self.kind is StepKind.BATCH:
-                pattern = self.io.error or self.io.output or BATCH_OUTPUT
-                return expand(pattern, self.spec, min(self.spec.tasks))
+                return expand(pattern or BATCH_OUTPUT, self.spec, min(self.spec.tasks))
         return ""
 
     def with_job(self, **changes: Any) -> "Frame":

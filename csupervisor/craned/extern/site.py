@@ -1,0 +1,45 @@
+"""What an extern step takes from config.yaml, once for its job."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from ...config import hooks, settings
+from ...config.document import READ_SECONDS, load
+from ...procs import users
+from ...procs.offload import NoAnswer, compute
+from ...procs.reaper import Reaper
+from ...rules.errors import Problem
+from ...rules.hooks import HookConfig
+from ...rules.settings import Settings
+from ...rules.spec import User
+
+TOGETHER_SECONDS = 2
+
+
+class Site(NamedTuple):
+    companions: HookConfig = HookConfig()
+    settings: Settings = Settings()
+    fault: str = ""  # in the settings
+    users: tuple[User | None, User] | None = None  # as `users.look_up` gives them, if that has been done
+
+
+async def read_site(reaper: Reaper, path: str | None, user: User) -> Site:
+    """Raises NoAnswer if the config cannot be read.
+
+    A child costs more than all that it does here, so one also looks the user up. If that one fails or is slow,
+    each is done apart, with its own time and its own error.
+    """
+    with suppress(NoAnswer):
+        return await compute(
+            reaper, lambda: _read(path)._replace(users=users.look_up(user)), TOGETHER_SECONDS
+        )
+    return await compute(reaper, lambda: _read(path), READ_SECONDS)
+
+
+def _read(path: str | None) -> Site:
+    document = load(path, only=[hooks.SECTION, settings.SECTION])
+    site = Site(hooks.companions_in(document))
+    try:
+        return site._replace(settings=settings.settings_in(document))
+    except Problem as problem:
+        return site._replace(fault=str(problem))
