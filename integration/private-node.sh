@@ -6,7 +6,7 @@
 #
 #   cgroups    /sys/fs/cgroup shows fresh children of the caller's cgroups. On v2 the processes live in
 #              /init.scope and the root hands down every controller, as under systemd.
-#   files      Writes to /etc, /home, /run, /tmp and /var vanish with the node. The repository, the
+#   files      Writes to /dev/shm, /etc, /home, /run, /tmp and /var vanish with the node. The repository, the
 #              working directory and the colon-separated directories of PRIVATE_NODE_SHARE stay shared.
 #   users      alice (1000, also in the group lab, 2000) and bob (1001).
 #   network    Loopback only. This host is node1; ctld and login1 are aliases, also under crane.test.
@@ -190,6 +190,7 @@ mount_files() {
     chmod --reference="$directory" "$path/upper"
     mount -t overlay -o "lowerdir=$directory,upperdir=$path/upper,workdir=$path/work" overlay "$directory"
   done
+  mount -t tmpfs -o nosuid,nodev tmpfs /dev/shm
   rm -rf "${craned_paths[@]}"
   mkdir /etc/crane /var/crane
   for path in alice:1000 bob:1001; do

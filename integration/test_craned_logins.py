@@ -1,11 +1,12 @@
 """An ssh login waits for its job's Prolog."""
 
 import os
+import signal
 
 import psutil
 import pytest
 
-from .standins import SUCCESS, until
+from .standins import PATIENCE, SUCCESS, until
 from .standins.node import CONFIG
 from .test_craned_companions import configure
 
@@ -25,15 +26,17 @@ def login_during_prolog(node, ending):
     gate.reached()
     assert is_stopped(login)
     gate.open()
-    until(lambda: not is_stopped(login), "the login to go on")
-    return job
+    return job, login
 
 
 @pytest.mark.kernel
 def test_it_then_has_the_prologs_exports_and_the_path_of_the_jobs_tmp(node):
-    env = login_during_prolog(node, "").extern.environment()
+    job, login = login_during_prolog(node, "")
+    until(lambda: not is_stopped(login), "the login to go on")
+    env = job.extern.environment()
     assert (env["LICENCE"], env["CRANE_JOB_ID"], os.listdir(env["CRANE_JOB_TMP"])) == ("27000@x", "42", [])
 
 
-def test_it_is_given_nothing_if_the_prolog_fails(node):
-    assert login_during_prolog(node, "exit 1").extern.environment() is None
+def test_it_is_ended_if_the_prolog_fails(node):
+    _, login = login_during_prolog(node, "exit 1")
+    assert login.wait(PATIENCE) == -signal.SIGKILL

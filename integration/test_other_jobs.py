@@ -1,4 +1,4 @@
-"""A count of the node's other jobs is true or unset, so the example Epilog deletes no running job's files."""
+"""A count of the node's other jobs is true or unset, so an Epilog that goes by it deletes no running job's files."""
 
 import os
 import socket
@@ -12,20 +12,15 @@ from .doors import through
 from .mishaps import full, tmpfs
 from .standins import ALICE
 
-EXAMPLE = Path(__file__).parents[1] / "examples/hooks/epilog.d/30-last-job.sh"
-DIRECTORIES = "directories=(/dev/shm /tmp)"
 COUNTS = "note ${CRANE_USER_OTHER_JOBS-unset} ${CRANE_NODE_OTHER_JOBS-unset}"
 
 
 @pytest.fixture
 def in_use(door):
-    """A file of alice's, in the only directory that the Epilog, a copy of the example, clears."""
+    """A file of alice's, which the Epilog deletes after her last job."""
     file = door.site.write("shared/in-use", "")
     os.chown(file, ALICE, ALICE)
-    example = EXAMPLE.read_text()
-    assert DIRECTORIES in example
-    copy = door.site.write("example.sh", example.replace(DIRECTORIES, f"directories=({file.parent})"), 0o755)
-    door.hooks(Epilog=f"{COUNTS}; exec {copy}")
+    door.hooks(Epilog=f'{COUNTS}; [ "${{CRANE_USER_OTHER_JOBS-}}" != 0 ] || rm {file}')
     return file
 
 

@@ -174,7 +174,8 @@ def test_a_job_does_not_wait_for_a_slow_removal(private, base):
             private.start()
             private.step.finish()
             private.job.end()
-            assert (later := private.node.job(43).start()).run(later.batch("true")) == ("Completed", 0)
+            later = private.node.job(43).start()
+            assert later.run(later.batch("true")) == ("Completed", 0)
             later.end()
         assert list(base.glob(f"csupervisor-job-{JOB}.*/tmp/x"))
     finally:

@@ -31,7 +31,9 @@ def on_disk():
 
 
 def stat_as(user, *words):
-    return subprocess.run([*becoming(user), CSUPERVISOR, "stat", *words], capture_output=True, text=True)
+    done = subprocess.run([*becoming(user), CSUPERVISOR, "stat", *words], capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done
 
 
 @pytest.mark.kernel

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import CSUPERVISOR, PATIENCE, Site, until
+from .harness import CSUPERVISOR, PATIENCE, Site
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 
@@ -22,8 +22,7 @@ def install(site, **settings):
     here = site.directory
     settings = {"base": here / "scratch", "log": here / "usage.log", "writable": f"({here})"} | settings
     settings = {"min_disk_mib": 1, "min_memory_mib": 1} | settings
-    settings |= {"directories": f"({here}/shm)", "driver": here / "driver", "nvidia_smi": here / "nvidia-smi"}
-    (here / "shm").mkdir()
+    settings |= {"driver": here / "driver", "nvidia_smi": here / "nvidia-smi"}
     unused = set(settings)
     for source in filter(Path.is_file, (EXAMPLES / "hooks").rglob("*")):
         text = source.read_text().replace("/opt/csupervisor/bin/csupervisor", CSUPERVISOR)
@@ -96,28 +95,6 @@ def test_a_gpu_that_the_driver_does_not_know_resets_nothing(site):
     shutil.rmtree(site.directory / "driver")
     assert site.run("true", "--gres", "gpu:1").status == 125
     assert "GPU 2 is unknown to the driver" in site.node()["reason"] and site.notes == []
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="running a job as another user needs root")
-def test_a_users_files_go_with_their_last_job_and_no_link_is_followed():
-    with tempfile.TemporaryDirectory() as directory, closing(Site(directory)) as site:
-        install(site, first_uid=0)
-        precious = site.write("elsewhere/precious", "kept")
-        left = site.write("shm/deep/left", "")
-        (left.parent / "link").symlink_to(precious.parent)
-        subprocess.run(["chown", "-hR", "daemon", left.parent, precious.parent], check=True)
-        longer = site.start_job("echo started >&2; await go", "--user", "daemon")
-        until(lambda: "started" in longer.stderr)
-        assert site.run("true", "--user", "daemon").status == 0 and left.exists()
-        site.open_gate("go")
-        assert (longer.wait().status, list((site.directory / "shm").iterdir())) == (0, [])
-        assert precious.exists()
-
-
-def test_a_rehearsal_removes_none_of_ones_own_files(site):
-    install(site, first_uid=0)
-    mine = site.write("shm/mine", "")
-    assert site.run().status == 0 and mine.exists()
 
 
 def test_a_jobs_tasks_share_a_private_tmpdir_that_ends_with_it(site):

@@ -19,7 +19,6 @@ import cgroup
 from ..engine.watch import NAME, Sight
 from ..procs.linux import peer
 from ..procs.stderr import to_stderr
-from ..rules.errors import Problem
 from ..rules.text import duration, message, printable, size
 from ..store import schema
 from .output import Cell, emit, emit_json, paint, table
@@ -45,11 +44,10 @@ async def stat(arguments: Namespace, env: Mapping[str, str]) -> int:
         _print(jobs, None if arguments.job else SHOWN_PROCESSES)
     elif not (arguments.job or silent):
         emit(f"No job{' of yours' if os.geteuid() else ''} is running on this node.")
-    if arguments.job and not (jobs or silent):
-        raise Problem(
-            f"job {arguments.job} is not running on this node{', or is not yours' if os.geteuid() else ''}"
-        )
-    return int(bool(silent))
+    if is_absent := arguments.job and not (jobs or silent):
+        or_else = ", or is not yours" if os.geteuid() else ""
+        to_stderr(message(f"job {arguments.job} is not running on this node{or_else}"))
+    return int(bool(silent or is_absent))
 
 
 async def _ask_supervisors(only_job: int | None) -> tuple[dict[tuple[int, str], list[Sight]], set[int]]:

@@ -73,9 +73,9 @@ def _made_again(parent: Parent) -> list[str]:
     return [str(above) for directory in found for above in PurePath(directory).parents[:levels]]
 
 
-async def start_slice(reaper: Reaper, name: str, limits: Limits) -> None:
+async def start_slice(reaper: Reaper, name: str, limits: Limits, pids: int = 0) -> None:
     """Start a transient slice, of which nothing remains once it is stopped."""
-    values = {}
+    values = {"TasksMax": pids} if pids else {}
     if limits.memory:
         values["MemoryMax"] = limits.memory
         if limits.memory_and_swap:

@@ -31,8 +31,11 @@ SOCKET_TYPES = {0: socket.SOCK_STREAM, 1: socket.SOCK_DGRAM}  # by CRI's protoco
 
 
 class Pod:
-    def __init__(self, context: Context, site: Site, step: StepSpec, spec: PodSpec, group: Cgroup) -> None:
-        """`step` is the extern step, and `group` is the job's cgroup."""
+    def __init__(
+        self, context: Context, site: Site, step: StepSpec, spec: PodSpec, group: Cgroup, pids: int
+    ) -> None:
+        """`step` is the extern step, and `group` is the job's cgroup. `pids` is the site's bound on its processes."""
+        self._pids = pids
         self._context, self._site, self._spec, self._group = context, site, spec, group
         self._job, self._limits, self._claim = step.job, step.limits, Claim.new(context, step, site.runtime)
         self._starting: asyncio.Task[None] | None = None
@@ -80,7 +83,7 @@ class Pod:
         self._claim.note(self._context.ledger, parent=parent)
         with self._claim.making(self._context.ledger):
             if parent.slice:
-                await cgroups.start_slice(self._context.reaper, parent.slice, self._limits)
+                await cgroups.start_slice(self._context.reaper, parent.slice, self._limits, self._pids)
             pod_id = (await runtime.call("RunPodSandbox", config=config)).id
         if spec.ipc != Mode.NODE:
             await self._widen_shared_memory(pod_id)

@@ -37,7 +37,7 @@ from .crun import Crun
 from .endings import Source, is_from_peer
 from .peers import STEPS_SECONDS, Peers
 from .report import write_report
-from .setup import Worker, look_user_up, open_ledger
+from .setup import Worker, look_user_up
 from .supervisor import ErrCode, Handshake, Reply, Supervisor
 from .wire.frame import BATCH_OUTPUT, Io, StepKind
 from .wire.relay import CranedRelay
@@ -101,7 +101,7 @@ class StepSupervisor(Supervisor):
             own_refusal = (
                 self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal or no_devices
             )
-            context, recorder = open_ledger(self.worker, self.frame, self.cgroups, [self.socket], self.watch)
+            context, recorder = self.open_ledger()
             passing_on = tasks.create_task(self._pass_a_bad_exit_on())
             try:
                 result = await self._run(context, job_refusal or own_refusal)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from ..engine.context import Context
 from ..engine.owed import File
 from ..engine.watch import Sight, Watch, sight_of
 from ..procs.offload import NoAnswer
@@ -22,10 +23,11 @@ from ..rules.lifecycle import Event
 from ..rules.outcome import Code, Result, Signalled, Status, failure
 from ..rules.spec import Inherited
 from ..rules.verdict import NO_ROOM
+from ..store.records import Recorder
 from ..store.state import state_path
 from . import sockets, unreported
 from .fronts import Front, SpareFront
-from .setup import Worker, find_cgroups
+from .setup import Worker, find_cgroups, open_ledger
 from .wire import rpc
 from .wire.frame import Frame
 from .wire.reporter import Reporter
@@ -62,6 +64,8 @@ class Supervisor(ABC):
         self.frame, self.cgroups = find_cgroups(worker, frame, self.front.pid)
         ids = self.frame.spec.job.id, self.frame.spec.id
         self.reporter = Reporter(self.frame.craned_socket, *ids, self.log, worker.tasks)
+        self._recorder: Recorder | None = None
+        self._unrecorded_drains: list[str] = []
         self.socket, self.no_socket = File.just_made(sockets.path_of(*ids)), None
         if isinstance(error := handshake.listener, OSError):
             self.no_socket = failure(Code.SPAWN, f"cannot listen on {self.socket.path}: {error}")
@@ -96,7 +100,22 @@ class Supervisor(ABC):
             self.log.notice(reason)
         else:
             hearers = Observers(self.log, Syslog(self.frame.spec.job.id), self.worker.ctld)
-            hearers.drain(f"no job can start: {reason}")
+            hearers.drain(reason := f"no job can start: {reason}")
+            self._unrecorded_drains.append(reason)
+            self._record_drains()
+
+    def _record_drains(self) -> None:
+        while self._recorder and self._unrecorded_drains:
+            self._recorder.drain(self._unrecorded_drains.pop())
+
+    def open_ledger(self, *sockets: File, presence: socket.socket | None = None) -> tuple[Context, Recorder]:
+        """Begin the step's ledger and its record, once its user is known."""
+        own = [self.socket, *sockets]
+        context, self._recorder = open_ledger(
+            self.worker, self.frame, self.cgroups, own, self.watch, presence
+        )
+        self._record_drains()
+        return context, self._recorder
 
     def lose_craned(self, why: str) -> None:
         """craned no longer hears this step, and may kill its front."""

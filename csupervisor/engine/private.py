@@ -177,6 +177,7 @@ def _removal(root: str, note: str = "") -> Launch:
         if not namespaces.is_ours(root):
             command = "true"
         elif not os.geteuid():
+            os.chmod(root, 0o700)  # a login may have been let in
             namespaces.hide_mounts_in(os.path.dirname(root))
         os.execve("/bin/sh", ["sh", "-c", f'{command} && rm -f -- "$1"', root, note], {"PATH": os.defpath})
 

@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
@@ -20,6 +21,7 @@ from . import linux
 
 NEW_MOUNT, NEW_IPC, NEW_USER = 0x20000, 0x8000000, 0x10000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_BIND, MS_REC, MS_SLAVE = 2, 4, 8, 32, 1 << 12, 1 << 14, 1 << 19
+ACL_VERSION, ACL_OWNER, ACL_USER, ACL_GROUP, ACL_MASK, ACL_OTHER = 2, 1, 2, 4, 16, 32
 FIRST_COVERED_FD = 20  # the holder has the node's own directories from here up, in the order of their paths
 PLACE = os.O_PATH | os.O_NOFOLLOW
 
@@ -75,6 +77,20 @@ def make_directories(private: PrivateDirs) -> None:
             os.chmod(private.root + path, 0o1777)
     except (OSError, Problem) as error:
         raise Problem(f"PrivateBase: cannot use {base}: {getattr(error, 'strerror', error)}") from error
+
+
+def let_user_in(root: str, uid: int) -> None:
+    """Let one user pass through the job's root, which stays ours, by an access control list."""
+    nobody = 0xFFFFFFFF
+    entries = [
+        (ACL_OWNER, 7, nobody),
+        (ACL_USER, 1, uid),
+        (ACL_GROUP, 0, nobody),
+        (ACL_MASK, 1, nobody),
+        (ACL_OTHER, 0, nobody),
+    ]
+    acl = struct.pack("<I", ACL_VERSION) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    os.setxattr(root, "system.posix_acl_access", acl, follow_symlinks=False)
 
 
 def is_ours(root: str) -> bool:

@@ -16,7 +16,7 @@ _SECRETS = {
 }
 _TRACE = re.compile(rb"\+(?![0-9.]+ ?[A-Za-z])")  # of `set -x`; not a voltage or the like
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
-_WHOLE_QUOTES = re.compile(rb"(?:\\.|\$'(?:\\.|[^'\\])*+'|'[^']*+'|[^'\\])*+", re.DOTALL)
+_WHOLE_QUOTES = re.compile(rb"(?>(?:\\.|\$'(?>(?:\\.|[^'\\])*)'|'[^']*'|[^'\\])*)", re.DOTALL)
 _DIRECTIVE = re.compile(r"export +\w+ *=|unset +\w+$")  # no message, and it may hold a secret
 _BAR = re.compile(
     r"""\[[#=>*. -]{5,}\] | [█-▏░▒▓━]{2} | \d%\| | ([#=.])\1{7}[> ]*\d[\d.]*% | -:--:-- | \d+%.*\bETA\b

@@ -39,6 +39,7 @@ class ExternDoor(Door):
         cgroups: Cgroups,
         context: Context,
         companions: Companions,
+        most_processes: int,
         drain_if_sick: Callable[[str, Exception], None],
     ) -> None:
         self._drain_if_sick = drain_if_sick
@@ -48,7 +49,7 @@ class ExternDoor(Door):
         self.logins = cgroups.step and cgroups.step.child("user")
         self.pod = None  # if a job can have none, its container steps say why
         if (wanted := frame.containers) and wanted.site and context.ledger.state and cgroups.job:
-            self.pod = Pod(context, wanted.site, frame.spec, wanted.pod, cgroups.job.group)
+            self.pod = Pod(context, wanted.site, frame.spec, wanted.pod, cgroups.job.group, most_processes)
         self.pids: PidsCgroup | None = None
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}

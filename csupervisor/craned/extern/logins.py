@@ -5,29 +5,42 @@ and holds the job's lock meanwhile. So a login that must wait for the Prolog is 
 """
 
 import signal
+from functools import partial
 
-from cgroup import CgroupError, Limits
+from cgroup import CgroupError
 
+from ...engine import private
 from ...engine.job import Job
+from ...procs import namespaces
 from ...procs.ending import send
+from ...procs.launch import Launch
+from ...procs.offload import NoAnswer, call
 from ...procs.scopes import CgroupScope
 from ...rules.lifecycle import UNDECIDED, Phase
+from ...rules.spec import StepSpec
 from ..setup import Worker
 
 
-def adopt(worker: Worker, job: Job, scope: CgroupScope, limits: Limits, pid: int) -> None:
+def adopt(worker: Worker, job: Job, scope: CgroupScope, step: StepSpec, pid: int) -> None:
     """Raises CgroupError if it cannot come in."""
     if job.phase not in {*UNDECIDED, Phase.RUNNING} - {Phase.CANCELLING}:
         raise CgroupError("the job is not running on this node")
-    scope.create(limits, leaf=True, shared=True)
+    scope.create(step.limits, leaf=True, shared=True)
     scope.adopt(pid)
-    if job.phase is not Phase.RUNNING:
+    if job.phase is not Phase.RUNNING or job.provision.confinement.private:
         send({pid}, signal.SIGSTOP)
-        worker.tasks.create_task(_let_in_after_prolog(worker, job, scope, pid))
+        worker.tasks.create_task(_let_in(worker, job, scope, step.job.user.uid, pid))
 
 
-async def _let_in_after_prolog(worker: Worker, job: Job, scope: CgroupScope, pid: int) -> None:
-    """If that fails the login is given no variables, for which the module turns it away."""
+async def _let_in(worker: Worker, job: Job, scope: CgroupScope, uid: int, pid: int) -> None:
+    """If the Prolog fails, the login is killed: craned would take a refusal of its variables for an empty set."""
     if refusal := await job.admit():
         worker.log.notice(f"the login of pid {pid} is turned away: {refusal.reason}")
-    send(scope.pids() & {pid}, signal.SIGCONT)
+    elif dirs := job.provision.confinement.private:
+        try:
+            await call(
+                worker.reaper, partial(namespaces.let_user_in, dirs.root, uid), Launch(), private.SECONDS
+            )
+        except NoAnswer as error:
+            worker.log.notice(f"the login of pid {pid} cannot reach {dirs.root}: {error}")
+    send(scope.pids() & {pid}, signal.SIGKILL if refusal else signal.SIGCONT)

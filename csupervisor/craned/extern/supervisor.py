@@ -33,7 +33,7 @@ from .. import admission, files, sockets, unreported
 from ..orders import Order, orders_in, refusal_in
 from ..peers import Peers, end_orphaned_steps, pass_on
 from ..recover import remove_leftovers
-from ..setup import Worker, look_user_up, open_ledger
+from ..setup import Worker, look_user_up
 from ..supervisor import ErrCode, Handshake, Reply, Supervisor, env_reply
 from ..wire.settings import requeue_seconds
 from . import logins
@@ -104,10 +104,7 @@ class ExternSupervisor(Supervisor):
             refusal = self.no_socket or await self._follow_the_config(stack, listener)
             # A user who is unknown is no fault yet, since a Prolog may add them.
             self.frame, account, _ = await look_user_up(self.worker, self.frame, None, self._site.users)
-            own = [self.socket, job_socket]
-            context, recorder = open_ledger(
-                self.worker, self.frame, self.cgroups, own, self.watch, self._presence
-            )
+            context, recorder = self.open_ledger(job_socket, presence=self._presence)
             with context.ledger.if_possible():
                 context.ledger.put(Unannounced())
             recorder.save()
@@ -165,7 +162,13 @@ class ExternSupervisor(Supervisor):
         spec, config, umask = self.frame.spec, self.frame.hooks, context.inherited.umask
         frame = self.frame._replace(spec=spec._replace(refusal=refusal))
         door = self._door = ExternDoor(
-            self.worker, frame, self.cgroups, context, self._companions, self.drain_if_sick
+            self.worker,
+            frame,
+            self.cgroups,
+            context,
+            self._companions,
+            self._site.settings.pids,
+            self.drain_if_sick,
         )
         if door.system:
             door.system.spared = {self.front.pid}
@@ -308,7 +311,7 @@ class ExternSupervisor(Supervisor):
         try:
             if not (self._job and self._door and self._door.logins):
                 raise CgroupError("the job is not running on this node")
-            logins.adopt(self.worker, self._job, self._door.logins, self.frame.spec.limits, request.pid)
+            logins.adopt(self.worker, self._job, self._door.logins, self.frame.spec, request.pid)
         except CgroupError as error:
             self.log.notice(f"cannot adopt pid {request.pid}: {error}")
             return {"code": ErrCode.CGROUP}
@@ -317,6 +320,6 @@ class ExternSupervisor(Supervisor):
 
     def query_env(self, _: Any) -> Reply:
         """A login has what the Prolog has exported."""
-        if not (job := self._job) or job.phase is not Phase.RUNNING:
-            return {"ok": False}
+        if not (job := self._job):
+            return env_reply(self.frame.spec.env)
         return env_reply(changed(self.frame.spec.env, job.provision.changes) | job.variables)

@@ -43,7 +43,7 @@ DEFAULT_WINDOW = (24, 80)
 MAX_COMMAND_BYTES = 60_000  # exec refuses an argument of much more than twice this
 # A word and its arguments, with no operator, assignment or comment.
 SIMPLE_COMMAND = re.compile(
-    r"""([\w./][\w./+-]*)(?:[ \t](?:[^;&|()\n'"\\#`]|\\.|'[^']*'|"(?:[^"\\]|\\.)*+")*+)?"""
+    r"""([\w./][\w./+-]*)(?:[ \t](?>(?:[^;&|()\n'"\\#`]|\\.|'[^']*'|"(?>(?:[^"\\]|\\.)*)")*))?"""
 )
 
 
