@@ -57,6 +57,7 @@ class Launch(NamedTuple):
     search: bool = False  # look for argv[0] in PATH
     detached: bool = False  # outlives us
     action: Callable[[], object] | None = None  # run in place of argv
+    last_look: "Callable[[Launch], Launch] | None" = None  # run as the user, just before the exec
 
 
 @contextmanager
@@ -87,7 +88,7 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
             launch.action()
         elif launch.argv:
             with _doing(Stage.EXEC, launch.argv[0]):
-                _execute(launch)
+                _execute(launch.last_look(launch) if launch.last_look else launch)
         os._exit(0)
     finally:
         os._exit(126)
