@@ -19,6 +19,7 @@ from ..engine.owed import File, owe
 from ..engine.step import Step
 from ..engine.streams import Stdio, Streams, input_file, output_file
 from ..mpi.kind import Mpi
+from ..mpi.unasked import Unasked
 from ..procs.ending import EndRequest
 from ..procs.launch import write_all
 from ..procs.scopes import Scope
@@ -168,6 +169,8 @@ class StepSupervisor(Supervisor):
             kind = Mpi(frame.mpi, frame.layout, self._relay)
         elif frame.mpi:
             refusal = refusal or NO_FALLBACK
+        elif frame.kind is StepKind.CRUN:
+            kind = Unasked(os.fsdecode(frame.script[:4096]).split(), frame.io.total_tasks)
         try:
             streams = self._streams(spec, frame.io)
         except Problem as problem:

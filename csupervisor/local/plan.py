@@ -13,6 +13,7 @@ from ..engine.kinds import TaskKind
 from ..engine.streams import Stdio, Streams, output_file
 from ..mpi.layout import Layout
 from ..mpi.settings import is_asked_for
+from ..mpi.unasked import Unasked
 from ..procs import users
 from ..procs.launch import Session, Stream
 from ..rules import patterns
@@ -167,7 +168,7 @@ def kind(spec: StepSpec, request: Request) -> TaskKind:
         from ..mpi.kind import Mpi  # with no template to pay for it, it would slow every other `run`
 
         return Mpi(request.mpi, Layout([spec.host], [0] * len(spec.tasks)))
-    return TaskKind()
+    return Unasked(spec.argv, len(spec.tasks))
 
 
 def streams(spec: StepSpec, request: Request, caller: Caller) -> Streams:
