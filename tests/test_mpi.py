@@ -233,7 +233,7 @@ BAD_REQUESTS = {
     "too many values": (f"{sys.executable} -c '{PUT_FOR_EVER}' 2>/dev/null", "32 MiB"),
     "unread replies": ("yes cmd=get_maxes", "unread"),
     "two barriers": ("printf 'cmd=barrier_in\\ncmd=barrier_in\\n'", "before the last was answered"),
-    "an escape": ("printf 'cmd=\\033[2J\\xff\\n'", r"'\x1b[2J\xff', which is not supported"),
+    "an escape": ("printf 'cmd=\\033[2J\\xff\\n'", r"'\x1b[2J\xff' for a command"),
     "a word for a code": ("echo cmd=abort exitcode=seven", "'seven' for a number"),
     "a huge length": ("printf 'cmd=init pmi_version=2\\n999999'", "999999 bytes"),
 }

@@ -11,14 +11,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from itertools import count
 from typing import Protocol
 
 from ..rules.text import size
 from . import tree
 from .connection import MAX_DATA, Messages, Violation
+from .desk import Answer, Desk, Reply
 from .layout import Layout
 
 PARTING_SECONDS = 1
+MAX_REQUESTS = 4096  # of one node, that the desk has yet to answer
 
 
 class Fence(IntEnum):
@@ -38,6 +41,8 @@ class Type(IntEnum):
     LEFT = 4  # rank, how often it had initialized
     ASK = 5  # rank, the asking node, its tag
     ANSWER = 6  # status, the asking node, its tag; data
+    REQUEST = 7  # -, the asking node, its tag; a request, on its way to the root's desk
+    REPLY = 8  # status, the asking node, its tag; data
 
 
 class Listener(Protocol):
@@ -67,6 +72,9 @@ class Exchange:
         self._ending: bytes | None = None
         self._fewest_inits: int | None = None
         self._done = False
+        self._desk = Desk()  # only the root's is used
+        self._tags = count()
+        self._requests: dict[int, Reply] = {}
 
     def attach(self, node: int, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -91,9 +99,9 @@ class Exchange:
         self._released[fence] = released
         self._gather(fence, self._layout.here, data)
 
-    def barrier(self, fence: Fence) -> asyncio.Future[bytes]:
+    def barrier(self, fence: Fence, data: bytes = b"") -> asyncio.Future[bytes]:
         passed: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self.fence(fence, b"", passed.set_result)
+        self.fence(fence, data, passed.set_result)
         return passed
 
     def propose(self, ending: bytes) -> None:
@@ -130,6 +138,25 @@ class Exchange:
             self._listener.answered(status, tag, data)
         elif link := self._links.get(tree.towards(self._layout.here, node)):
             link.send(Type.ANSWER, status, node, tag, data)
+
+    def request(self, data: bytes, reply: Reply) -> None:
+        """Put a request to the step's desk."""
+        if len(self._requests) >= MAX_REQUESTS:
+            return reply(Answer.FULL, b"")
+        self._requests[tag := next(self._tags)] = reply
+        self._pass_request(self._layout.here, tag, data)
+
+    def _pass_request(self, node: int, tag: int, data: bytes) -> None:
+        if self._parent is None:
+            self._desk.serve(data, partial(self._pass_reply, node, tag))
+        elif link := self._links.get(self._parent):
+            link.send(Type.REQUEST, 0, node, tag, data)
+
+    def _pass_reply(self, node: int, tag: int, status: int, data: bytes) -> None:
+        if node == self._layout.here:
+            self._requests.pop(tag)(status, data)
+        elif link := self._links.get(tree.towards(self._layout.here, node)):
+            link.send(Type.REPLY, status, node, tag, data)
 
     def _links_but(self, source: int | None) -> list[Messages]:
         return [link for node, link in self._links.items() if node != source]
@@ -170,6 +197,10 @@ class Exchange:
                 self.ask(a, b, c)
             case Type.ANSWER:
                 self.answer(a, b, c, data)
+            case Type.REQUEST:
+                self._pass_request(b, c, data)
+            case Type.REPLY:
+                self._pass_reply(b, c, a, data)
 
     def _lost(self, node: int, violation: Violation | None) -> None:
         del self._links[node]

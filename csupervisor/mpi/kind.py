@@ -4,6 +4,7 @@ silently starts each rank as a job of its own.
 
 import asyncio
 import json
+import os
 import signal
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -12,6 +13,7 @@ from cgroup import CgroupError
 
 from ..engine.context import Context
 from ..engine.kinds import RunningTask, TaskKind
+from ..engine.owed import Scratch, owe
 from ..procs.ending import EndRequest
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
@@ -24,12 +26,15 @@ from .exchange import Exchange, Fence
 from .layout import Layout
 from .pmi import Pmi
 from .pmix import Pmix
+from .remarks import Remarks
 from .roster import Roster
 
 PMI_FD = 20  # above those that scripts use, and those that a shell takes for itself
 ROOT_SECONDS = 5  # for the root node to say why the step ends, before we go by our own reason
 # cranectld drops a step's cards only if it was given `--mpi`, and a job's next run has the same step ids.
 IF_REQUEUED = f"if the job was requeued: with {settings.TYPE_VARIABLE}, cranectld keeps its first run's ports"
+NO_SPAWN = "MPI_Comm_spawn is not supported: start every rank as a task, or use mpirun in a batch script"
+NO_POOL = "cannot spawn MPIPoolExecutor's workers: start several tasks of `python -m mpi4py.futures SCRIPT`"
 
 
 class Mpi(TaskKind):
@@ -48,20 +53,26 @@ class Mpi(TaskKind):
         if not layout.fits(spec.tasks):
             raise Refusal(failure(Code.MPI, "the step's tasks do not match its node list"))
         self._request, self._roster = request, Roster(layout)
+        self._remarks = Remarks(context.reaper)
         self._exchange = Exchange(layout, self)
-        self._pmi = Pmi(name, layout, self._exchange, self)
         self._pmix = Pmix(name, layout, self._exchange, self)
         try:
             (scope := user.child("pmix")).create(leaf=True)
             await self._pmix.start(stack, context, spec, scope)
         except (CgroupError, OSError) as error:
             raise Refusal(failure(Code.MPI, f"cannot start the PMIx server: {error}")) from error
-        stack.callback(self._pmi.close)
         stack.push_async_callback(self._exchange.close)
         request.ending.add_done_callback(self._announce)
 
+        # MPICH 5 names its shared memory after this, and cannot start if another has left or taken that name.
+        self._salt = b"" if layout.here else os.urandom(8)
         if self._relay and len(layout.nodes) > 1:
             await self._join(self._relay, seconds)
+        self._pmi = Pmi(f"{name}.{self._salt.hex()}", layout, self._exchange, self)
+        stack.callback(self._pmi.close)
+        await stack.enter_async_context(
+            owe(context, Scratch(settings.mpich_memory(self._pmi.name), spec.job.user))
+        )
         await first(self._pmix.unavailable, request.ending)
         if not request.ending.done():
             self._present = set(spec.tasks)
@@ -79,7 +90,8 @@ class Mpi(TaskKind):
                 self.broken(str(error) if self._option else f"{error} ({IF_REQUEUED})")
                 await first(self._request.ending)
             else:
-                await first(self._exchange.barrier(Fence.JOINED))
+                await first(joined := self._exchange.barrier(Fence.JOINED, self._salt))
+                self._salt = joined.result()
 
         await race(join(), self._request.ending)
 
@@ -97,6 +109,7 @@ class Mpi(TaskKind):
         if why and task_id == self._layout.local_ranks()[0]:
             line = f"no PMIx on {host} ({why}): MPICH works, but Open MPI needs libpmix 3 or newer"
             launch = launch._replace(preamble=[*launch.preamble, (2, message(line))])
+        self._remarks.open(task_id, launch)
         with self._pmi.connect(task_id) as theirs:
             launch = launch._replace(pass_fds={PMI_FD: theirs.fileno()})
             return await super().start(context, task_id, launch, scope)
@@ -109,6 +122,7 @@ class Mpi(TaskKind):
         self._pmix.catch_up()
         self._fail(self._roster.exited(task_id, own))
         self._present.remove(task_id)
+        await self._remarks.close(task_id)
         if self._failing:
             await first(self._request.ending)
         else:
@@ -124,6 +138,17 @@ class Mpi(TaskKind):
 
     def aborted(self, rank: int, code: int, words: bytes) -> None:
         self._fail(self._roster.aborted(rank, code, words))
+
+    def tried_to_spawn(self, rank: int, command: bytes) -> None:
+        if (
+            b"mpi4py.futures.server" in command
+        ):  # the error would end one thread, and the others wait for ever
+            self.misbehaved(rank, NO_POOL)
+        else:
+            self._remarks.say(rank, message(NO_SPAWN))
+
+    def logged(self, rank: int, words: bytes) -> bool:
+        return self._remarks.say(rank, words)
 
     def misbehaved(self, rank: int, what: str) -> None:
         self._fail(self._roster.misbehaved(rank, what))

@@ -7,11 +7,12 @@ of length and `cmd=kvs-get;key=K;`. Every node holds all keys: a barrier brings 
 import re
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from ..rules.text import printable, size
 from .connection import MAX_DATA, Connection, Violation
+from .desk import Answer, Verb, request
 from .exchange import Exchange, Fence
 from .layout import Layout
 from .ranks import Ranks
@@ -20,10 +21,19 @@ MAX_KEY = 64
 MAX_VALUE = 1024
 MAX_REQUEST = 4096
 MAX_UNREAD = 16 << 10
+MAX_SPAWN_LINES = 64  # that are kept; the counts come first
 ENTRY_COST = 160  # what an entry takes of our memory, beside its text
 LENGTHS = struct.Struct("!HH")
 LENGTH_DIGITS = 6
 PMI2_FIELD = re.compile(rb"([^=;]*)=((?:[^;]|;;)*+);")
+NAME_VERBS = {
+    b"publish_name": Verb.PUBLISH,
+    b"unpublish_name": Verb.UNPUBLISH,
+    b"lookup_name": Verb.LOOK_UP,
+    b"name-publish": Verb.PUBLISH,
+    b"name-unpublish": Verb.UNPUBLISH,
+    b"name-lookup": Verb.LOOK_UP,
+}
 
 Fields = Mapping[bytes, bytes]
 
@@ -58,7 +68,7 @@ class Pmi:
     """What a node's ranks share."""
 
     def __init__(self, name: str, layout: Layout, exchange: Exchange, ranks: Ranks) -> None:
-        self.name, self.layout, self.ranks, self._exchange = name.encode(), layout, ranks, exchange
+        self.name, self.layout, self.ranks, self.exchange = name.encode(), layout, ranks, exchange
         self._local = len(layout.local_ranks())
         self._clients: dict[int, Client] = {}
         self._store = Store()
@@ -98,7 +108,7 @@ class Pmi:
         self._store.put(bytes(MAX_KEY) + key, value)
         for client in [client for client, awaited in self._awaiting.items() if awaited == key]:
             del self._awaiting[client]
-            client.resume(found=b"TRUE", value=value)
+            client.resume(0, found=b"TRUE", value=value)
 
     def get_attribute(self, key: bytes) -> bytes | None:
         return self.get(bytes(MAX_KEY) + key)
@@ -110,7 +120,7 @@ class Pmi:
         self._in_barrier.append(client)
         if len(self._in_barrier) == self._local:
             fresh, self._fresh = self._fresh, {}
-            self._exchange.fence(Fence.PMI, _pack(fresh), self._release)
+            self.exchange.fence(Fence.PMI, _pack(fresh), self._release)
 
     def _release(self, data: bytes) -> None:
         try:
@@ -130,36 +140,68 @@ class Client(Connection):
         super().__init__(sock, MAX_UNREAD, self._report)
         self._pmi, self._rank = pmi, rank
         self._version = 1
-        self._open: partial[None] | None = None  # sends the reply to a request that waits
+        self._open: Callable[..., None] | None = None  # sends the reply to a request that waits
+        self._spawn: dict[bytes, bytes] | None = None  # in the midst of that request, which has many lines
 
     def _report(self, violation: Violation | None) -> None:
         if violation:
             self._pmi.ranks.misbehaved(self._rank, f"broke off PMI: it {violation}")
 
-    def resume(self, **fields: bytes) -> None:
+    def resume(self, rc: int = 0, **fields: bytes) -> None:
         reply, self._open = self._open, None
         if reply:
-            reply(**fields)
+            reply(rc, **fields)
 
     def take(self, received: bytearray) -> bool:
         fields = _take_line(received) if self._version == 1 else _take_counted(received)
         if fields is None:
             return False
         command = fields.get(b"cmd") or fields.get(b"mcmd", b"")
-        if command == b"abort":
+        if self._spawn is not None:
+            self._read_spawn(self._spawn, fields)
+        elif command == b"abort":
             code = _number(fields.get(b"exitcode", b"1"))
-            self._pmi.ranks.aborted(self._rank, code, fields.get(b"msg", b""))
+            words = fields.get(b"message") or fields.get(b"msg", b"")
+            self._pmi.ranks.aborted(self._rank, code, b"" if words == b"abort" else words)  # MPICH 5's blank
         elif self._open:
             raise Violation("sent a request before the last was answered")
-        elif not (self._serve_1 if self._version == 1 else self._serve_2)(command, fields):
-            raise Violation(f"sent the command '{printable(command, MAX_KEY)}', which is not supported")
+        elif not re.fullmatch(rb"[\w-]{1,64}", command):
+            raise Violation(f"sent '{printable(command, MAX_KEY)}' for a command")
+        elif self._version == 1:
+            self._serve_1(command, fields)
+        else:
+            self._serve_2(command, fields)
         return True
+
+    def _read_spawn(self, seen: dict[bytes, bytes], line: Fields) -> None:
+        """There is a request for each program, and only the last is answered."""
+        if len(seen) < MAX_SPAWN_LINES:
+            seen |= line
+        if line == {b"endcmd": b""}:
+            self._spawn = None
+            if seen.get(b"totspawns") == seen.get(b"spawnssofar"):
+                self._pmi.ranks.tried_to_spawn(self._rank, b" ".join(seen.values()))
+                self._reply_1("spawn_result", -1, msg=b"not_supported")
+
+    def _ask_desk(self, verb: Verb, name: bytes, port: bytes, reply: Callable[..., None]) -> None:
+        def answered(status: int, value: bytes) -> None:
+            if status:
+                self.resume(
+                    -1, **{"msg" if self._version == 1 else "errmsg": Answer(status).name.lower().encode()}
+                )
+            elif verb is Verb.LOOK_UP:
+                self.resume(0, **{"port": value} if self._version == 1 else {"port": value, **_found(value)})
+            else:
+                self.resume()
+
+        self._open = reply
+        self._pmi.exchange.request(request(verb, b"pmi " + name, port), answered)
 
     def _reply_1(self, command: str, rc: int = 0, **fields: bytes) -> None:
         pairs = b"".join(b" %b=%b" % (name.encode(), value) for name, value in fields.items())
         self.write(b"cmd=%b rc=%d%b\n" % (command.encode(), rc, pairs))
 
-    def _serve_1(self, command: bytes, fields: Fields) -> bool:
+    def _serve_1(self, command: bytes, fields: Fields) -> None:
         pmi, reply = self._pmi, self._reply_1
         match command:
             case b"init" if fields.get(b"pmi_version") == b"2":
@@ -187,13 +229,17 @@ class Client(Connection):
                 self._open = partial(reply, "barrier_out")
                 pmi.barrier(self)
             case b"publish_name" | b"unpublish_name" | b"lookup_name":
-                reply(f"{command.decode().removesuffix('_name')}_result", -1, msg=b"not_supported")
+                result = partial(reply, f"{command.decode().removesuffix('_name')}_result")
+                self._ask_desk(
+                    NAME_VERBS[command], fields.get(b"service", b""), fields.get(b"port", b""), result
+                )
+            case b"spawn":
+                self._spawn = {}
             case b"finalize":
                 pmi.ranks.finalized(self._rank)
                 reply("finalize_ack")
             case _:
-                return False
-        return True
+                reply(f"{command.decode()}_result", -1, msg=b"not_supported")
 
     def _reply_2(self, request: Fields, rc: int = 0, **fields: bytes) -> None:
         if b"thrid" in request:
@@ -202,7 +248,7 @@ class Client(Connection):
         body = b"cmd=%b-response;%brc=%d;" % (request[b"cmd"], pairs, rc)
         self.write(b"%-*d%b" % (LENGTH_DIGITS, len(body), body))
 
-    def _serve_2(self, command: bytes, fields: Fields) -> bool:
+    def _serve_2(self, command: bytes, fields: Fields) -> None:
         pmi, reply = self._pmi, partial(self._reply_2, {**fields, b"cmd": command})
         match command:
             case b"fullinit":
@@ -232,14 +278,34 @@ class Client(Connection):
                 else:
                     reply(0, **_found(value))
             case b"name-publish" | b"name-unpublish" | b"name-lookup":
+                self._ask_desk(NAME_VERBS[command], fields.get(b"name", b""), fields.get(b"port", b""), reply)
+            case b"ring":
+                self._join_ring(fields, reply)
+            case b"spawn":
+                pmi.ranks.tried_to_spawn(self._rank, b" ".join(fields.values()))
                 reply(-1, errmsg=b"not supported")
             case b"finalize":
                 pmi.ranks.finalized(self._rank)
                 reply()
                 self._version = 1  # the task's next program starts afresh
             case _:
-                return False
-        return True
+                reply(-1, errmsg=b"not supported")
+
+    def _join_ring(self, fields: Fields, reply: Callable[..., None]) -> None:
+        """Each rank gives a value for either neighbour, and gets theirs. The keys are too long for any other."""
+        pmi, rank = self._pmi, self._rank
+
+        def key(side: bytes, of: int) -> bytes:
+            return b"%*b %d" % (MAX_KEY, side, of % pmi.layout.size)
+
+        def closed(rc: int) -> None:
+            left, right = pmi.get(key(b"right", rank - 1)), pmi.get(key(b"left", rank + 1))
+            reply(rc, **{"ring-count": b"%d" % rank, "ring-left": left or b"", "ring-right": right or b""})
+
+        for side in ("left", "right"):
+            pmi.put(key(side.encode(), rank), _bounded(fields, f"ring-{side}", 0, MAX_VALUE))
+        self._open = closed
+        pmi.barrier(self)
 
 
 def _found(value: bytes | None) -> dict[str, bytes]:
@@ -251,11 +317,11 @@ def _take_line(received: bytearray) -> Fields | None:
         if len(received) >= MAX_REQUEST:
             raise Violation(f"sent a request of more than {MAX_REQUEST} bytes")
         return None
-    # A value comes last, and may hold spaces.
-    head, has_value, value = bytes(received[:end]).partition(b" value=")
+    # A value or a message comes last, and may hold spaces.
+    head, *last = re.split(rb" (value|message)=", bytes(received[:end]), maxsplit=1)
     del received[: end + 1]
     fields = dict(word.partition(b"=")[::2] for word in head.split())
-    return fields | {b"value": value} if has_value else fields
+    return fields | {last[0]: last[1]} if last else fields
 
 
 def _take_counted(received: bytearray) -> Fields | None:

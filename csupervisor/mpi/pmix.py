@@ -9,6 +9,7 @@ import socket
 import sys
 from contextlib import AsyncExitStack
 from enum import IntEnum
+from functools import partial
 
 from ..engine.context import Context
 from ..engine.owed import Scratch, owe
@@ -22,6 +23,7 @@ from ..rules.spec import StepSpec
 from ..rules.text import printable
 from . import settings
 from .connection import Messages, Violation
+from .desk import Answer
 from .exchange import Exchange, Fence
 from .layout import Layout
 from .ranks import Ranks
@@ -31,12 +33,13 @@ with open(os.path.join(os.path.dirname(__file__), "pmix_server.py"), "rb") as _f
     SERVER_SOURCE = _file.read()
 SERVER_FD = 4
 MAX_ENVIRONMENT = 8 << 10
+NOT_SUPPORTED = -47
 
 
 class Type(IntEnum):
     """As `pmix_server.py` numbers them. A tag is what the server knows an answer by."""
 
-    START = 0  # size; the job's description
+    START = 0  # this node; the job's description
     ENVIRONMENT = 1  # rank; its variables
     UNAVAILABLE = 2  # why
     INITIALIZED = 3  # rank
@@ -45,6 +48,9 @@ class Type(IntEnum):
     FENCE = 6  # -, -, tag; data
     ASK = 7  # rank, the asking node, tag
     ANSWER = 8  # status, the asking node, tag; data
+    REQUEST = 9  # -, -, tag; a request for the desk
+    LOG = 10  # rank, -, tag; words for its stderr
+    SPAWN = 11  # rank, -, tag; the command
 
 
 class Pmix:
@@ -84,12 +90,15 @@ class Pmix:
             await end(lambda: server.live)
             await scope.destroy()  # the step names any survivors
 
-        ranks = " ".join(map(str, sorted(self._local)))
-        job = (self._name, directory, self._layout.host, *self._layout.pmix_maps(), ranks)
-        self._link.send(Type.START, self._layout.size, data=os.fsencode("\0".join(job)))
+        cpus = (spec.tasks[rank].cpu_ids or spec.limits.cpu_ids for rank in sorted(self._local))
+        pins = ";".join(",".join(map(str, ids)) for ids in cpus)
+        job = (self._name, directory, self._layout.host, *self._layout.pmix_maps(), pins)
+        self._link.send(Type.START, self._layout.here, data=os.fsencode("\0".join(job)))
 
     def environment(self, rank: int) -> dict[str, str]:
-        """Without a server, what is left makes Open MPI 4 fail in MPI_Init."""
+        if self.unavailable.result() and self._layout.size > 1:
+            # With no more than this, Open MPI fails in MPI_Init. With nothing, version 5 runs as a job of size 1.
+            return {"PMIX_NAMESPACE": self._name} | self._for_libraries
         return changed({}, unpack(self._environments.get(rank, b"") + b"\0")) | self._for_libraries
 
     def catch_up(self) -> None:
@@ -124,8 +133,18 @@ class Pmix:
                 self._exchange.ask(a, self._layout.here, tag)
             case Type.ANSWER if 0 <= b < len(self._layout.nodes):
                 self._exchange.answer(a, b, tag, data)
+            case Type.REQUEST:
+                self._exchange.request(data, partial(self._replied, tag))
+            case Type.LOG:  # if it is refused, the library prints the words itself
+                self.answer(Answer.DONE if self._ranks.logged(a, data) else NOT_SUPPORTED, tag, b"")
+            case Type.SPAWN if a in self._local:
+                self._ranks.tried_to_spawn(a, data)
+                self.answer(NOT_SUPPORTED, tag, b"")
             case _:
                 raise Violation(f"sent a message of type {type} that is out of place")
+
+    def _replied(self, tag: int, status: int, data: bytes) -> None:
+        self.answer(status, tag, data)
 
     def _released(self, tag: int, data: bytes) -> None:
         self._fencing = False

@@ -10,6 +10,12 @@ class Ranks(Protocol):
 
     def aborted(self, rank: int, code: int, words: bytes) -> None: ...
 
+    def tried_to_spawn(self, rank: int, command: bytes) -> None:
+        """It is about to be refused."""
+
+    def logged(self, rank: int, words: bytes) -> bool:
+        """Its library has words for the user. Returns False if they cannot be passed on."""
+
     def misbehaved(self, rank: int, what: str) -> None:
         """`what` continues a sentence about the rank."""
 

@@ -10,6 +10,7 @@ from ..rules.text import printable
 
 PMIX = "pmix"
 TYPE_VARIABLE, TIMEOUT_VARIABLE = "CRANE_MPI_TYPE", "CRANE_PMIX_TIMEOUT"
+LIBRARY_VARIABLE = "CRANE_PMIX_LIBRARY"
 JOIN_SECONDS, MAX_JOIN_SECONDS = 60, 3600
 
 
@@ -39,7 +40,16 @@ def join_seconds(env: Mapping[str, str]) -> int:
 def for_libpmix(spec: StepSpec) -> dict[str, str]:
     """Returns the user's settings for it, which must match the ranks'; and our own search path, not the user's."""
     env = {name: value for name, value in spec.env.items() if name.startswith("PMIX_MCA_")}
+    env["LIBRARY"] = spec.env.get(LIBRARY_VARIABLE) or "libpmix.so.2"  # it is loaded as the user
     return env | {"HOME": spec.job.user.home, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+
+
+def mpich_memory(store_name: bytes) -> str:
+    """Returns the file that MPICH 5's ranks share, and leave if they are killed. It has the name's FNV-1a hash."""
+    digest = 0x811C9DC5
+    for byte in store_name:
+        digest = (digest ^ byte) * 0x01000193 & 0xFFFFFFFF
+    return f"/dev/shm/mpich_shm_{digest:x}_0"
 
 
 def for_libraries(spec: StepSpec, directory: str) -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol
 from ..procs.waiting import readable
 from .layout import Layout
 
-VERSION = b"csupervisor-mpi-1"
+VERSION = b"csupervisor-mpi-2"
 SECRET_BYTES = 32
 CARD = struct.Struct(f"!{len(VERSION)}sH{SECRET_BYTES}s")
 MAX_STRANGERS = 64  # connections that have yet to show a secret
