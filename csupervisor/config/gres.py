@@ -33,7 +33,8 @@ def entry_of(document: Document, host: str) -> Value | None:
     """Returns the entry that names this host, by its full name or its short one."""
     ours, room = {host, host.partition(".")[0]}, MAX_NAMES
     for entry in document.root.child("Nodes").items:
-        names = _expand(document, entry.child("name"), room)
+        names = expand(document, entry.child("name"), room)
+        names += expand(document, entry.child("NodeHostname"), room)
         room -= len(names)
         if ours.intersection(names):
             return entry
@@ -49,14 +50,14 @@ def _devices_of(document: Document, entry: Value) -> Iterator[Device]:
     for gres in entry.child("gres").items:
         name, kind = gres.get("name"), gres.get("type")
         variables = VISIBLE_VARIABLES.get(gres.get("EnvInjector"), ())
-        for path in _expand(document, gres.child("DeviceFileRegex"), MAX_NAMES):
+        for path in expand(document, gres.child("DeviceFileRegex"), MAX_NAMES):
             yield Device(name, kind, (path,), variables)
         for item in gres.child("DeviceFileList").items:  # each is one device
-            if files := _expand(document, item, MAX_NAMES):
+            if files := expand(document, item, MAX_NAMES):
                 yield Device(name, kind, tuple(files), variables)
 
 
-def _expand(document: Document, node: Value, room: int) -> list[str]:
+def expand(document: Document, node: Value, room: int) -> list[str]:
     """Returns the names in a list such as `cn[01-03,07],login`."""
     text, names = node.text.replace(" ", ""), list[str]()
     place = f"{document.path}:{node.line}: '{node.text[:60]}'"
