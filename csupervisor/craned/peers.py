@@ -15,6 +15,7 @@ from cgroup import CgroupError
 
 from ..config.cluster import craned_port
 from ..config.document import READ_SECONDS
+from ..config.hosts import Host, hosts
 from ..procs.channel import Channel
 from ..procs.offload import compute
 from ..procs.scopes import CgroupScope
@@ -85,6 +86,7 @@ class Peers:
         self.job_nodes: Sequence[str] = ()  # from the job's main node, once the extern step has named them
         self._job_id, self._step_id = frame.spec.job.id, frame.spec.id
         self._calls, self._port = asyncio.Semaphore(MOST_CALLS), 0
+        self._hosts: dict[str, Host] = {}
 
     async def refuse_step(self) -> None:
         """Fail this step on its other nodes, since it may not start on this one."""
@@ -97,16 +99,12 @@ class Peers:
 
     async def hand_over(self, refusal: Result) -> bool:
         """Have the main node refuse a job that has not begun. Returns whether it will. The extern step calls this."""
-        main, why = self._frame.nodes[0], "it does not have the job, or has another supervisor"
         named = refusal._replace(reason=f"on {self._frame.node.craned_id}: {refusal.reason}")
-        async for _ in Backoff(ARRIVAL_SECONDS, shortest=0.05, longest=1):
-            try:
-                if await self._call(main, orders.refusal_request(self._job_id, named)):
-                    return True
-            except rpc.ERRORS as error:
-                why = rpc.explain(error)
-        self._worker.log.notice(f"cannot tell {main} to refuse the job: {why}")
-        return False
+        request, attempts = (
+            orders.refusal_request(self._job_id, named),
+            Backoff(ARRIVAL_SECONDS, shortest=0.05, longest=1),
+        )
+        return await self._tell(self._frame.nodes[0], "refuse the job", request, attempts, may_yet_come=True)
 
     async def end_other_steps(self, source: Source) -> None:
         """Tell the job's other steps to end, and wait until they have reported. The primary step calls this."""
@@ -138,21 +136,36 @@ class Peers:
         return all(await asyncio.gather(*(self._send(name, order) for name in others)))
 
     async def _send(self, name: str, order: Order) -> bool:
-        async for _ in Backoff(RESTART_SECONDS, shortest=0.25, longest=2):
+        attempts = Backoff(RESTART_SECONDS, shortest=0.25, longest=2)
+        return await self._tell(name, "end the job's steps", order.request(self._job_id), attempts)
+
+    async def _tell(
+        self, name: str, what: str, request: Any, attempts: Backoff, *, may_yet_come: bool = False
+    ) -> bool:
+        """Returns whether that node has taken it. If the job `may_yet_come` there, a refusal is not final."""
+        async for _ in attempts:
             try:
-                if await self._call(name, order.request(self._job_id)):
+                if await self._call(name, request):
                     return True
             except rpc.ERRORS as error:
                 why = rpc.explain(error)
             else:
-                why = "the job has ended there, or has another supervisor"
-                break
-        self._worker.log.notice(f"cannot tell {name} to end the job's steps: {why}")
+                why = "it does not have the job, or has another supervisor"
+                if not may_yet_come:
+                    break
+        self._worker.log.notice(f"cannot tell {name} to {what}: {why}")
         return False
 
     async def _call(self, name: str, request: Any) -> bool:
+        def read() -> tuple[int, dict[str, Host]]:
+            return craned_port(os.environ), hosts(os.environ)
+
         async with self._calls:
             reaper = self._worker.reaper
-            self._port = self._port or await compute(reaper, lambda: craned_port(os.environ), READ_SECONDS)
-            with closing(await dial(reaper, name, self._port, self._frame.node.tls)) as channel:
+            if not self._port:
+                self._port, self._hosts = await compute(reaper, read, READ_SECONDS)
+            host = self._hosts.get(name, Host(name))
+            with closing(
+                await dial(reaper, host.name, self._port, self._frame.node.tls, host.address)
+            ) as channel:
                 return await rpc.call(channel, orders.METHOD, request, CALL_SECONDS)

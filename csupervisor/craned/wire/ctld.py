@@ -9,6 +9,7 @@ from typing import Any
 
 from ...config.cluster import Controller, Tls, controller, public_controller, tls
 from ...config.document import READ_SECONDS
+from ...config.hosts import node_of
 from ...procs.channel import Channel
 from ...procs.offload import compute
 from ...procs.reaper import Reaper
@@ -27,11 +28,38 @@ from .messages import make
 from .reporter import status_change
 from .settings import NodeSettings, retry_seconds
 
-SERVICE = "/crane.grpc.CraneCtldForInternal"
+SERVICE, PUBLIC_SERVICE = "/crane.grpc.CraneCtldForInternal", "/crane.grpc.CraneCtld"
 CALL_SECONDS = 5
 DRAINED = 1  # a node's control state
 UNDER_WAY = (Status.Configuring, Status.Starting, Status.Running, Status.Suspended)
 PAUSES = {"shortest": 0.25, "longest": 5.0}
+
+
+async def connect(
+    reaper: Reaper, path: str, told: NodeSettings | None, read_seconds: float | None
+) -> Channel:
+    """Connect to the port that serves `path`. Without `told`, the certificate is found through the config."""
+
+    def read() -> tuple[Controller, Tls | None]:
+        if path.startswith(f"{PUBLIC_SERVICE}/"):
+            return public_controller(os.environ)
+        return controller(os.environ), told.tls if told else tls(os.environ)
+
+    where, certificate = await compute(reaper, read, read_seconds)
+    return await dial(reaper, where.name, where.port, certificate, where.address)
+
+
+async def ask(reaper: Reaper, path: str, request: Any, reply: str, told: NodeSettings | None = None) -> Any:
+    """Ask cranectld once, or raise one of rpc.ERRORS."""
+    with closing(await connect(reaper, path, told, READ_SECONDS)) as channel:
+        return await rpc.ask(channel, path, request, reply, CALL_SECONDS)
+
+
+async def node_name(reaper: Reaper, host_name: str) -> str:
+    """Returns the name by which cranectld knows a host, where no craned has told us."""
+    with suppress(OSError):
+        return await compute(reaper, lambda: node_of(host_name, os.environ), READ_SECONDS)
+    return host_name
 
 
 class Cranectld(Observer):
@@ -74,8 +102,9 @@ class Cranectld(Observer):
                     if not pending and patience.left <= 0:
                         return
                 name, drain = next(iter(pending.items()), ("", None))
-                # craned goes by the host's name too, as that was at its start.
-                node = (drain and drain.node) or self.node or os.uname().nodename
+                node = drain and (
+                    drain.node or self.node or await node_name(self._reaper, os.uname().nodename)
+                )
                 request = drain and make("Drain", craned_id=node, drain=True, reason=drain.reason)
                 if request and await self._call("UpdateNodeDrainState", request):
                     self._note_sent(request.craned_id, request.reason)
@@ -119,8 +148,7 @@ class Cranectld(Observer):
             return True
         request = make("NodeQuery", craned_id=self.node)
         try:
-            with closing(await self._dial()) as channel:
-                reply = await rpc.ask(channel, f"{SERVICE}/QueryCranedInfo", request, "Nodes", CALL_SECONDS)
+            reply = await ask(self._reaper, f"{SERVICE}/QueryCranedInfo", request, "Nodes", self._told)
         except rpc.ERRORS as error:
             self._log.notice(f"cannot ask cranectld whether this node is drained: {rpc.explain(error)}")
             return None
@@ -128,29 +156,21 @@ class Cranectld(Observer):
 
     async def running_steps(self, job_id: int) -> set[int]:
         """Returns the job's steps that some node has yet to report as over, or none and a notice."""
-        path, request = "/crane.grpc.CraneCtld/QueryJobsInfo", make("JobQuery", jobs=[{"job_id": job_id}])
+        request = make("JobQuery", jobs=[{"job_id": job_id}])
         try:
-            where, shown = await compute(self._reaper, lambda: public_controller(os.environ), READ_SECONDS)
-            with closing(await dial(self._reaper, where.name, where.port, shown, where.address)) as channel:
-                reply = await rpc.ask(channel, path, request, "Jobs", CALL_SECONDS)
+            reply = await ask(self._reaper, f"{PUBLIC_SERVICE}/QueryJobsInfo", request, "Jobs")
         except rpc.ERRORS as error:
             self._log.notice(f"cannot ask cranectld for the job's steps on other nodes: {rpc.explain(error)}")
             return set()
         return {step.step_id for job in reply.jobs for step in job.steps if step.status in UNDER_WAY}
 
-    async def _dial(self) -> Channel:
-        def read() -> tuple[Controller, Tls | None]:
-            return controller(os.environ), self._told.tls if self._told else tls(os.environ)
-
+    async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
         # A delivery goes on for ever. It waits for the config likewise, or children would pile up on a hung mount.
         seconds = None if asyncio.current_task() is self._delivery else READ_SECONDS
-        where, own = await compute(self._reaper, read, seconds)
-        return await dial(self._reaper, where.name, where.port, own, where.address)
-
-    async def _call(self, method: str, request: Any, timeout: float = CALL_SECONDS) -> bool:
+        path = f"{SERVICE}/{method}"
         try:
-            with closing(await self._dial()) as channel:
-                taken = await rpc.call(channel, f"{SERVICE}/{method}", request, timeout)
+            with closing(await connect(self._reaper, path, self._told, seconds)) as channel:
+                taken = await rpc.call(channel, path, request, timeout)
             line = f"cranectld has taken {method}" if taken else f"cranectld refuses {method}; trying again"
         except Exception as error:  # a bad config too: it may be mended while we try
             taken, line = False, f"cannot reach cranectld for {method}; trying again: {rpc.explain(error)}"

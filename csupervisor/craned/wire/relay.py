@@ -6,12 +6,16 @@ that name ever fewer nodes tell which ones never came.
 """
 
 import asyncio
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from ...config.document import READ_SECONDS
+from ...config.hosts import Host, hosts
 from ...mpi.layout import Layout
 from ...procs.channel import Channel
+from ...procs.offload import compute
 from ...procs.reaper import Reaper
 from ...procs.waiting import first
 from ...rules.text import printable
@@ -42,7 +46,8 @@ class CranedRelay:
             self._cards.set_result({printable(entry.craned_id): entry.port for entry in request.ports})
 
     async def resolve(self, node: str) -> list[str]:
-        return await dial.resolve(self._reaper, [node])
+        host = await compute(self._reaper, lambda: hosts(os.environ).get(node, Host(node)), READ_SECONDS)
+        return await dial.resolve(self._reaper, [host.address or host.name])
 
     async def trade(self, card: bytes, seconds: float) -> Mapping[str, bytes]:
         loop = asyncio.get_running_loop()
