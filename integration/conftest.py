@@ -8,7 +8,7 @@ import pytest
 
 HERE = Path(__file__).parent
 PASSED = pytest.StashKey[bool]()
-collect_ignore = ["cluster", "systemd"]  # They need more than a private node, and run only when named.
+collect_ignore = ["cluster", "programs", "systemd"]  # They need more, and run only when named.
 
 
 def pytest_collection_modifyitems(items):

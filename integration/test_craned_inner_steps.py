@@ -8,6 +8,7 @@ import pytest
 from .standins import PROBE, alive, until
 from .standins.chains import Chain
 from .standins.elsewhere import Elsewhere
+from .standins.node import CONFIG
 from .test_craned_companions import EPILOG, configure
 
 JOB_OVER, JOB_OUT_OF_TIME = 320, 325  # sources of TerminateStep
@@ -97,6 +98,14 @@ def test_it_does_not_wait_for_a_node_whose_supervisor_takes_no_orders(node):
         elsewhere.steps, elsewhere.takes_them = {(job.id, 2): "Running"}, False
         assert job.run(job.batch("true")) == ("Completed", 0)
         assert "cannot tell node2" in job.steps[1].log.read_text()
+
+
+def test_another_node_is_reached_at_the_address_that_the_config_gives_it(node):
+    CONFIG.write_text("ControlMachine: ctld\nNodes: [{name: far, NodeAddr: 127.0.0.2}]\n")
+    with Elsewhere() as elsewhere:
+        (job := node.job()).start(job.daemon(nodelist=["node1", "far"]))
+        elsewhere.steps, elsewhere.takes_them = {(job.id, 2): "Running"}, False
+        assert (job.run(job.batch("true")), len(elsewhere.deliveries)) == (("Completed", 0), 1)
 
 
 def test_a_primary_step_that_ends_on_one_of_its_nodes_leaves_the_inner_steps_there_alone(node, job):

@@ -9,6 +9,7 @@ import pytest
 from .local import becoming
 from .mishaps import STATE, read_only
 from .standins import CSUPERVISOR
+from .standins.messages import pb
 from .standins.node import CONFIG
 from .test_state_disks import owed_drain
 
@@ -47,6 +48,12 @@ def test_a_drain_and_a_resume_reach_cranectld_and_leave_the_local_node_alone(nod
     assert (node.command("node", "resume", "--cluster").returncode, node.cranectld.drained) == (0, False)
     node.cranectld.stop()
     assert (shown(node)["state"], shown(node)["cluster"]["drains"][0]["resumed"]) == ("IDLE", True)
+
+
+def test_a_host_is_drained_by_its_nodes_name(node):
+    CONFIG.write_text("ControlMachine: ctld\nNodes: [{name: 'cn[7-8]', NodeHostname: 'node[0-1]'}]\n")
+    drain(node)
+    assert {call.craned_id for call in node.cranectld.calls if isinstance(call, pb.Drain)} == {"cn8"}
 
 
 def test_a_resume_by_anyone_ends_our_drain(node):

@@ -21,7 +21,7 @@ import grpc
 from . import cgroups
 from .job import MIB, resources
 from .messages import pb, unary
-from .node import Node
+from .node import CONFIG, Node
 from .waiting import PATIENCE, until
 
 ROOT = Path(__file__).parents[2]
@@ -130,6 +130,7 @@ class Member:
     def __init__(self, relay, network, name, names):
         self._relay, self._network, self._name, self._names = relay, network, name, names
         self._stack, self._step, self._strangers = ExitStack(), None, []
+        self._config = ""
         socket.sethostname(name)
         hosts = Path("/etc/hosts")
         kept = [line for line in hosts.read_text().splitlines() if "node1" not in line]
@@ -152,6 +153,12 @@ class Member:
         """Whoever opens it waits for ever, as for a file server that is down."""
         os.mkfifo(path, 0o644)
 
+    def rename_hosts(self, config):
+        """For the next job, node1 resolves only as host1, and so on; and config.yaml has that text too."""
+        hosts, self._config = Path("/etc/hosts"), config
+        self._stack.callback(hosts.write_text, before := hosts.read_text())
+        hosts.write_text(before.replace(" node", " host"))
+
     def _broadcast(self, call, _):
         self._relay.send_bytes(call.SerializeToString())
         return pb.Ok(ok=True)
@@ -171,6 +178,7 @@ class Member:
         self._node = node = Node(keep_template=True)
         node.craned.methods["BroadcastPmixPort"] = unary(self._broadcast, pb.PmixBroadcast)
         self._stack.enter_context(node)
+        CONFIG.write_text(CONFIG.read_text() + self._config)
         self._job = job = node.job(job_id, res=resources(memory=1024 * MIB), init={"craned_id": self._name})
         frame = job.start().crun(
             command,
@@ -217,7 +225,7 @@ class Member:
     def wipe(self):
         """Returns the step's log."""
         log = self._step.log.read_text(errors="replace") if self._step and self._step.log.exists() else ""
-        self._step = None
+        self._step, self._config = None, ""
         while self._strangers:
             self._strangers.pop().close()
         self._stack.close()
