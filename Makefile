@@ -2,9 +2,9 @@
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 QUICK := lint types unit host v2
-SLOW := sweeps v2-lengthy conda package v1 systemd-v1 systemd-v2
+SLOW := sweeps v2-lengthy conda mpi package v1 systemd-v1 systemd-v2
 
-.PHONY: demo test test-slow test-all test-cluster package bench soak proto vagrant-v1 vagrant-v2
+.PHONY: demo test test-slow test-all test-cluster test-frameworks package bench soak proto vagrant-v1 vagrant-v2
 
 demo:
 	@scripts/setup.sh run
@@ -26,6 +26,10 @@ test-cluster:
 	@scripts/need-crane.sh "$(CRANE)"
 	@scripts/setup.sh cluster
 	@CI=true CRANE="$(abspath $(CRANE))" scripts/test.sh cluster $(ARGS)
+
+test-frameworks:
+	@scripts/programs.sh frameworks
+	@CLUSTERS=1 $(MAKE) test-cluster ARGS="-o python_files=frameworks.py $(ARGS)"
 
 package:
 	@scripts/setup.sh package

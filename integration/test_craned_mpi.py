@@ -9,6 +9,7 @@ import pytest
 from tests.mpi import compiled, expected, ours
 
 from .standins import ALICE, HOME, PROBE, cgroups, processes, until
+from .standins.job import resources
 
 PMIX = {"meta": {"mpi": "pmix"}}
 
@@ -112,3 +113,29 @@ def test_mpirun_in_a_batch_script_takes_its_ranks_from_slurms_names(node):
     frame.env.update(CRANE_NTASKS="3", CRANE_JOB_NUM_NODES="1")
     assert job.run(frame) == ("Completed", 0), Path(HOME, "out").read_text()
     assert sorted(Path(HOME, "out").read_text().splitlines(keepends=True)) == expected([0, 0, 0])
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_open_mpi_runs_under_a_plain_crun_with_slurms_names(node, tasks):
+    job = node.job(init={"enable_slurm_compatible_env": True}).start()
+    frame = job.crun(f"{install(node, 'openmpi')} an-argument", tasks=tasks)
+    frame.env.update(SLURM_JOBID="42", SLURM_JOB_ID="42", SLURM_NODELIST="node1", SLURM_NODEID="0")
+    frame.env.update(CRANE_NTASKS=str(tasks), CRANE_JOB_NUM_NODES="1")
+    assert job.run(frame) == ("Completed", 0), node.crun(frame).stderr.decode()
+    assert printed(node.crun(frame)) == expected([0]) * tasks
+    assert len(ours(node.crun(frame).stderr.decode())) == tasks - 1
+
+
+@pytest.mark.native
+def test_two_pinned_ranks_know_that_they_share_a_socket(node, job):
+    topology = "/sys/devices/system/cpu/cpu{}/topology/physical_package_id"
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    if len(cpus) < 2 or len({Path(topology.format(cpu)).read_text() for cpu in cpus}) > 1:
+        pytest.skip("needs two CPUs on one socket")
+    shares = {task: resources([cpu], memory=0) for task, cpu in enumerate(cpus)}
+    frame = job.crun(
+        f"{install(node, 'openmpi')} socket", tasks=2, task_res_map=shares, env={"HOME": HOME}, **PMIX
+    )
+    assert job.run(frame) == ("Completed", 0)
+    assert printed(node.crun(frame)) == expected([0, 0])

@@ -94,6 +94,22 @@ def test_pmi_carries_values_between_nodes_up_to_its_finalize(cluster):
     ]
 
 
+def test_a_ring_of_pmi_2_passes_through_every_node(cluster):
+    ring = "cmd=ring;ring-count=1;ring-left=to-left-of-$PMI_RANK;ring-right=to-right-of-$PMI_RANK;"
+    send = f'ask cmd=init pmi_version=2 >/dev/null; r="{ring}"; printf %-6d%s ${{#r}} $r >&$PMI_FD'
+    start(cluster, f"{PMI}{send}; read -rN6 length <&$PMI_FD; head -c $length <&$PMI_FD")
+    reply = "cmd=ring-response;ring-count={};ring-left=to-right-of-{};ring-right=to-left-of-{};rc=0;"
+    assert printed(finish(cluster.nodes)) == [reply.format(n, (n - 1) % 6, (n + 1) % 6) for n in range(6)]
+
+
+@pytest.mark.parametrize("where", ["NodeHostname: 'host[1-3]'", "NodeAddr: '10.77.0.[1-3]'"])
+def test_nodes_whose_names_do_not_resolve_are_found_through_the_config(cluster, where):
+    for node in cluster.nodes:
+        node.rename_hosts(f"Nodes: [{{name: 'node[1-3]', {where}}}]\n")
+    start(cluster, "true")
+    assert results(finish(cluster.nodes)) == [("Completed", 0)] * 3
+
+
 def test_open_mpi_can_fetch_each_peers_data_on_demand(cluster):
     on_demand = {"OMPI_MCA_pmix_base_async_modex": "1", "OMPI_MCA_pmix_base_collect_data": "0"}
     start(cluster, "/tmp/openmpi", [0, 1, 2], **on_demand)  # ranks that shared a node would race

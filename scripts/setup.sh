@@ -13,7 +13,7 @@ packages=(python3 python3-venv python3-dev gcc libc6-dev libcap-dev ca-certifica
 for_integration=(iproute2 openssl xauth util-linux procps locales)
 for_integration+=(strace perl-base e2fsprogs mount) # for disks that fail and processes that fork
 for_integration+=(busybox-static libseccomp2 iptables bindfs fuse3) # for containers
-for_integration+=(openmpi-bin libopenmpi-dev mpich libmpich-dev libpmix2 libpmi2-0)
+for_integration+=(openmpi-bin libopenmpi-dev mpich libmpich-dev libpmix2 libpmi2-0 python3-mpi4py)
 for_packages=(binutils rpm)
 for_guests=(qemu-system-x86 cpio kmod xz-utils zstd systemd dbus dbus-user-session)
 case ${1:-} in

@@ -22,6 +22,7 @@ suite_unit() { "${pytest[@]}" -n $((2 * $(nproc))) tests; }
 suite_host() { share 4 host_node; } # A node takes one test at a time, and most tests wait.
 suite_sweeps() { share 4 sweeps_node; }
 suite_conda() { scripts/conda.sh && share 4 conda_node; }
+suite_mpi() { scripts/programs.sh openmpi5 mpich5 && share 2 mpi_node; }
 suite_cluster() { share "${CLUSTERS:-4}" cluster_node; }
 suite_package() { package/test.sh; }
 suite_v2() { share 2 v2_guest; }    # An emulated guest keeps one core busy.
@@ -56,6 +57,14 @@ conda_node() {
     "${on_node[@]}" "${door[@]}"
 }
 
+# The mpi4py programs, and the tests that run ranks.c, built with conda-forge's libraries.
+mpi_node() {
+  PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 OMPI_CC=gcc MPICH_CC=gcc LD_RUN_PATH=$PWD/build/mpich5/lib \
+    CSUPERVISOR_TEST_OPENMPI=$PWD/build/openmpi5/bin/mpicc CSUPERVISOR_TEST_MPICH=$PWD/build/mpich5/bin/mpicc \
+    "${on_node[@]}" integration/programs tests/test_mpi.py integration/test_mpi_nodes.py \
+    -k "mpi4py or openmpi or open_mpi or mpich"
+}
+
 v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 "kernel and not lengthy"; }
 lengthy_v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 "kernel and lengthy"; }
 
@@ -87,7 +96,7 @@ obstacle() {
   case $1 in lint | types | unit) return ;; esac
   if [ $EUID != 0 ]; then
     echo "needs root"
-  elif [[ $1 == host || $1 == sweeps || $1 == cluster || $1 == conda || $1 == package ]]; then
+  elif [[ $1 == host || $1 == sweeps || $1 == cluster || $1 == conda || $1 == mpi || $1 == package ]]; then
     integration/private-node.sh true 2>&1 | tail -n 1
   elif [ "$(uname -m)" != x86_64 ]; then
     echo "the guests need an x86_64 host"
@@ -97,7 +106,7 @@ obstacle() {
 run() {
   local reason started=$SECONDS verdict
   reason=$(obstacle "$1")
-  if [[ $1 == conda || $1 == package ]] && ! command -v micromamba >/dev/null; then
+  if [[ $1 == conda || $1 == mpi || $1 == package ]] && ! command -v micromamba >/dev/null; then
     verdict="skipped: needs micromamba"
   elif [ -n "$reason" ]; then
     [ "${CI:-}" = true ] && verdict="FAILED: $reason" || verdict="skipped: $reason"
@@ -134,6 +143,7 @@ side_by_side v2
 side_by_side sweeps
 side_by_side v2-lengthy
 side_by_side conda package
+side_by_side mpi
 side_by_side v1 systemd-v1 systemd-v2
 
 echo

@@ -1,7 +1,8 @@
 /* The MPI program of the tests and the benchmark. Each rank sends its number round a ring and prints
  * "rank R of N, L here, got P, sum S". With `hold` it then stays; with `clock` it prints when
- * MPI_Finalize returned.
- * Usage: ranks [abort|exit|crash RANK CODE | hold | clock] */
+ * MPI_Finalize returned. With `spawn` it first tries to, and fails if that works. With `socket`,
+ * L counts the ranks on its socket.
+ * Usage: ranks [abort|exit|crash RANK CODE | hold | clock | spawn | socket] */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -12,7 +13,7 @@
 
 int main(int argc, char **argv) {
     const char *action = argc > 1 ? argv[1] : "";
-    int rank, size, neighbours, previous, sum;
+    int rank, size, neighbours, previous, sum, near = MPI_COMM_TYPE_SHARED;
     struct timespec now;
     MPI_Comm node;
 
@@ -29,7 +30,17 @@ int main(int argc, char **argv) {
     while (argc == 4)
         pause();
 
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    if (!strcmp(action, "spawn")) {
+        MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+        if (!MPI_Comm_spawn("true", argv, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &node, MPI_ERRCODES_IGNORE))
+            return 1;
+    }
+#ifdef OPEN_MPI
+    if (!strcmp(action, "socket"))
+        near = OMPI_COMM_TYPE_SOCKET;
+#endif
+
+    MPI_Comm_split_type(MPI_COMM_WORLD, near, 0, MPI_INFO_NULL, &node);
     MPI_Comm_size(node, &neighbours);
     MPI_Sendrecv(&rank, 1, MPI_INT, (rank + 1) % size, 0, &previous, 1, MPI_INT, (rank + size - 1) % size, 0,
                  MPI_COMM_WORLD, MPI_STATUS_IGNORE);

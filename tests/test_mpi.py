@@ -203,6 +203,9 @@ seen += [call("Info_GetJobAttr", b"PMI_process_mapping", text, 1024, byref(found
 call("KVS_Put", b"key%d" % rank.value, b"from %d" % rank.value)
 call("KVS_Fence")
 seen += [call("KVS_Get", job, -1, b"key%d" % (1 - rank.value), text, 1024, byref(found))]
+left, right, place = create_string_buffer(64), create_string_buffer(64), c_int()
+assert pmi.PMIX_Ring(b"of %d" % rank.value, byref(place), byref(size), left, right, 64) == 0
+seen += [place.value, left.value.decode(), right.value.decode()]
 sys.stdout.write(f"{rank.value} {size.value} {seen}\\n")
 call("Finalize")
 """
@@ -214,7 +217,10 @@ def test_slurms_pmi2_client_is_served(site):
     done = site.call(*command)
     assert (done.status, lines(done)) == (
         0,
-        [f"{rank} 2 ['here', '(vector,(0,1,2))', 'from {1 - rank}']\n" for rank in (0, 1)],
+        [
+            f"{rank} 2 ['here', '(vector,(0,1,2))', 'from {1 - rank}', {rank}, 'of {1 - rank}', 'of {1 - rank}']\n"
+            for rank in (0, 1)
+        ],
     )
     done = site.call(*command, "abort")
     assert done.status == 1 and done.said("rank 1", "MPI_Abort", "out of luck")
@@ -246,6 +252,44 @@ def test_a_bad_request_ends_the_step_and_names_the_rank(site, case):
     (line,) = said(done)
     assert done.status == 125 and f"rank 1 on {HOST}" in line and words in line
     assert site.survivors() == []
+
+
+def test_a_spawn_fails_and_the_program_goes_on(site, ranks):
+    done = site.call("run", *MPI, "-n2", ranks, "spawn")
+    assert (done.status, lines(done)) == (0, expected([0, 0]))
+
+
+def test_a_spawn_of_two_programs_gets_one_error_and_one_line(site):
+    part = r"printf 'mcmd=spawn\nnprocs=1\ntotspawns=2\nspawnssofar=%d\narg1=cmd=abort\n' {} >&$PMI_FD"
+    body = f"{part.format(1)}; echo endcmd >&$PMI_FD; {part.format(2)}; ask endcmd; ask cmd=get_appnum"
+    done = site.run(PMI + body, *MPI)
+    (line,) = said(done)
+    assert done.stdout == "cmd=spawn_result rc=-1 msg=not_supported\ncmd=appnum rc=0 appnum=0\n"
+    assert "MPI_Comm_spawn" in line
+
+
+def test_an_unknown_request_gets_an_error(site):
+    done = site.run(PMI + "ask cmd=novelty", *MPI)
+    assert (done.status, done.stdout) == (0, "cmd=novelty_result rc=-1 msg=not_supported\n")
+
+
+def test_the_words_of_an_abort_are_kept(site):
+    done = site.run(PMI + "init; ask cmd=abort exitcode=3 message=out of luck", *MPI)
+    assert done.status == 3 and done.said("code 3: out of luck")
+
+
+def test_without_libpmix_open_mpi_fails_and_does_not_run_as_jobs_of_size_1(site):
+    ranks = site.write("ranks", compiled("openmpi"), 0o755)
+    done = site.call("run", *MPI, "-n2", ranks, env={"CRANE_PMIX_LIBRARY": "/no/libpmix.so"})
+    assert done.status != 0 and done.stdout == "" and done.said("no PMIx", "/no/libpmix.so")
+
+
+@pytest.mark.parametrize(("tasks", "type", "warnings"), [(2, None, 1), (2, "none", 0), (1, None, 0)])
+def test_several_tasks_of_an_mpi_program_without_the_flag_are_told_so(site, ranks, tasks, type, warnings):
+    env = {"CRANE_MPI_TYPE": type, "PATH": f"/nowhere:{ranks.parent}:{site.env['PATH']}"}
+    done = site.call("run", "-n", tasks, ranks.name, env=env)
+    assert (done.status, lines(done)) == (0, expected([0]) * tasks)
+    assert ["2 jobs of size 1" in line for line in said(done)] == [True] * warnings
 
 
 def test_a_wrapper_may_use_the_low_descriptors(site, ranks):

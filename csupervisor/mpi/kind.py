@@ -71,7 +71,7 @@ class Mpi(TaskKind):
         self._pmi = Pmi(f"{name}.{self._salt.hex()}", layout, self._exchange, self)
         stack.callback(self._pmi.close)
         await stack.enter_async_context(
-            owe(context, Scratch(settings.mpich_memory(self._pmi.name), spec.job.user))
+            owe(context, Scratch(settings.mpich_memory(self._pmi.name, layout), spec.job.user))
         )
         await first(self._pmix.unavailable, request.ending)
         if not request.ending.done():
@@ -139,13 +139,14 @@ class Mpi(TaskKind):
     def aborted(self, rank: int, code: int, words: bytes) -> None:
         self._fail(self._roster.aborted(rank, code, words))
 
-    def tried_to_spawn(self, rank: int, command: bytes) -> None:
+    def tried_to_spawn(self, rank: int, command: bytes) -> bool:
         if (
             b"mpi4py.futures.server" in command
         ):  # the error would end one thread, and the others wait for ever
             self.misbehaved(rank, NO_POOL)
-        else:
-            self._remarks.say(rank, message(NO_SPAWN))
+            return False
+        self._remarks.say(rank, message(NO_SPAWN))
+        return True
 
     def logged(self, rank: int, words: bytes) -> bool:
         return self._remarks.say(rank, words)

@@ -179,8 +179,8 @@ class Client(Connection):
             seen |= line
         if line == {b"endcmd": b""}:
             self._spawn = None
-            if seen.get(b"totspawns") == seen.get(b"spawnssofar"):
-                self._pmi.ranks.tried_to_spawn(self._rank, b" ".join(seen.values()))
+            is_last = seen.get(b"totspawns") == seen.get(b"spawnssofar")
+            if is_last and self._pmi.ranks.tried_to_spawn(self._rank, b" ".join(seen.values())):
                 self._reply_1("spawn_result", -1, msg=b"not_supported")
 
     def _ask_desk(self, verb: Verb, name: bytes, port: bytes, reply: Callable[..., None]) -> None:
@@ -282,8 +282,8 @@ class Client(Connection):
             case b"ring":
                 self._join_ring(fields, reply)
             case b"spawn":
-                pmi.ranks.tried_to_spawn(self._rank, b" ".join(fields.values()))
-                reply(-1, errmsg=b"not supported")
+                if pmi.ranks.tried_to_spawn(self._rank, b" ".join(fields.values())):
+                    reply(-1, errmsg=b"not supported")
             case b"finalize":
                 pmi.ranks.finalized(self._rank)
                 reply()

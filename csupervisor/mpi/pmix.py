@@ -96,7 +96,7 @@ class Pmix:
         self._link.send(Type.START, self._layout.here, data=os.fsencode("\0".join(job)))
 
     def environment(self, rank: int) -> dict[str, str]:
-        if self.unavailable.result() and self._layout.size > 1:
+        if not self._environments and self._layout.size > 1:
             # With no more than this, Open MPI fails in MPI_Init. With nothing, version 5 runs as a job of size 1.
             return {"PMIX_NAMESPACE": self._name} | self._for_libraries
         return changed({}, unpack(self._environments.get(rank, b"") + b"\0")) | self._for_libraries
@@ -138,8 +138,8 @@ class Pmix:
             case Type.LOG:  # if it is refused, the library prints the words itself
                 self.answer(Answer.DONE if self._ranks.logged(a, data) else NOT_SUPPORTED, tag, b"")
             case Type.SPAWN if a in self._local:
-                self._ranks.tried_to_spawn(a, data)
-                self.answer(NOT_SUPPORTED, tag, b"")
+                if self._ranks.tried_to_spawn(a, data):
+                    self.answer(NOT_SUPPORTED, tag, b"")
             case _:
                 raise Violation(f"sent a message of type {type} that is out of place")
 

@@ -10,8 +10,8 @@ class Ranks(Protocol):
 
     def aborted(self, rank: int, code: int, words: bytes) -> None: ...
 
-    def tried_to_spawn(self, rank: int, command: bytes) -> None:
-        """It is about to be refused."""
+    def tried_to_spawn(self, rank: int, command: bytes) -> bool:
+        """Returns whether to answer with an error. If not, the step is ending."""
 
     def logged(self, rank: int, words: bytes) -> bool:
         """Its library has words for the user. Returns False if they cannot be passed on."""

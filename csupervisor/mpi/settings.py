@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
 from ..rules.text import printable
+from .layout import Layout
 
 PMIX = "pmix"
 TYPE_VARIABLE, TIMEOUT_VARIABLE = "CRANE_MPI_TYPE", "CRANE_PMIX_TIMEOUT"
@@ -44,12 +45,13 @@ def for_libpmix(spec: StepSpec) -> dict[str, str]:
     return env | {"HOME": spec.job.user.home, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
 
 
-def mpich_memory(store_name: bytes) -> str:
+def mpich_memory(store_name: bytes, layout: Layout) -> str:
     """Returns the file that MPICH 5's ranks share, and leave if they are killed. It has the name's FNV-1a hash."""
     digest = 0x811C9DC5
     for byte in store_name:
         digest = (digest ^ byte) * 0x01000193 & 0xFFFFFFFF
-    return f"/dev/shm/mpich_shm_{digest:x}_0"
+    node = list(dict.fromkeys(layout.node_of)).index(layout.here)  # it counts nodes by their first ranks
+    return f"/dev/shm/mpich_shm_{digest:x}_{node}"
 
 
 def for_libraries(spec: StepSpec, directory: str) -> dict[str, str]:
