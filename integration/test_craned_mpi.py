@@ -119,7 +119,8 @@ def test_mpirun_in_a_batch_script_takes_its_ranks_from_slurms_names(node):
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_open_mpi_runs_under_a_plain_crun_with_slurms_names(node, tasks):
     job = node.job(init={"enable_slurm_compatible_env": True}).start()
-    frame = job.crun(f"{install(node, 'openmpi')} an-argument", tasks=tasks)
+    env = {"HOME": HOME, "PATH": "/usr/bin", "OMPI_MCA_btl": "self"}
+    frame = job.crun(f"{install(node, 'openmpi')} an-argument", tasks=tasks, env=env)
     frame.env.update(SLURM_JOBID="42", SLURM_JOB_ID="42", SLURM_NODELIST="node1", SLURM_NODEID="0")
     frame.env.update(CRANE_NTASKS=str(tasks), CRANE_JOB_NUM_NODES="1")
     assert job.run(frame) == ("Completed", 0), node.crun(frame).stderr.decode()

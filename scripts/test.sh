@@ -61,8 +61,8 @@ conda_node() {
 mpi_node() {
   PRIVATE_NODE_SHARE=$1 CSUPERVISOR_TEST_CLAIMS=$1 OMPI_CC=gcc MPICH_CC=gcc LD_RUN_PATH=$PWD/build/mpich5/lib \
     CSUPERVISOR_TEST_OPENMPI=$PWD/build/openmpi5/bin/mpicc CSUPERVISOR_TEST_MPICH=$PWD/build/mpich5/bin/mpicc \
-    "${on_node[@]}" integration/programs tests/test_mpi.py integration/test_mpi_nodes.py \
-    -k "mpi4py or openmpi or open_mpi or mpich"
+    "${on_node[@]}" integration/programs tests/test_mpi.py integration/test_{mpi_nodes,craned_mpi}.py \
+    -k "mpi4py or openmpi or open_mpi or mpich or pinned"
 }
 
 v2_guest() { OUT=$1 CSUPERVISOR_TEST_CLAIMS=/out marked_in_guest v2 "kernel and not lengthy"; }

@@ -287,6 +287,7 @@ def test_without_libpmix_open_mpi_fails_and_does_not_run_as_jobs_of_size_1(site)
 @pytest.mark.parametrize(("tasks", "type", "warnings"), [(2, None, 1), (2, "none", 0), (1, None, 0)])
 def test_several_tasks_of_an_mpi_program_without_the_flag_are_told_so(site, ranks, tasks, type, warnings):
     env = {"CRANE_MPI_TYPE": type, "PATH": f"/nowhere:{ranks.parent}:{site.env['PATH']}"}
+    env["OMPI_MCA_btl"] = "self"  # alone, Open MPI 5 leaves its shared memory behind
     done = site.call("run", "-n", tasks, ranks.name, env=env)
     assert (done.status, lines(done)) == (0, expected([0]) * tasks)
     assert ["2 jobs of size 1" in line for line in said(done)] == [True] * warnings

@@ -12,6 +12,8 @@ PYTHON, PEERS = ROOT / "build/frameworks/bin/python", ROOT / "integration/progra
 def test_the_processes_of_a_step_find_each_other(start, framework):
     cluster = start(nodes=2, config={"EnableSlurmCompatibleEnv": True})
     shape = ["-N2", "--ntasks-per-node", "2", "--mem", "1900M"]
+    for name in ("node1", "node2"):  # Gloo wants a device with exactly its host's address
+        cluster.login.run("ip", "address", "replace", f"{cluster[name].address}/24", "dev", "lo")
     job = cluster.cbatch(f"crun --quiet {' '.join(shape)} {PYTHON} {PEERS} {framework}", *shape)
     assert job.result() == ("Completed", 0), job.output
     lines = sorted(line for line in job.output.splitlines() if line.startswith("rank "))

@@ -111,6 +111,6 @@ def test_mpich_5_leaves_no_shared_memory_when_it_is_killed(site):
 
 @each_library
 def test_a_script_that_is_started_without_mpi_is_told_so(site, library):
-    done = site.call("run", "-n2", PYTHONS[library], ASKS, "plain")
+    done = site.call("run", "-n2", PYTHONS[library], ASKS, "plain", env={"OMPI_MCA_btl": "self"})
     assert (done.status, sorted(done.stdout.splitlines())) == (0, ["0 (1, 0)", "1 (1, 0)"])
     assert done.said("2 jobs of size 1")
