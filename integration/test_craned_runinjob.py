@@ -142,8 +142,9 @@ def test_a_prolog_marked_fail_fails_the_job_without_a_drain(node):
     assert node.cranectld.drains == []
 
 
-def test_the_config_is_read_only_when_a_drain_needs_it(node):
+def test_cranectlds_address_is_read_only_when_a_drain_needs_it(node):
     CONFIG.write_text("{ broken")
+    Path("/etc/crane/other.yaml").touch()
     node.craned.env["CSUPERVISOR_CONFIG"] = "/etc/crane/other.yaml"
     gate = node.gate()
     job = node.job(prologs=[node.script("held", f"{gate}; exit 1")]).start(wait=False)

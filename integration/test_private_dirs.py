@@ -257,3 +257,9 @@ def test_a_user_can_rehearse_them_without_root(door, users_can_run_it, on_node):
     assert (done.status, site.notes) == (0, [f"1000 t {on_node.name} / s / 1"])
     until(lambda: not list(Path("/tmp").glob("csupervisor-job-*")), "its directories to go")
     assert (on_node / "kept").exists()
+
+
+def test_a_step_that_cannot_hear_of_them_does_not_start_without_them(node, base):
+    job = alices_job(node, base)
+    os.unlink(f"/run/csupervisor/job_{job.id}.sock")
+    assert (job.run(job.batch("echo ran")), "ran" in output(job).split()) == (("Failed", 329), False)

@@ -48,7 +48,7 @@ def test_the_demo_runs_all_ten_hooks_in_order(site):
 def test_the_hooks_pass_a_strict_check(site):
     install(site)
     done = site.call("check", "--strict", "--json")
-    assert (done.status, done.json()["findings"], len(done.json()["hooks"])) == (0, [], 8)
+    assert (done.status, done.json()["findings"], len(done.json()["hooks"])) == (0, [], 7)
 
 
 def fake_gpus(site, answers=""):

@@ -116,7 +116,7 @@ def received(listener):
     return lines
 
 
-def test_syslog_hears_of_failed_root_hooks_and_drains_and_of_nothing_else(site, syslog):
+def test_syslog_hears_of_failed_root_hooks_drains_and_the_jobs_end_and_of_nothing_else(site, syslog):
     site.hooks(
         Prolog="#CHOOK --on-failure warn\nexit 2",
         TaskEpilog="exit 1",
@@ -125,7 +125,9 @@ def test_syslog_hears_of_failed_root_hooks_and_drains_and_of_nothing_else(site, 
     job = site.start_job("exit 1", "--job-id", 90007)
     job.wait()
     epilog = rf"Epilog {site.directory}/Epilog.sh failed for job 90007: exited 3: disk\x1b]0;"
-    assert received(syslog) == [
+    *troubles, end = received(syslog)
+    assert end.startswith(f'<30>csupervisor[{job.pid}]: {{"event": "job_end", "job_id": 90007, ')
+    assert troubles == [
         f"<28>csupervisor[{job.pid}]: Prolog {site.directory}/Prolog.sh failed for job 90007: exited 2",
         f"<28>csupervisor[{job.pid}]: {epilog}",
         f"<27>csupervisor[{job.pid}]: draining the node: {epilog}",

@@ -5,6 +5,7 @@ import pytest
 from cgroup import Limits, Usage
 from csupervisor.rules.environment import epilog_facts, node_hook_env, task_hook_env
 from csupervisor.rules.hooks import Hook
+from csupervisor.rules.report import JobEnd
 from csupervisor.rules.spec import JobSpec, StepSpec, User
 from csupervisor.rules.step_variables import rank_env, with_step_env
 
@@ -65,10 +66,10 @@ def test_slurms_names_have_slurms_values_and_never_include_slurm_uid(hook, conte
 
 
 def test_an_epilog_is_told_only_what_is_known():
-    assert epilog_facts(False, None, None, Usage(cpu_seconds=None, peak_memory=None)) == {
-        "CRANE_PROLOG_RAN": "0"
-    }
-    assert epilog_facts(True, False, 0, Usage(cpu_seconds=0.0, peak_memory=4096)) == {
+    assert epilog_facts(False, None, JobEnd()) == {"CRANE_PROLOG_RAN": "0", "CRANE_JOB_STATE": "Unknown"}
+    assert epilog_facts(True, False, JobEnd("Completed", 0, "", 0.4, Usage(0.0, 4096))) == {
+        "CRANE_JOB_STATE": "Completed",
+        "CRANE_JOB_ELAPSED": "0",
         "CRANE_PROLOG_RAN": "1",
         "CRANE_NODE_REBOOTED": "0",
         "CRANE_JOB_EXIT_CODE": "0",

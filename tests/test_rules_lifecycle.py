@@ -25,6 +25,7 @@ from csupervisor.rules.lifecycle import (
     StepPhase,
 )
 from csupervisor.rules.outcome import Status
+from csupervisor.rules.settings import Settings
 from csupervisor.rules.spec import Inherited, JobSpec, User
 from csupervisor.store.ledger import Ledger
 from csupervisor.store.records import Recorder
@@ -76,8 +77,8 @@ async def walk(events):
     """The job has no scripts, so its hooks' states end by themselves, a turn of the loop later."""
     door, log = SlowDoor(), Observer()
     context = Context(None, log, Ledger(None, 1, 0, log), None, Inherited())
-    recorder = Recorder.begin(None, JobSpec(1, "", USER, "", {}), "job", log)
-    job = WatchedJob(context, door, recorder, dict.fromkeys(NODE_HOOKS, HookList((), {}, USER)))
+    spec, hooks = JobSpec(1, "", USER, "", {}), dict.fromkeys(NODE_HOOKS, HookList((), {}, USER))
+    job = WatchedJob(context, door, Recorder.begin(None, spec, "job", log), spec, hooks, Settings())
     job.seen, told_over, faults = [job.phase], False, []
     last = Event.FAILED if len(events) % 2 else Event.DONE  # then nothing more comes from outside
     async with job.life():

@@ -17,7 +17,9 @@ from csupervisor.rules.usage import StepPeak, without_hooks
     ],
 )
 def test_the_peak_is_that_of_the_steps_which_ran_together(job, hooks, steps, peak):
-    assert without_hooks(Usage(5, job), Usage(3, hooks), map(StepPeak._make, steps)) == Usage(2, peak)
+    assert without_hooks(Usage(5, job), Usage(3, hooks), [StepPeak(*step) for step in steps]) == Usage(
+        2, peak
+    )
 
 
 def test_what_the_kernel_does_not_say_stays_unknown():

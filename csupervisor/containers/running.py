@@ -65,8 +65,8 @@ class RunningContainer:
     def out_of_memory(self) -> bool:
         return self._out_of_memory
 
-    def largest_process(self) -> int | None:
-        return None  # it is the runtime that waits for them
+    def largest_process(self) -> int:
+        return 0  # not known, since it is the runtime that waits for them
 
     def peak_memory(self) -> int | None:
         return self._group.usage().peak_memory

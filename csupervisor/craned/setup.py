@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from ..store.ledger import Head, Ledger
 from ..store.records import Recorder
 from ..store.state import State
 from . import devices, home
+from .admission import Answer
 from .log import Log
 from .wire.ctld import Cranectld
 from .wire.frame import Frame
@@ -49,8 +51,13 @@ class Cgroups(NamedTuple):
     job: CgroupScope | None = None
     step: CgroupScope | None = None
     denied: tuple[Device, ...] = ()
-    refusal: Result | None = None  # why there are none
+    refusal: Result | None = None  # why no task may run in them
     cpuset: Cgroup | None = None  # one that we have made for the step on v1
+
+    def remove_own(self) -> None:
+        with suppress(CgroupError):  # it then goes with the job's
+            if self.cpuset and self.step and not self.step.lost:
+                self.cpuset.remove()
 
 
 def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgroups]:
@@ -120,6 +127,25 @@ async def look_user_up(
         reason = f"cannot look uid {told.uid} up: {error}"
     worker.log.notice(reason)
     return frame, account, failure(Code.PERMISSION_DENIED, reason)
+
+
+async def take_what_the_job_gives(
+    worker: Worker, frame: Frame, cgroups: Cgroups, given: Answer
+) -> tuple[Frame, Cgroups]:
+    """Give a step its Prolog's exports and the site's settings, and keep it from the devices of its job's others."""
+    own = frame.spec.job
+    frame = frame._replace(spec=frame.spec.provided(given.provision)._replace(needs=(frame.script_path,)))
+    frame = frame.with_job(devices=given.devices or own.devices, comment=given.comment or own.comment)
+    if not cgroups.step:
+        return frame, cgroups
+    if given.pids_cgroup:
+        cgroups.step.also_join({"pids": given.pids_cgroup})
+    try:
+        spec, denied = await devices.hold_to_its_own(worker.reaper, frame, own.devices, cgroups.step.group)
+    except (NoAnswer, CgroupError) as error:
+        reason = f"cannot keep the step from its job's other devices: {error}"
+        return frame, cgroups._replace(refusal=failure(Code.CGROUP, reason))
+    return frame._replace(spec=spec), cgroups._replace(denied=cgroups.denied + denied)
 
 
 def open_ledger(

@@ -4,48 +4,37 @@ It sends two reports: `Starting` once it has passed the gate, and `Completing` w
 """
 
 import asyncio
-import os
 import resource
 import signal
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
-from cgroup import CgroupError, Usage
+from cgroup import Usage
 
 from ..engine.context import Context
-from ..engine.kinds import TaskKind
-from ..engine.owed import File, owe
 from ..engine.step import Step
-from ..engine.streams import Stdio, Streams, input_file, output_file
-from ..engine.watch import Sight, StepSight
-from ..mpi.kind import Mpi
-from ..mpi.unasked import Unasked
+from ..engine.watch import Sight, step_sight
 from ..procs.ending import EndRequest
-from ..procs.launch import write_all
-from ..procs.offload import NoAnswer
 from ..procs.scopes import Scope
 from ..procs.waiting import first, owned_tasks, race, resolve
-from ..rules.errors import Problem
 from ..rules.lifecycle import STEP_TRANSITIONS, StepEvent, StepPhase
 from ..rules.outcome import Code, Ending, Result, Status, failure
-from ..rules.patterns import expand
-from ..rules.spec import PRIMARY, StepSpec
-from ..rules.text import printable
+from ..rules.spec import PRIMARY
 from ..store.records import NOT_SEEN, Recorder
-from . import admission, containers, devices, endings, files, unreported
+from . import admission, endings, unreported
 from .crun import Crun
 from .endings import Source, is_from_peer
 from .peers import STEPS_SECONDS, Peers
+from .preparation import Preparation
 from .report import write_report
-from .setup import Worker, look_user_up
+from .setup import Worker, look_user_up, take_what_the_job_gives
 from .supervisor import ErrCode, Handshake, Reply, Supervisor
-from .wire.frame import BATCH_OUTPUT, Io, StepKind
+from .wire.frame import StepKind
 from .wire.relay import CranedRelay
 
 TELL_SECONDS = 5
 NEVER_STARTED = Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
-NO_FALLBACK = failure(Code.MPI, "--mpi pmix is left to CSUPERVISOR_FALLBACK, which could not be run")
 LOST = Ending(Status.Failed, signal.SIGKILL, 0, "its supervisor was killed, or craned gave it up")
 
 
@@ -76,12 +65,7 @@ class StepSupervisor(Supervisor):
         return self._phase.value[1]
 
     def sight(self) -> Sight:
-        spec = self.frame.spec
-        step = (
-            self._step.sight()
-            if self._step
-            else StepSight(spec.id, printable(spec.name, 200), "starting", len(spec.tasks), spec.gpus)
-        )
+        step = self._step.sight() if self._step else step_sight(self.frame.spec, "starting")
         ended = 0.0 if self._is_recorded else _cpu_seconds_of_children()
         return super().sight()._replace(steps=(step,), ended_cpu_seconds=ended)
 
@@ -98,10 +82,10 @@ class StepSupervisor(Supervisor):
             job_refusal = await self._pass_the_gate()
             # Only now, since the Prolog may have changed the user's groups.
             self.frame, _, unknown = await look_user_up(self.worker, self.frame, self._dismissed)
-            no_devices = await self._take_what_the_job_gives()
-            own_refusal = (
-                self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal or no_devices
+            self.frame, self.cgroups = await take_what_the_job_gives(
+                self.worker, self.frame, self.cgroups, self._given
             )
+            own_refusal = self.frame.spec.refusal or unknown or self.no_socket or self.cgroups.refusal
             context, recorder = self.open_ledger()
             passing_on = tasks.create_task(self._pass_a_bad_exit_on())
             try:
@@ -114,18 +98,15 @@ class StepSupervisor(Supervisor):
             if self._step and self._step.bad_exit:
                 await first(passing_on, self.lost)
             await self._record(recorder, result)
-            if self.cgroups.cpuset and self.cgroups.step and not self.cgroups.step.lost:
-                with suppress(CgroupError):  # it then goes with the job's
-                    self.cgroups.cpuset.remove()
+            self.cgroups.remove_own()
             context.ledger.close()
             await self.worker.ctld.settled()  # a drain comes before the release
             # A step that ends by itself on one of several nodes may run on elsewhere, and its job with it.
             if self.frame.spec.id == PRIMARY and (len(self.frame.nodes) <= 1 or self._request.ending.done()):
                 await self._see_other_steps_out(grace)
             if self._given.provision.settings.job_report and self._step:
-                await write_report(
-                    context, self.frame, self._step, result, self._clock[0], self._peers.job_nodes
-                )
+                time_limit, nodes = self._clock[0], self._peers.job_nodes
+                await write_report(context, self.frame, self._step, result, time_limit, nodes)
         # After NORMAL_COMPLETION of a step that never started, craned is clearing up and expects nothing.
         silent = result is NEVER_STARTED and self._first_source == Source.NORMAL_COMPLETION
         await self.report(None if silent else result)
@@ -157,34 +138,16 @@ class StepSupervisor(Supervisor):
             await self._peers.refuse_step()
         return answer.refusal
 
-    async def _take_what_the_job_gives(self) -> Result | None:
-        """Take its Prolog's exports and the site's settings, and give up the devices of its other steps."""
-        given, step, frame = self._given, self.cgroups.step, self.frame
-        own, of_job = frame.spec.job.devices, given.devices or frame.spec.job.devices
-        spec = frame.spec.provided(given.provision)._replace(needs=(frame.script_path,))
-        self.frame = frame._replace(spec=spec).with_job(
-            devices=of_job, comment=given.comment or spec.job.comment
-        )
-        if not step:
-            return None
-        if given.pids_cgroup:
-            step.also_join({"pids": given.pids_cgroup})
-        try:
-            spec, denied = await devices.hold_to_its_own(self.worker.reaper, self.frame, own, step.group)
-        except (NoAnswer, CgroupError) as error:
-            return failure(Code.CGROUP, f"cannot keep the step from its job's other devices: {error}")
-        self.frame, self.cgroups = (
-            self.frame._replace(spec=spec),
-            self.cgroups._replace(denied=self.cgroups.denied + denied),
-        )
-        return None
-
     async def _run(self, context: Context, refusal: Result | None) -> Result:
         ending = self._request.ending
         async with AsyncExitStack() as stack:
             if self._crun:
                 stack.push_async_callback(self._crun.close)
-            spec, streams, kind = await self._prepare(stack, context, refusal)
+            preparation = Preparation(
+                self.frame, self._given.provision.settings, self._crun, self.drain_if_sick
+            )
+            spec, streams, kind = await preparation.prepare(stack, context, refusal)
+            self._relay = preparation.relay
             step = Step(context, spec, self.cgroups.step or Scope(context.reaper), self._request)
             if self.no_socket:  # no ExecuteStep can come, and the user is to be told why
                 self._tell(StepEvent.EXECUTE)
@@ -206,61 +169,6 @@ class StepSupervisor(Supervisor):
             # Its tasks succeeded, but their output was never delivered.
             result = ending.result()._replace(status=ending.result().status or Status.Failed).judge(result)
         return result
-
-    async def _prepare(
-        self, stack: AsyncExitStack, context: Context, refusal: Result | None
-    ) -> tuple[StepSpec, Streams, TaskKind]:
-        """Returns what is to be run. After a fault that is a refusal, with streams on which to tell of it."""
-        frame, spec, env, kind = self.frame, self.frame.spec, self.frame.spec.env, TaskKind()
-        if frame.kind is StepKind.CONTAINER:
-            streams, container = await containers.attach(stack, frame, context)
-            if isinstance(container, TaskKind):
-                return spec._replace(refusal=refusal), streams, container
-            return spec._replace(refusal=refusal or container), streams, kind
-        # MPI is its business on every node, or no one's.
-        if frame.layout and not os.environ.get("CSUPERVISOR_FALLBACK"):
-            self._relay = CranedRelay(context.reaper, frame, frame.layout)
-            kind = Mpi(frame.mpi, frame.layout, self._relay)
-        elif frame.mpi:
-            refusal = refusal or NO_FALLBACK
-        elif frame.kind is StepKind.CRUN:
-            kind = Unasked(os.fsdecode(frame.script[:4096]).split(), frame.io.total_tasks)
-        try:
-            streams = self._streams(spec, frame.io)
-        except Problem as problem:
-            streams = self._streams(spec, frame.io._replace(input="", output="", error="", append=True))
-            refusal = refusal or failure(Code.PREPARATION, str(problem))
-        try:
-            if spec.argv and not refusal:
-                await stack.enter_async_context(owe(context, self._write_script()))
-            if self._crun and frame.io.x11 and not refusal:
-                env = {**env, **await self._crun.set_up_x11(stack, context, spec, frame.io.x11)}
-        except Problem as problem:
-            refusal = failure(Code.PREPARATION, str(problem))
-        return spec._replace(refusal=refusal, env=env), streams, kind
-
-    def _streams(self, spec: StepSpec, io: Io) -> Streams:
-        def stdio(task_id: int) -> Stdio:
-            stdout = output_file(expand(io.output or BATCH_OUTPUT, spec, task_id), append=io.append)
-            stderr = output_file(expand(io.error, spec, task_id), append=io.append) if io.error else stdout
-            return input_file(expand(io.input, spec, task_id)) if io.input else None, stdout, stderr
-
-        if self._crun:
-            return self._crun.streams(spec, io)
-        return Streams({task_id: stdio(task_id) for task_id in spec.tasks if spec.argv})
-
-    def _write_script(self) -> File:
-        user, path = self.frame.spec.job.user, self.frame.script_path
-        try:
-            files.own_directory(os.path.dirname(path))
-            with open(files.create(path, 0o700), "wb", buffering=0) as script:
-                write_all(script.fileno(), self.frame.script)
-                os.fchown(script.fileno(), user.uid, user.gid)
-        except (OSError, ValueError) as error:
-            files.remove(path)
-            self.drain_if_sick(reason := f"cannot write the script {path}: {error}", error)
-            raise Problem(reason) from error
-        return File.just_made(path, touchable=True)
 
     async def _record(self, recorder: Recorder, result: Result) -> None:
         """Store the result, and tell the extern step of it."""

@@ -25,7 +25,7 @@ class RunningTask(Protocol):
 
     def peak_memory(self) -> int | None: ...
 
-    def largest_process(self) -> int | None: ...
+    def largest_process(self) -> int: ...
 
 
 class TaskKind:
@@ -82,5 +82,5 @@ class Process:
     def peak_memory(self) -> int | None:
         return self._scope.usage().peak_memory
 
-    def largest_process(self) -> int | None:
-        return self._child.largest_process
+    def largest_process(self) -> int:
+        return self._child.peak_resident

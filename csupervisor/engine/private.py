@@ -1,4 +1,4 @@
-"""A job's private directories: making them, letting a step's own files through, and removing them.
+"""A job's private directories: holding their namespaces, and removing them.
 
 The directories are made before the Prolog, which is told where. The namespaces are made after it, so that they
 have what it has mounted. A shell outside the job holds those, since they must outlast a killed supervisor, and
@@ -10,7 +10,6 @@ import fcntl
 import os
 import signal
 import socket
-from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -18,13 +17,11 @@ from typing import NamedTuple, NoReturn
 from ..procs import linux, namespaces
 from ..procs.ending import send
 from ..procs.launch import Launch, write_all
-from ..procs.offload import Cancel, call
 from ..procs.outside import Outside
 from ..procs.reaper import Child, Reaper
 from ..procs.waiting import first
 from ..rules.errors import Problem
 from ..rules.settings import PrivateDirs
-from ..rules.spec import User
 from ..store.directory import try_lock
 from ..store.state import State
 from .context import Context
@@ -94,33 +91,6 @@ def _become_holder(private: PrivateDirs, title: str) -> NoReturn:
     except (OSError, Problem) as error:
         write_all(1, os.fsencode(str(error)))
         raise
-
-
-async def let_through(
-    context: Context, user: User, needed: Collection[str], written: Collection[str], cancel: Cancel
-) -> list[str]:
-    """Show a step the node's own files on these paths. Returns those of `written` that will go with the job.
-
-    A file of `written` that is directly in a private directory is made on the node. Raises NoAnswer.
-    """
-    private = user.confinement.private
-    assert private
-
-    def work() -> bytes:
-        entries = namespaces.entries_on_the_way(private, user, [*needed, *written])
-        files = set(map(os.path.realpath, written))
-        made = {entry for entry in entries if os.path.join(os.path.realpath(entry[0]), entry[1]) in files}
-        try:
-            covered, lost = namespaces.join(private), set[str]()
-        except ProcessLookupError as error:
-            raise Problem(f"its namespaces are gone: {error.strerror}") from error
-        for entry, paths in entries.items():
-            if not namespaces.let_through(covered, user, *entry, create=entry in made):
-                lost |= paths.intersection(written)
-        return os.fsencode("\0".join(sorted(lost)))
-
-    answer = await call(context.reaper, work, Launch(inherited=context.inherited), SECONDS, cancel)
-    return list(filter(None, os.fsdecode(answer).split("\0")))
 
 
 @dataclass

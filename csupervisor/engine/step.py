@@ -11,27 +11,26 @@ from functools import cache, partial
 from cgroup import CgroupError, Usage
 
 from ..procs.ending import EndRequest
-from ..procs.launch import File, Launch
-from ..procs.offload import NoAnswer
+from ..procs.launch import Launch
+from ..procs.reaper import if_measurable
 from ..procs.scopes import Scope
 from ..procs.waiting import first
 from ..rules.errors import Problem
 from ..rules.hooks import GRACE_SECONDS
 from ..rules.outcome import Code, Ending, Refusal, Result, Status, combine, failure
 from ..rules.spec import TIME_LIMIT_GRACE_SECONDS, StepSpec, Warn
-from ..rules.text import duration, message, printable
+from ..rules.text import duration
 from ..rules.usage import StepPeak
-from . import private
 from .context import Context
 from .epilogs import StepEpilogs
 from .hooks import Runner
 from .kinds import TaskKind
 from .owed import settle
+from .own_files import let_files_through
 from .streams import Streams
 from .task import StepResources, Task
-from .watch import StepSight
+from .watch import StepSight, step_sight
 
-MOST_NOTICES = 5
 NEVER_SECONDS = 100 * 365 * 86400
 SUSPENDED_SECONDS = 1  # between looks at a suspended step whose time is up
 
@@ -99,9 +98,7 @@ class Step:
 
     def sight(self) -> StepSight:
         state = "ending" if self._request.ending.done() else "running" if self._running else "starting"
-        return StepSight(
-            self.spec.id, printable(self.spec.name, 200), state, len(self.spec.tasks), self.spec.gpus
-        )
+        return step_sight(self.spec, state)
 
     def warn(self, warning: Warn) -> None:
         for task in self._running:
@@ -117,7 +114,7 @@ class Step:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._strike_epilogs_out)
             stack.push_async_callback(self.destroy)
-            shut_out, notice = await self._let_files_through(streams)
+            shut_out, notice = await let_files_through(context, spec, streams, request.ending)
             await self._truncate_shared_files(streams)
             refusal = spec.refusal or shut_out or await self._prepare(stack, kind)
             stack.enter_context(closing(self.epilogs.spool))
@@ -143,8 +140,8 @@ class Step:
                     await context.reaper.turn()
             self.usage, self.cpu_seconds_elsewhere = self._user.usage(), kind.cpu_seconds_elsewhere()
             self.seconds = time.monotonic() - began
-            largest = max(task.largest_process or 0 for task in tasks)
-            self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0, largest or None)
+            largest = if_measurable(max(task.largest_process for task in tasks))
+            self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0, largest)
         return combine(self._results)
 
     async def _strike_epilogs_out(self) -> None:
@@ -163,30 +160,6 @@ class Step:
         except Refusal as refusal:
             return refusal.result
         return None
-
-    async def _let_files_through(self, streams: Streams) -> tuple[Result | None, bytes]:
-        """Keep the job's private directories from hiding what the step names.
-
-        Returns why the step cannot run, if so, and lines for its user about what will go with the job.
-        """
-        spec, user = self.spec, self.spec.job.user
-        if not (dirs := user.confinement.private):
-            return None, b""
-        files = {one for task_id in spec.tasks for one in streams.planned(task_id) if isinstance(one, File)}
-        written = set() if spec.from_inside else {file.path for file in files if file.flags & os.O_CREAT}
-        programs = [script.path for script in (*spec.prologs, *spec.epilogs)]
-        programs += [os.path.join(spec.cwd, word) for word in spec.argv[:1] if "/" in word]
-        needed = [spec.cwd, *programs, *spec.needs, *(file.path for file in files)]
-        try:
-            lost = await private.let_through(self._context, user, needed, written, self._request.ending)
-        except NoAnswer as error:
-            if self._request.ending.done():
-                return None, b""
-            return failure(Code.PREPARATION, f"cannot enter the job's private directories: {error}"), b""
-        if os.path.normpath(spec.cwd) in dirs.paths and not spec.from_inside:
-            lost.insert(0, f"the work directory {spec.cwd}")
-        fate = "is private to this job; what is written there is deleted when the job ends"
-        return None, b"".join(message(f"{path} {fate}") for path in lost[:MOST_NOTICES])
 
     def _task_failed(self, task_id: int, result: Result) -> None:
         if (

@@ -78,8 +78,8 @@ class Task:
             await self._scope.destroy()  # the step names any survivors
 
     @property
-    def largest_process(self) -> int | None:
-        return self._process.largest_process() if self._process else None
+    def largest_process(self) -> int:
+        return self._process.largest_process() if self._process else 0
 
     def signal(self, number: int, *, root_only: bool) -> None:
         if self._process:

@@ -19,7 +19,7 @@ from ..procs.linux import peer
 from ..rules.devices import gpu_numbers
 from ..rules.events import Activity, Observer
 from ..rules.hooks import ROOT_HOOKS
-from ..rules.spec import JobSpec
+from ..rules.spec import JobSpec, StepSpec
 from ..rules.text import printable
 from ..store import schema
 
@@ -62,6 +62,10 @@ class Sight(NamedTuple):
 
 def sight_of(job: JobSpec) -> Sight:
     return Sight(printable(job.name, 200), printable(job.user.name), gpu_numbers(job.devices))
+
+
+def step_sight(step: StepSpec, state: str) -> StepSight:
+    return StepSight(step.id, printable(step.name, 200), state, len(step.tasks), step.gpus)
 
 
 class Watch(Observer):

@@ -25,7 +25,7 @@ MAX_SPAWN_LINES = 64  # that are kept; the counts come first
 ENTRY_COST = 160  # what an entry takes of our memory, beside its text
 LENGTHS = struct.Struct("!HH")
 LENGTH_DIGITS = 6
-PMI2_FIELD = re.compile(rb"([^=;]*)=((?:[^;]|;;)*+);")
+PMI2_FIELD = re.compile(rb"([^=;]*)=((?>(?:[^;]|;;)*));")
 NAME_VERBS = {
     b"publish_name": Verb.PUBLISH,
     b"unpublish_name": Verb.UNPUBLISH,

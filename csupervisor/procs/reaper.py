@@ -25,7 +25,7 @@ from .waiting import Backoff, first
 
 # A child that has not yet run its program, as while it opens a FIFO or is frozen, holds a copy of our pages.
 MOST_UNSTARTED, UNSTARTED_MEMORY = 512, 4 << 20
-SLACK_KIB = 4096  # what a child may add to our pages before its program starts
+FORK_SLACK = 4 << 20  # what a child may add to our pages before its program starts
 FDS_PER_HOOK = 2
 OWN_FDS = 16  # kept free, so that we can always hear a cancel and act on it
 _STAGES = {stage.encode(): stage for stage in Stage}
@@ -35,7 +35,7 @@ class Child:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self.largest_process: int | None = None  # the peak resident size of it or of one that it waited for
+        self.peak_resident = 0  # bytes, of it or of a descendant that it waited for, whichever was largest
 
     @property
     def live(self) -> set[int]:
@@ -139,11 +139,14 @@ class Reaper:
                 if child := self._children.pop(pid, None):
                     if status:
                         self._read_reports()
-                    # The kernel counts the copy of us that it began as, which hides anything smaller.
-                    if reaped[2].ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + SLACK_KIB:
-                        child.largest_process = reaped[2].ru_maxrss << 10
+                    child.peak_resident = reaped[2].ru_maxrss << 10
                     outcome = Signalled(-status) if status < 0 else Exited(status)
                     child.ended.set_result(self._failures.pop(pid, outcome))
+
+
+def if_measurable(peak_resident: int) -> int | None:
+    """The kernel counts the copy of us that a child begins as, which hides any smaller peak."""
+    return peak_resident if peak_resident > (int(linux.own_status(b"VmHWM")) << 10) + FORK_SLACK else None
 
 
 def unborn(error: OSError) -> Child:

@@ -26,7 +26,7 @@ from ...rules.lifecycle import WORDS, Event, Phase
 from ...rules.outcome import SUCCESS, Code, Result, Status, failure
 from ...rules.report import Asked
 from ...rules.settings import Settings
-from ...rules.spec import JOB_SOCKET, PRIMARY, User
+from ...rules.spec import JOB_SOCKET, PRIMARY, Provision, User
 from ...store.ledger import Ledger, Unannounced
 from ...store.records import Recorder
 from .. import admission, files, sockets, unreported
@@ -290,7 +290,8 @@ class ExternSupervisor(Supervisor):
             await self.worker.ctld.settled(min(DRAIN_SECONDS, until(SWEEP_SECONDS)))
 
     def check_status(self, request: Any) -> Reply:
-        admits = bool(self._job and self._job.phase is Phase.RUNNING)
+        """A step that cannot reach the job's socket starts on this answer, and so without the job's provision."""
+        admits = bool(self._job and self._job.phase is Phase.RUNNING and self._job.provision == Provision())
         return {**super().check_status(request), "withholds": self.status is Status.Running and not admits}
 
     def receive_ports(self, request: Any) -> Reply:
