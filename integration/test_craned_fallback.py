@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from .standins import PROBE, cgroups, delimited
+from .standins.node import CONFIG
 
 pytestmark = pytest.mark.native
 
@@ -63,3 +64,16 @@ def test_with_a_fallback_that_is_missing_a_pmix_step_fails_and_crun_says_why(nod
     crun = node.crun(frame)
     assert b"pmix" in crun.stderr.lower() and crun.exits[0][0] != 0
     assert node.seen.names == []
+
+
+@pytest.mark.parametrize("kind", ["pmix", "pod"])
+def test_nothing_is_handed_over_while_the_site_has_settings_that_upstream_would_drop(node, fallback, kind):
+    CONFIG.write_text("ControlMachine: ctld\nCsupervisor: {Limits: {nofile: 333}}")
+    if kind == "pod":
+        job = node.job()
+        job.start(FOREIGN[kind](job))
+    else:
+        job = node.job().start()
+        frame = job.crun("ulimit -n", meta={"mpi": "pmix"})
+        assert (job.run(frame), node.crun(frame).stdout[0]) == (("Completed", 0), b"333\n")
+    assert list(node.scratch.glob("upstream.*")) == []

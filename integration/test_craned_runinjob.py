@@ -310,3 +310,9 @@ def test_an_epilogs_drain_waits_for_cranectld_without_holding_the_job(node):
     assert job.end() == ("Completed", 0)
     node.cranectld.start()
     assert "disk is full" in the_drain(node)
+
+
+def test_a_fault_in_the_part_of_the_config_that_craned_has_read_for_us_stops_no_job(node):
+    CONFIG.write_text("ControlMachine: ctld\nJobLifecycleHook:\n\tProlog: [x\n")
+    job = node.job(prologs=["/bin/true"]).start()
+    assert (job.run(job.batch("true")), node.cranectld.drains) == (("Completed", 0), [])

@@ -10,7 +10,7 @@ import pytest
 
 from .doors import ALL, JOB, through
 from .local import becoming
-from .mishaps import boot_again, halt
+from .mishaps import boot_again, halt, tmpfs
 from .standins import HOME, processes, until
 from .standins.node import CONFIG
 
@@ -120,15 +120,13 @@ def test_an_output_file_in_tmp_stays_on_the_node(node, base, on_node, name):
 
 def test_a_step_that_the_job_submits_writes_to_the_jobs_own_tmp(node, base, on_node):
     job, gate, path = alices_job(node, base), node.gate(), f"{on_node}.%t"
+    Path(f"{on_node}.0").write_text("root's")
     primary = job.launch(job.batch(f"{gate}; cat {on_node}.0"))
     env = {"CRANE_JOB_ID": str(job.id), "CRANE_STEP_ID": "1"}
     assert job.run(job.crun("echo inner", stdout=path, env=env)) == ("Completed", 0)
     gate.open()
-    assert (primary.finish(), output(job), os.path.exists(f"{on_node}.0")) == (
-        ("Completed", 0),
-        "inner\n",
-        False,
-    )
+    assert (primary.finish(), output(job)) == (("Completed", 0), "inner\n")
+    assert Path(f"{on_node}.0").read_text() == "root's"
 
 
 def test_a_link_that_the_job_has_planted_is_never_mounted_on(node, base, on_node):
@@ -263,3 +261,52 @@ def test_a_step_that_cannot_hear_of_them_does_not_start_without_them(node, base)
     job = alices_job(node, base)
     os.unlink(f"/run/csupervisor/job_{job.id}.sock")
     assert (job.run(job.batch("echo ran")), "ran" in output(job).split()) == (("Failed", 329), False)
+
+
+@through("run")
+@pytest.mark.parametrize("flag", ["-D", "-o"])
+def test_a_name_that_the_node_has_replaced_between_two_steps_means_the_new_file(door, base, on_node, flag):
+    door.site.configure(f"Csupervisor: {{PrivateDirs: /tmp, PrivateBase: {base}}}")
+    path, inside = f"{on_node}.x", "/result" if flag == "-D" else ""
+    make, write = (f"mkdir {path};", ">result") if inside else ("", "")
+    step = f"{make} csupervisor run {flag} {path} -- sh -c 'echo %d {write}'"
+    assert door.site.alloc(f"{step % 1}; mv {path} {path}.1; {step % 2}").status == 0
+    assert [Path(name + inside).read_text() for name in (f"{path}.1", path)] == ["1\n", "2\n"]
+
+
+def test_output_is_kept_in_a_directory_that_a_task_prolog_makes_and_through_two_links(node, base, on_node):
+    prolog = node.script("p", f"mkdir -p {on_node}.new/deep")
+    job = alices_job(node, base, task_prologs=[prolog])
+    Path(HOME, "err").symlink_to(f"{on_node}.link")
+    Path(f"{on_node}.link").symlink_to(f"{HOME}/real")
+    frame = job.batch("echo out; echo err >&2", stdout=f"{on_node}.new/deep/out", stderr=f"{HOME}/err")
+    assert job.run(frame) == ("Completed", 0)
+    assert (Path(f"{on_node}.new/deep/out").read_text(), Path(HOME, "real").read_text()) == ("out\n", "err\n")
+
+
+def test_a_step_is_told_if_it_works_in_the_jobs_own_tmp_and_refused_if_nobody_would_read_that(node, base):
+    job = alices_job(node, base, prologs=[node.script("p", 'mkdir -m 777 "$CRANE_JOB_TMP/w"')])
+    Path(HOME, "scratch").symlink_to("/tmp")
+    gate = node.gate()
+    job.launch(job.batch(gate))
+    for cwd in (f"{HOME}/scratch", "/tmp/w"):
+        frame = job.crun("true", cwd=cwd)
+        assert job.run(frame) == ("Completed", 0)
+        assert f"the work directory {cwd} is private".encode() in node.crun(frame).stderr
+    assert job.run(job.crun("true", stdout="/tmp/w/o%t", stderr="/tmp/w/o%t")) == ("Failed", 323)
+    gate.open()
+
+
+def test_a_job_that_fills_the_base_drains_nothing_and_the_next_goes_back_to_the_queue(node, base):
+    node.craned.env["CSUPERVISOR_REQUEUE_SECONDS"] = "0"
+    with tmpfs(base, "nr_inodes=50,mode=755"):
+        first, gate = alices_job(node, base), node.gate()
+        first.launch(first.batch(f"cd /tmp; touch $(seq 50); {gate}"))
+        gate.reached()
+        second = alices_job(node, base)
+        assert (second.run(second.batch("true")), node.cranectld.drains) == (("Failed", 328), [])
+        assert "No space left on device" in output(second)
+        gate.open()
+        for job in (first, second):
+            job.end()
+        assert (node.leftovers(), list(base.iterdir())) == ([], [])

@@ -129,9 +129,14 @@ def test_users_see_their_own_jobs_and_no_others(node, users_can_run_it):
     assert (refused.returncode, json.loads(refused.stdout)) == (1, []) and "is not yours" in refused.stderr
 
 
-def test_a_supervisor_tells_another_user_nothing_even_if_asked_directly(node, job):
+def socket_of_job_42():
     with open("/proc/net/unix") as sockets:
         (name,) = {line.split("@")[1].strip() for line in sockets if "@csupervisor-stat-42-" in line}
+    return name
+
+
+def test_a_supervisor_tells_another_user_nothing_even_if_asked_directly(node, job):
+    name = socket_of_job_42()
 
     def answer(uid):
         with socket.socket(socket.AF_UNIX) as connection:
@@ -145,9 +150,13 @@ def test_a_supervisor_tells_another_user_nothing_even_if_asked_directly(node, jo
     assert (answer(1000), answer(BOB)) == (b"{", b"")
 
 
-def test_a_supervisor_that_is_stopped_is_named_and_the_others_are_shown(node):
+@pytest.mark.parametrize("earlier_questions", [0, 200])
+def test_a_supervisor_that_is_stopped_is_named_and_the_others_are_shown(node, earlier_questions):
     stopped, _ = node.job(42).start().extern.worker_pid, node.job(43).start()
     os.kill(stopped, signal.SIGSTOP)
+    for _ in range(earlier_questions):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+            connection.connect_ex(f"\0{socket_of_job_42()}")
     done = node.command("stat", "--json")
     os.kill(stopped, signal.SIGCONT)
     assert (done.returncode, [job["job_id"] for job in json.loads(done.stdout)]) == (1, [43])

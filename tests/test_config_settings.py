@@ -98,6 +98,7 @@ def test_a_fault_names_its_line_and_cause(line, words):
         "Csupervisor:\nPrivateDirs: /tmp",
         "Csupervisr:\n  Limits: {pids: 5}",
         "Supervisor:\n  Path: /x\n  PrivateDirs: /tmp",
+        "Other:\n#Csupervisor:\n  Limits: {nofile: 5}",
         "Other:\n  Csupervisor:\n    KillWait: 5",
         "Csupervisor: {}\nCsupervisor: {PrivateDirs: /tmp}",
     ],

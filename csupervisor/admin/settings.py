@@ -2,6 +2,7 @@
 
 import os
 import resource
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ import cgroup
 
 from ..config.hooks import Config, Finding
 from ..config.settings import SECTION
-from ..procs import inheritance, namespaces
+from ..procs import inheritance, private_base
 from ..rules.errors import Problem
 from .cluster import this_node
 
@@ -42,9 +43,18 @@ def _private_dirs(config: Config) -> Iterator[tuple[str, str, str, bool]]:
     if not os.path.isdir(base if os.path.lexists(base) else os.path.dirname(base)):
         yield "PrivateBase", f"{base} is not a directory, and cannot be made", "make it, as root", True
     try:
-        namespaces.check_base(base)
+        private_base.check_base(base)
     except Problem as problem:
         yield "PrivateBase", str(problem), "use a directory that only root can change", True
+    with suppress(OSError):  # the finding above says that it cannot be made
+        if os.stat(parent := os.path.dirname(base)).st_mode & stat.S_IWOTH:
+            message = f"whenever {base} is absent, as after a boot, any user can make it first and so drain the node"
+            yield (
+                "PrivateBase",
+                message,
+                f"write {parent} itself, or a directory elsewhere",
+                not os.path.isdir(base),
+            )
     mounts = (line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
     if not any(fields[4] == b"/" and fields[6].startswith(b"shared:") for fields in mounts):
         message = "/ is not a shared mount, so a running job does not see what is mounted later, as by an automounter"

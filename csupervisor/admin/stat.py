@@ -37,7 +37,7 @@ async def stat(arguments: Namespace, env: Mapping[str, str]) -> int:
         if not chosen or os.path.realpath(state_dir) == os.path.realpath(chosen)
     ]
     for job_id in sorted(silent):
-        to_stderr(message(f"a supervisor of job {job_id} has not answered in {ANSWER_SECONDS} s"))
+        to_stderr(message(f"a supervisor of job {job_id} has not answered"))
     if arguments.json:
         emit_json(jobs)
     elif jobs:
@@ -60,7 +60,7 @@ async def _ask_supervisors(only_job: int | None) -> tuple[dict[tuple[int, str], 
             try:
                 if sight := await asyncio.wait_for(_ask(name), ANSWER_SECONDS):
                     sights[job_id, sight.state_dir].append(sight)
-            except TimeoutError:
+            except (TimeoutError, BlockingIOError, ValueError):  # the second is a full queue of questions
                 silent.add(job_id)
 
     names = set(NAME.findall(Path("/proc/net/unix").read_bytes()))
@@ -72,12 +72,13 @@ async def _ask_supervisors(only_job: int | None) -> tuple[dict[tuple[int, str], 
 async def _ask(name: bytes) -> Sight | None:
     """Anyone can make such a name, so only root's and our own are believed. None also means that it has just ended."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    with connection, suppress(OSError, ValueError):
+    with connection, suppress(ConnectionError):
         connection.connect(b"\0" + name)
         if peer(connection)[1] in (0, os.geteuid()):
             reader, writer = await asyncio.open_unix_connection(sock=connection.dup())
             with closing(writer):
-                return schema.load(Sight, json.loads(await reader.read()))
+                answer = await reader.read()
+            return schema.load(Sight, json.loads(answer)) if answer else None
     return None
 
 
@@ -88,9 +89,7 @@ def _job(job_id: int, parts: list[Sight]) -> dict[str, Any]:
     processes = list(filter(None, map(_process, sorted(pids))))
     cpu_seconds, memory = (group.usage().cpu_seconds, group.memory_in_use()) if group else (None, None)
     if cpu_seconds is None:
-        cpu_seconds = sum(one["cpu_seconds"] for one in processes) + sum(
-            one.ended_cpu_seconds for one in parts
-        )
+        cpu_seconds = sum(map(_cpu_with_ended_children, pids)) + sum(part.ended_cpu_seconds for part in parts)
     steps = sorted(step for part in parts for step in part.steps)
     waits = sorted((wait for part in parts for wait in part.waits), key=lambda wait: -wait.seconds)
     return {
@@ -109,6 +108,12 @@ def _job(job_id: int, parts: list[Sight]) -> dict[str, Any]:
     }
 
 
+def _cpu_with_ended_children(pid: int) -> float:
+    with suppress(psutil.Error):
+        return float(sum(psutil.Process(pid).cpu_times()[:4]))
+    return 0.0
+
+
 def _numbers(gpus: str) -> list[int]:
     return [int(number) for number in gpus.split(",") if number]
 
@@ -124,7 +129,7 @@ def _process(pid: int) -> dict[str, Any] | None:
             "step_id": int(step[1]) if step else None,
             "command": printable((directory / "comm").read_bytes().removesuffix(b"\n")),
             "state": process.status(),
-            "cpu_seconds": round(sum(process.cpu_times()[:4]), 3),
+            "cpu_seconds": round(sum(process.cpu_times()[:2]), 3),
             "memory": sum(map(int, sizes)) << 10,
         }
     except (OSError, psutil.Error):  # it has exited, or /proc hides it from us

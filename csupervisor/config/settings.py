@@ -76,24 +76,25 @@ class _Reader:
             if name.text.lower() == SECTION.lower():
                 sections.append(value._replace(line=name.line))
                 continue
-            self._stray(name, f"outside {SECTION}")
-            for inner, _ in value.pairs[:MAX_KEYS]:
-                self._stray(inner, f"under {name.text[:100]}")
+            self._stray(name, value, "")
+            for pair in value.pairs[:MAX_KEYS]:
+                self._stray(*pair, name.text)
         for repeated in sections[1:]:
             self._error(repeated, f"duplicate key {SECTION}", "merge the two sections")
         return sections[0] if sections else Value(1)
 
-    def _stray(self, name: Value, where: str) -> None:
+    def _stray(self, name: Value, value: Value, parent: str) -> None:
         """The heading was misspelt, indented or commented out. CraneSched may come to use the commoner words."""
+        where = f"under {parent[:100]}" if parent else f"outside {SECTION}"
         message, lower = f"{name.text} is {where}, where it is not read", name.text[:100].lower()
+        fix = f"indent it under `{SECTION}:`"
+        has_our_limits = any(key.text.lower() in (*RLIMITS, "pids") for key, _ in value.pairs[:MAX_KEYS])
         if lower == SECTION.lower():
             self._error(name, message, "start it in the first column")
-        elif lower in ("privatedirs", "privatebase", "killwait", "jobreport", "limits"):
-            is_ours = lower.startswith("private") or bool(nearest(where.split()[-1], [SECTION], 0.8))
-            if is_ours or lower != "limits":
-                self._error(
-                    name, message, f"indent it under `{SECTION}:`", InRun.STOP if is_ours else InRun.WARN
-                )
+        elif lower in ("privatedirs", "privatebase") or (lower == "limits" and has_our_limits):
+            self._error(name, message, fix)
+        elif lower in ("killwait", "jobreport"):
+            self._error(name, message, fix, InRun.STOP if nearest(parent, [SECTION], 0.8) else InRun.WARN)
 
     def _pairs(self, mapping: Value, title: str, keys: Iterable[str]) -> Iterator[tuple[str, Value]]:
         """Yields each key that has a value, in its right spelling."""

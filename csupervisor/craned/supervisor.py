@@ -15,6 +15,7 @@ from ..engine.context import Context
 from ..engine.owed import File
 from ..engine.watch import Sight, Watch, sight_of
 from ..procs.offload import NoAnswer
+from ..procs.private_base import BaseIsFull
 from ..procs.scopes import CgroupScope
 from ..procs.syslog import Syslog
 from ..procs.waiting import first
@@ -96,7 +97,7 @@ class Supervisor(ABC):
     def drain_if_sick(self, reason: str, error: Exception) -> None:
         """A step has failed for something of our own. Unless that will pass by itself, no job can start here."""
         cause = error.outcome if isinstance(error, NoAnswer) else error
-        if getattr(cause, "errno", None) in NO_ROOM or isinstance(cause, Signalled):
+        if getattr(cause, "errno", None) in NO_ROOM or isinstance(cause, Signalled | BaseIsFull):
             self.log.notice(reason)
         else:
             hearers = Observers(self.log, Syslog(self.frame.spec.job.id), self.worker.ctld)

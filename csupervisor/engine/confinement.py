@@ -1,8 +1,7 @@
 """Holding a job to the site's settings: its private directories, and its tasks' limits."""
 
-from ..procs import inheritance, namespaces
-from ..procs.launch import Launch
-from ..procs.offload import NoAnswer, call
+from ..procs import inheritance, private_base
+from ..procs.offload import NoAnswer, compute
 from ..rules.errors import Problem
 from ..rules.settings import Confinement, PrivateDirs, Settings
 from . import private
@@ -31,21 +30,28 @@ class Confiner:
                 context.ledger.put(self._root)
         if self._dirs or self._limits:
             try:
-                await call(context.reaper, self._try_limits_and_make_dirs, Launch(), private.SECONDS)
+                problem = await compute(context.reaper, self._try_limits_and_make_dirs, private.SECONDS)
             except NoAnswer as error:
                 doing = (
                     "PrivateBase: cannot make the job's directories" if self._dirs else "cannot try Limits"
                 )
-                raise NoAnswer(error.words or f"{doing}: {error}", error.outcome) from error
+                raise NoAnswer(f"{doing}: {error}", error.outcome) from error
+            if problem:
+                raise problem
 
-    def _try_limits_and_make_dirs(self) -> None:
+    def _try_limits_and_make_dirs(self) -> Problem | None:
+        """Run in a child."""
         for limit in self._limits:
             try:
                 inheritance.allow(limit)
-            except (OSError, ValueError) as error:
-                raise Problem(f"Limits: cannot raise {limit}: {inheritance.why_not(limit)}") from error
-        if self._dirs:
-            namespaces.make_directories(self._dirs)
+            except (OSError, ValueError):
+                return Problem(f"Limits: cannot raise {limit}: {inheritance.why_not(limit)}")
+        try:
+            if self._dirs:
+                private_base.make_directories(self._dirs)
+        except Problem as problem:
+            return problem
+        return None
 
     async def after_prolog(self) -> Confinement:
         if not self._dirs:

@@ -16,6 +16,7 @@ from cgroup import CgroupError, Usage
 
 from ..procs.capture import Capture
 from ..procs.ending import EndRequest
+from ..procs.private_base import BaseIsFull
 from ..procs.waiting import Backoff, first, resolve
 from ..rules.directives import parse_directives
 from ..rules.errors import Problem
@@ -56,7 +57,7 @@ class Door:
         raise CgroupError("the job has no cgroup")
 
     def cannot_honour(self, reason: str, error: Exception) -> None:
-        """The job is refused for one of the site's settings, as the next one will be."""
+        """The job is refused for one of the site's settings."""
 
     async def wait_for_steps(self) -> None:
         """Wait until the steps have ended by themselves."""
@@ -99,7 +100,7 @@ class Job:
         self._owed: Sequence[OwedHooks] = []
         self._cancel, self._usage, self._inside = EndRequest(), Usage(), self._prologs.scope
         self._ended: float | None = None  # when its last step had
-        self._holding = ExitStack()
+        self._holding, self._found_no_room = ExitStack(), False
         self._work: asyncio.Task[None] | None = None
         self._changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.phase = Phase.NEW
@@ -136,7 +137,9 @@ class Job:
 
     @property
     def may_come_back(self) -> bool:
-        """Whether its Prolog has sent it back to the queue, and has left the node open to it."""
+        """Whether its Prolog, or a full disk, has sent it back to the queue and has left the node open to it."""
+        if self._found_no_room:
+            return True
         failed, runner = self._prologs.failure, self._prologs.runner
         return bool(failed and failed.code == Code.REQUEUE and runner and not runner.drains)
 
@@ -256,6 +259,7 @@ class Job:
                 yield
         except (Problem, OSError, CgroupError) as error:
             reason = f"Limits: cannot set pids: {error}" if isinstance(error, CgroupError) else str(error)
+            self._found_no_room, self.prolog_ended = isinstance(error, BaseIsFull), time.monotonic()
             self._door.cannot_honour(reason, error)
             raise Refusal(failure(Code.REQUEUE, reason)) from error
 

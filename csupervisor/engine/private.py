@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from ..procs import linux, namespaces
+from ..procs import linux, namespaces, private_base
 from ..procs.ending import send
 from ..procs.launch import Launch, write_all
 from ..procs.outside import Outside
@@ -144,8 +144,8 @@ def _resume(reaper: Reaper, outside: Outside, state: State, name: str) -> Child 
 def _removal(root: str, note: str = "") -> Launch:
     def become_remover() -> None:
         command = AS_USER if os.geteuid() else AS_ROOT
-        if not namespaces.is_ours(root):
-            command = "true"
+        if not private_base.is_ours(root):  # with no base at all, its file system may be yet to be mounted
+            command = 'test -d "${0%/*}"'
         elif not os.geteuid():
             os.chmod(root, 0o700)  # a login may have been let in
             namespaces.hide_mounts_in(os.path.dirname(root))

@@ -35,17 +35,8 @@ from .private import Holder, PrivateRoot, resume_removals
 from .streams import append_as
 from .trial import Trial
 
-ENGINE_KINDS: tuple[type[Entry], ...] = (
-    RunningHook,
-    TaskEpilogs,
-    StepEpilogs,
-    CrunEpilog,
-    Scratch,
-    Epilog,
-    CtldEpilog,
-    File,
-)
-ENGINE_KINDS += (Holder, PrivateRoot)
+EPILOGS = (TaskEpilogs, StepEpilogs, CrunEpilog, Epilog, CtldEpilog)
+ENGINE_KINDS = (RunningHook, *EPILOGS, Scratch, Holder, PrivateRoot, File)
 LOST = failure(Code.TERMINATED, "its supervisor was killed")
 
 NodeOf = Callable[[Head], Observer | None]  # gives what hears of a job's drains, or None to leave it alone

@@ -19,7 +19,7 @@ from typing import NamedTuple, NoReturn
 from ..rules.outcome import Stage
 from ..rules.settings import Rlimit
 from ..rules.spec import Inherited, User
-from . import inheritance, linux, marks, namespaces
+from . import inheritance, linux, marks, passage
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 REPORT_FD = 3
@@ -152,7 +152,7 @@ def _confine(launch: Launch, user: User) -> Sequence[Rlimit]:
     if private:
         with _doing(Stage.PRIVATE):
             files = (stream.path for stream in launch.streams if isinstance(stream, File))
-            namespaces.enter(private, user, [launch.cwd, *launch.argv[:1], *files])
+            passage.enter(private, user, [launch.cwd, *launch.argv[:1], *files])
     return limits
 
 

@@ -11,7 +11,7 @@ from cgroup import CgroupError
 
 from ...engine import private
 from ...engine.job import Job
-from ...procs import namespaces
+from ...procs import private_base
 from ...procs.ending import send
 from ...procs.launch import Launch
 from ...procs.offload import NoAnswer, call
@@ -39,7 +39,7 @@ async def _let_in(worker: Worker, job: Job, scope: CgroupScope, uid: int, pid: i
     elif dirs := job.provision.confinement.private:
         try:
             await call(
-                worker.reaper, partial(namespaces.let_user_in, dirs.root, uid), Launch(), private.SECONDS
+                worker.reaper, partial(private_base.let_user_in, dirs.root, uid), Launch(), private.SECONDS
             )
         except NoAnswer as error:
             worker.log.notice(f"the login of pid {pid} cannot reach {dirs.root}: {error}")

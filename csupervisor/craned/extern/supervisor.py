@@ -136,10 +136,10 @@ class ExternSupervisor(Supervisor):
     async def _follow_the_config(self, stack: ExitStack, listener: socket.socket | OSError) -> Result | None:
         """Take the site's settings, and the companions unless the frame has hooks. Returns why the job cannot run."""
         try:
-            self._site = await read_site(
-                self.worker.reaper, self._companions.chosen, self.frame.spec.job.user
-            )
-            if not any(map(self.frame.hooks.scripts, NODE_HOOKS)):
+            path, user = self._companions.chosen, self.frame.spec.job.user
+            has_no_hooks = not any(map(self.frame.hooks.scripts, NODE_HOOKS))
+            self._site = await read_site(self.worker.reaper, path, user, companions=has_no_hooks)
+            if has_no_hooks:
                 self._companions.take_on(self._site.companions, stack)
                 self.frame = self.frame._replace(hooks=self._companions.hooks)
             # Neither a companion's call, nor a Prolog's directives, nor the settings could get through.
@@ -197,15 +197,13 @@ class ExternSupervisor(Supervisor):
                     await self.worker.ctld.settled()
                 await self._pause_before_requeue(job)
                 return admission.Answer(refusal, nodes=self.frame.nodes if job.phase is Phase.FAILED else ())
-            told, orders = self.frame.spec.job, tuple(self._orders)
             return admission.Answer(
-                None,
-                job.provision,
-                told.devices,
-                told.comment,
-                self.frame.nodes,
-                orders,
-                door.pids.path if door.pids else "",
+                provision=job.provision,
+                devices=self.frame.spec.job.devices,
+                comment=self.frame.spec.job.comment,
+                nodes=self.frame.nodes,
+                orders=tuple(self._orders),
+                pids_cgroup=door.pids.path if door.pids else "",
             )
         if message.peak:
             job.step_peaks.append(message.peak)

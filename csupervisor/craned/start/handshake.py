@@ -11,8 +11,10 @@ from ...procs import linux
 from ...procs.launch import write_all
 from ...procs.loop import run
 from ...procs.waiting import race
+from ...rules.settings import Settings
 from ...rules.spec import EXTERN, SOCKETS, Inherited
 from .. import admission, files, home, sockets
+from ..extern.site import has_no_settings
 from ..fronts import Front, SpareFront
 from ..supervisor import Handshake
 from ..wire.frame import Frame, decode
@@ -41,8 +43,10 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
     os.close(source)
     home.leave_craneds_unit(linux.peer(front)[0])  # craned moves the front in its own hierarchies alone
     fallback = os.environ.get("CSUPERVISOR_FALLBACK") if frame.is_foreign else None
-    # Upstream would not know of a failed Prolog.
-    if fallback and (frame.spec.id == EXTERN or asyncio.run(_is_admitted(frame))):
+    # Upstream would know neither of a failed Prolog nor of the site's settings.
+    if fallback and (
+        has_no_settings() if frame.spec.id == EXTERN else asyncio.run(_may_be_handed_over(frame))
+    ):
         if not (error_text := _hand_over(front, frame, fallback, header + data)):
             return
         notes.append(f"cannot run CSUPERVISOR_FALLBACK: {error_text}")
@@ -112,9 +116,9 @@ def _read_frame(fd: int) -> tuple[bytes, bytes]:
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
-async def _is_admitted(frame: Frame) -> bool:
+async def _may_be_handed_over(frame: Frame) -> bool:
     answer = await race(admission.ask(frame.spec.job.id), timeout=PROOF_SECONDS)
-    return bool(answer and not answer.refusal)
+    return bool(answer and not answer.refusal and answer.provision.settings == Settings())
 
 
 def _hand_over(front: socket.socket, frame: Frame, program: str, data: bytes) -> str:
