@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -38,6 +39,16 @@ def test_a_job_is_shown_with_the_hooks_of_all_its_steps_while_it_runs_and_after(
     assert all(hook["seconds"] >= 0 for hook in record["hooks"])
     assert "last words" in node.command("show", 42).stdout
     assert "42" in node.command("show", "--list").stdout
+
+
+@pytest.mark.parametrize("interpreter", ["", "/bin/sh -e"])
+def test_a_batch_task_is_named_by_its_script(node, job, interpreter):
+    said = node.script("said", "")
+    Path(said).chmod(0o666)
+    job.run(job.batch(f'echo "$0" >{said}', batch_meta={"interpreter": interpreter}))
+    job.end()
+    (task,) = show(node, 42)["tasks"]
+    assert task["command"] == f"{interpreter} {Path(said).read_text()}".strip()
 
 
 def test_a_cancelled_job_is_shown_with_both_kinds_of_exit_code(node, job):

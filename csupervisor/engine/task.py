@@ -118,7 +118,7 @@ class Task:
 
     async def _main(self) -> Result:
         step, spec, observer = self._step, self._spec, self._context.observer
-        activity = Activity(None, shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
+        activity = Activity(None, spec.title or shlex.join(spec.argv), spec.job.user.name, spec.id, self.id)
         observer.began(activity)
         outcome, out_of_memory, was_ended = await self._start_and_wait()
         result = natural(outcome, out_of_memory=out_of_memory)

@@ -108,6 +108,7 @@ class StepSpec(NamedTuple):
     from_inside: bool = False  # a task of its job submitted it, and so meant the job's own /tmp
     gpus: str = ""  # the numbers of its own
     needs: tuple[str, ...] = ()  # paths besides its program, directory, streams and hooks
+    title: str = ""  # what its tasks run, where `argv` is only our shell around that
 
     def provided(self, provision: Provision) -> "StepSpec":
         """Call it once the user has been looked up."""

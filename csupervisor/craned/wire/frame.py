@@ -309,9 +309,13 @@ def _argv(step: Any, what: StepKind, script_path: str) -> tuple[str, ...]:
         if has_profile and (simple := SIMPLE_COMMAND.fullmatch(command)):  # a trap there would keep the shell
             command = f"[[ $(type -t {simple[1]}) != file ]] || exec {command}; {command}"
         return (*shell, command, script_path)
-    interpreter = fsdecode(step.batch_meta.interpreter).strip() if what is StepKind.BATCH else ""
-    command = f"{interpreter} {shlex.quote(script_path)}".lstrip()
-    return (*shell, f"exec {command}" if not interpreter or SIMPLE_COMMAND.fullmatch(command) else command)
+    bare = shlex.quote(script_path)
+    command = _batch_command(step, script_path) if what is StepKind.BATCH else bare
+    return (*shell, f"exec {command}" if command == bare or SIMPLE_COMMAND.fullmatch(command) else command)
+
+
+def _batch_command(step: Any, script_path: str) -> str:
+    return f"{fsdecode(step.batch_meta.interpreter).strip()} {shlex.quote(script_path)}".lstrip()
 
 
 def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusal: Result | None) -> StepSpec:
@@ -334,6 +338,7 @@ def _spec(init: Any, what: StepKind, hooks: HookConfig, script_path: str, refusa
         id=init.step_id,
         name=fsdecode(step.name),
         argv=_argv(step, what, script_path),
+        title=_batch_command(step, script_path) if what is StepKind.BATCH else "",
         cwd=cwd or "/",
         env=submitted,
         tasks=tasks,
