@@ -44,7 +44,7 @@ def test_json_has_the_result_and_every_hook_in_order(site, has_cgroups):
     assert datetime.fromisoformat(job["started"]).tzinfo
     if has_cgroups:
         assert job["cpu_seconds"] > 0
-        assert re.search(r"Failed, exit 3, took .*, CPU \d", site.call("show").stdout)
+        assert re.search(r"Failed, exit 3 \(3:0 in cacct\), took .*, CPU \d", site.call("show").stdout)
 
 
 def test_the_timeline_has_an_aligned_bar_for_each_hook_and_task(site):
@@ -72,7 +72,7 @@ def test_a_job_that_a_prolog_failed_says_why(site):
     site.run()
     shown = site.call("show").stdout
     assert "timed out after 0.1 s; job failed, node drained" in shown
-    assert re.search(r"Failed, exit 125.*\nReason: Prolog \S+ failed", shown)
+    assert re.search(r"Failed, exit 125 \(0:73 in cacct\).*\nReason: Prolog \S+ failed", shown)
     assert (site.show()["crane_exit_code"], site.show()["tasks"]) == (329, [])
 
 
@@ -88,7 +88,14 @@ def test_the_last_job_is_the_default_and_the_list_has_them_all(site):
     assert listed == [("first", "Failed", 1), ("作业二", "Completed", 0), ("last", "Failed", 4)]
     heading, *rows = site.call("show", "--list").stdout.splitlines()
     assert width("作业二") == 6
-    assert {width(row[:-1]) for row in rows} == {heading.index("EXIT")}
+    assert {width(row[:-3]) for row in rows} == {heading.index("CACCT")}
+    assert [row.split()[-2:] for row in rows] == [["1", "1:0"], ["0", "0:0"], ["4", "4:0"]]
+
+
+def test_a_signal_is_given_as_cacct_gives_it(site):
+    site.run("kill -KILL $$")
+    for job in (site.show(), *site.show("--list")):
+        assert [job[key] for key in ("exit_code", "crane_exit_code", "cacct_exit_code")] == [137, 265, "0:9"]
 
 
 def test_a_reused_id_shows_only_its_last_job(site):

@@ -64,7 +64,15 @@ def _entry_seconds(job: Record, entry: Entry) -> float:
 def _summary(job: Record) -> dict[str, Any]:
     keys = ["job_id", "name", "user", "status", "exit_code", "crane_exit_code", "reason"]
     fields = {key: getattr(job, key) for key in [*keys, "cpu_seconds", "max_memory", "drained"]}
-    return fields | {"started": timestamp(job.started), "seconds": _job_seconds(job)}
+    times = {"started": timestamp(job.started), "seconds": _job_seconds(job)}
+    return fields | times | {"cacct_exit_code": _as_in_cacct(job.crane_exit_code)}
+
+
+def _as_in_cacct(code: int | None) -> str | None:
+    """cacct prints STATUS:SIGNAL, and takes every code from 256 up for a signal."""
+    if code is None:
+        return None
+    return f"{code}:0" if code < 256 else f"0:{code - 256}"
 
 
 def _entry(job: Record, entry: Entry) -> dict[str, Any]:
@@ -84,14 +92,14 @@ def _duration(seconds: float) -> str:
 
 
 def _print_list(jobs: list[Record]) -> None:
-    rows: list[list[Cell]] = [["JOB", "NAME", "USER", "STARTED", "TIME", "STATUS", "EXIT", ""]]
+    rows: list[list[Cell]] = [["JOB", "NAME", "USER", "STARTED", "TIME", "STATUS", "EXIT", "CACCT", ""]]
     for job in jobs:
         status = (job.status, COLOURS.get(job.status, "red"))
-        exit_code = "" if job.exit_code is None else str(job.exit_code)
+        codes = ["" if job.exit_code is None else str(job.exit_code), _as_in_cacct(job.crane_exit_code) or ""]
         known = job.ended or job.status == RUNNING
         times = [local_time(job.started), _duration(_job_seconds(job)) if known else "?"]
         note = ("drained the node" if job.drained else "", "red")
-        rows.append([str(job.job_id), job.name[:30], job.user, *times, status, exit_code, note])
+        rows.append([str(job.job_id), job.name[:30], job.user, *times, status, *codes, note])
     emit(*table(rows))
 
 
@@ -124,7 +132,8 @@ def _print_timeline(job: Record) -> None:
     if job.omitted:
         emit(f"({job.omitted} more were not recorded)")
     facts = [paint(printable(job.status), COLOURS.get(job.status, "red"))]
-    facts += [f"exit {job.exit_code}"] if job.exit_code is not None else []
+    cacct = f" ({_as_in_cacct(job.crane_exit_code)} in cacct)" if job.crane_exit_code else ""
+    facts += [f"exit {job.exit_code}{cacct}"] if job.exit_code is not None else []
     if job.status == RUNNING:
         facts.append(f"{_duration(_job_seconds(job))} so far")
     elif job.ended:
