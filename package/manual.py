@@ -11,7 +11,7 @@ from pathlib import Path
 from csupervisor import __version__
 from csupervisor.cli.arguments import COMMANDS, command_parser, overview_parser
 
-MORE = "The manual is in /usr/share/doc/csupervisor/docs; begin with runbook.md and commands.md."
+MORE = "The manual is in /usr/share/doc/csupervisor/docs; begin with tutorial.md, install.md and runbook.md."
 COMPLETERS = {"FILE": "-f", "SCRIPT": "-f", "WHERE": "-f", "DIR": "-d"}
 
 
@@ -19,12 +19,13 @@ def roff(text):
     return r"\&" + text.replace("\\", r"\e").replace("-", r"\-")
 
 
-def page(name, summary, usage, items, heading="OPTIONS"):
+def page(name, summary, usage, items, heading="OPTIONS", examples=()):
     lines = [f'.TH {name.upper()} 1 "" "csupervisor {__version__}"', ".SH NAME"]
     lines += [roff(f"{name} - {summary}").removeprefix(r"\&"), ".SH SYNOPSIS", roff(" ".join(usage.split()))]
     lines += [f".SH {heading}"] if items else []
     for term, text in items:
         lines += [".TP", rf"\fB{roff(term)}\fR", roff(text)]
+    lines += [".SH EXAMPLES", ".nf", *map(roff, examples), ".fi"] if examples else []
     return "\n".join([*lines, ".SH SEE ALSO", roff(MORE), ""])
 
 
@@ -41,10 +42,15 @@ def pages():
     overview = overview_parser()
     commands = [(f"csupervisor-{name}(1)", summary) for name, (summary, _) in COMMANDS.items()]
     usage = f"csupervisor COMMAND [options]; {overview.epilog}"
-    yield "csupervisor", page("csupervisor", overview.description, usage, commands, "COMMANDS")
+    yield (
+        "csupervisor",
+        page("csupervisor", overview.description, usage, commands, "COMMANDS", overview.examples),
+    )
     for command, (summary, _) in COMMANDS.items():
-        name, usage = f"csupervisor-{command}", command_parser(command).format_usage().removeprefix("usage: ")
-        yield name, page(name, summary, usage, [(term(a), a.help % ()) for a in arguments_of(command)])
+        name, parser = f"csupervisor-{command}", command_parser(command)
+        usage = parser.format_usage().removeprefix("usage: ")
+        options = [(term(action), action.help % ()) for action in arguments_of(command)]
+        yield name, page(name, summary, usage, options, examples=parser.examples)
     for hook in ("Prolog", "Epilog"):
         name = f"csupervisor-{hook.lower()}"
         summary = f"run {hook.lower()}.d/*, beside config.yaml, as craned's {hook}"

@@ -4,10 +4,10 @@ import argparse
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..local.request import MAX_CPUS, MAX_GPUS, MAX_MEMORY, MAX_SECONDS, Request
@@ -87,6 +87,13 @@ def reason(text: str) -> str:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *, examples: Sequence[str] = (), **options: Any) -> None:
+        super().__init__(**options)
+        self.examples = [f"csupervisor {example}" for example in examples]
+
+    def format_help(self) -> str:
+        return "\n  ".join([f"{super().format_help()}\nexamples:", *self.examples]) + "\n"
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}\nTry '{self.prog} --help'.\n")
 
@@ -120,7 +127,7 @@ def _job(parser: Parser) -> None:
     add("--comment", default="", metavar="TEXT", help="told to hooks")
     gpus = "GPUs of this node in the config, or else pretended ones"
     add("--gres", type=gres, default="", metavar="gpu:N", help=gpus)
-    add("--array", type=whole_number(MAX_ID, 0), metavar="INDEX", help="play this task of a job array")
+    add("--array", type=whole_number(MAX_ID, 0), metavar="INDEX", help="run as this task of a job array")
     add("-D", "--chdir", default="", metavar="DIR", help="working directory of the tasks")
     streams = "all (default), none, a task id, or a file pattern such as out-%%j-%%t.txt"
     add("-o", "--output", type=pattern, default="", metavar="WHERE", help=f"stdout: {streams}")
@@ -171,7 +178,7 @@ def _node(parser: Parser) -> None:
     parser.add_argument("--reason", type=reason, metavar="TEXT", help="why it is drained")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--cluster", action="store_true", help="drain or resume this host at cranectld")
-    which.add_argument("--local", action="store_true", help="drain or resume only the node that `run` plays")
+    which.add_argument("--local", action="store_true", help="drain or resume only for `run` and `alloc`")
     _json(parser)
     _state(parser)
 
@@ -184,7 +191,17 @@ COMMANDS: dict[str, tuple[str, Callable[[Parser], None]]] = {
     "show": ("show a job's timeline, or list jobs", _show),
     "node": ("show this node's state and jobs, or drain or resume it", _node),
     "metrics": ("print this node's counters in Prometheus's text format", _state),
-    "recover": ("end what killed jobs left, and run the epilogs that they owe", _state),
+    "recover": ("clean up after killed jobs, and run the epilogs that they missed", _state),
+}
+EXAMPLES = {
+    "run": ["run -v -n 2 -- hostname", "run --trial -C config.yaml -- true"],
+    "alloc": ["alloc -- sh -c 'csupervisor run -- hostname; csupervisor run -- date'"],
+    "check": ["check --strict -C config.yaml"],
+    "stat": ["stat", "stat 42 --json"],
+    "show": ["show 42", "show --list --failed --since 2h"],
+    "node": ["node", "node drain --cluster --reason 'bad fan'", "node resume --cluster"],
+    "metrics": ["metrics >csupervisor.new && mv csupervisor.new csupervisor.prom"],
+    "recover": ["recover"],
 }
 
 
@@ -193,6 +210,7 @@ def overview_parser() -> Parser:
         prog="csupervisor",
         description="A job-step supervisor for CraneSched, with the whole Prolog/Epilog system.",
         epilog="craned starts it as: csupervisor --input-fd N --output-fd M",
+        examples=["check", "run --trial -v -- true", "show"],
     )
     parser.add_argument("-v", "--version", action="version", version=f"csupervisor {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -203,7 +221,9 @@ def overview_parser() -> Parser:
 
 def command_parser(command: str) -> Parser:
     summary, add_arguments = COMMANDS[command]
-    parser = Parser(prog=f"csupervisor {command}", description=summary, allow_abbrev=False)
+    parser = Parser(
+        prog=f"csupervisor {command}", description=summary, allow_abbrev=False, examples=EXAMPLES[command]
+    )
     add_arguments(parser)
     return parser
 
