@@ -17,6 +17,7 @@ from ..standins.chains import Chain
 from ..standins.node import CONFIG
 from . import scripts, search
 from .craned_faults import CranedFaults
+from .draw_settings import FEW_PIDS
 from .plan import CPU, MEMORY, NODE_HOOKS, PIDS, TMPFS
 from .trial import LONGEST_JOB, Trial
 
@@ -25,7 +26,7 @@ LIMITS = {
     MEMORY: {"res": resources(memory=scripts.SMALL_MEMORY)},
     TMPFS: {"res": resources(memory=scripts.SMALL_MEMORY)},
     CPU: {"res": resources(cpus=scripts.SMALL_CPU)},
-    PIDS: {"pids_max": scripts.FEW_PIDS},
+    PIDS: {"pids_max": FEW_PIDS},
 }
 
 
@@ -54,12 +55,14 @@ class CranedTrial(CranedFaults, Trial):
             task_prologs=self.listed("TaskProlog"),
             task_epilogs=self.listed("TaskEpilog"),
             hook_settings={f"{side.lower()}_timeout": seconds for side, seconds in self.timeouts.items()},
-            **LIMITS[plan.hostility],
+            **LIMITS[None if plan.settings.pids == FEW_PIDS else plan.hostility],
         )
         if plan.chained and not plan.number:
             hooks = {hook: self.listed(hook)[0] for hook in NODE_HOOKS}
             hooks |= {f"{side}Timeout": seconds for side, seconds in self.timeouts.items()}
             CONFIG.write_text(f"{CONFIG.read_text()}JobLifecycleHook: {json.dumps(hooks)}\n")
+        if self.section and not plan.number:
+            CONFIG.write_text(f"{CONFIG.read_text()}Csupervisor: {json.dumps(self.section)}\n")
         self.supervisors = {}
         self.was_running = False
         self.victims = set()  # the steps that the fault may keep from reporting
@@ -72,6 +75,8 @@ class CranedTrial(CranedFaults, Trial):
 
     def _spec(self, step):
         spec = {"env": {"PATH": "/usr/bin:/bin", "SOAK_STEP": str(step.number)}}
+        if step.kill_on_bad_exit:
+            spec["env"]["CRANE_KILL_ON_BAD_EXIT"] = "1"
         for hook in ("task-prolog", "task-epilog"):
             spec |= {hook.replace("-", "_"): path for path in self.listed(hook)}
         if step.kind == "overrun-memory":

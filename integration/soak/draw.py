@@ -6,6 +6,7 @@ from random import Random
 
 from . import chance
 from .chance import pick
+from .draw_settings import add_questions, add_settings
 from .draw_troubles import TROUBLES, add_neighbours, add_trouble
 from .plan import (
     ADDED,
@@ -18,6 +19,7 @@ from .plan import (
     EPILOGS,
     FAILING_KINDS,
     FIGHTS,
+    FLAKY,
     HOOK_KINDS,
     HUNG_DIRECTORY,
     KILLS_OF_A_STEP,
@@ -46,7 +48,7 @@ from .plan import (
 # The flags, and whether the companions are named.
 CRANED_MODES = {("", True): 55, ("RunInJob", False): 30, ("RunInJob", True): 5, ("", False): 10}
 HOSTILITIES = {
-    RUN: {None: 88, MEMORY: 5, CPU: 2, TMPFS: 5},
+    RUN: {None: 85, MEMORY: 5, CPU: 2, TMPFS: 5, PIDS: 3},
     ALLOC: {None: 1},
     CRANED: {None: 80, MEMORY: 7, CPU: 3, TMPFS: 6, PIDS: 4},
 }
@@ -119,7 +121,21 @@ def draw(seed, *, fuse=True):
     frozen_at_once = plan.fault and (plan.fault.kind, plan.fault.moment.event) == ("freeze", "start")
     suits_a_pod = door == CRANED and not (hostility or frozen_at_once) and trouble in (None, *CHANGES)
     plan.pod = suits_a_pod and random.random() < 0.2
+    add_settings(random, plan)
+    add_questions(random, plan)
+    if not (hostility or trouble):
+        _add_rules(random, plan)
     return plan
+
+
+def _add_rules(random, plan):
+    """`--retries` and `--undoes`. A list runs from its highest index, so a failure forestalls Prolog.0."""
+    for index, script in enumerate(plan.scripts):
+        if script.kind == "ok" and script.hook not in USER_HOOKS and random.random() < 0.05:
+            script = replace(script, kind=FLAKY)
+        if script.hook == "Epilog" and plan.of("Prolog") and random.random() < 0.3:
+            script = replace(script, undoes="Prolog.0")
+        plan.scripts[index] = script
 
 
 def _mode(random, door, hostility, trouble):

@@ -61,7 +61,7 @@ def _append(plan, hook, *details):
     return script
 
 
-def _let_prologs_succeed(plan):
+def let_prologs_succeed(plan):
     """Or the job might not get as far as its trouble."""
     for script in plan.of(*PROLOGS):
         if script.fails(0):
@@ -69,7 +69,7 @@ def _let_prologs_succeed(plan):
 
 
 def _fight(random, plan, kind):
-    _let_prologs_succeed(plan)
+    let_prologs_succeed(plan)
     plan.steps = [Step(1, (Task(kind, random.choice([0, 0, 3]), 0),), plan.steps[0].batch)]
     plan.scripts = [script for script in plan.scripts if script.hook not in TASK_EPILOGS]
     hindered = random.choice(TASK_EPILOGS)
@@ -80,7 +80,7 @@ def _fight(random, plan, kind):
 
 
 def _hang(random, plan, kind, hooks):
-    _let_prologs_succeed(plan)
+    let_prologs_succeed(plan)
     weights = {hook: 6 if hook in SITE_HOOKS else 1 for hook in hooks}
     hook = random.choice(NODE_HOOKS) if kind == HUNG_DIRECTORY else chance.pick(random, weights)
     # The config's timeout will be short, and a user's script cannot lengthen it.

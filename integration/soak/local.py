@@ -30,6 +30,8 @@ class LocalTrial(Trial):
         self._env = self.node.craned.env | {"SOAK_STEP": "1"}
         if plan.number:
             self._env["CSUPERVISOR_CONFIG"] = str(self.config)
+        if plan.door == RUN and plan.steps[0].kill_on_bad_exit:
+            self._env["CRANE_KILL_ON_BAD_EXIT"] = "1"
         if plan.own_state:
             self._env["CSUPERVISOR_STATE_DIR"] = str(OTHER_STATE)
 
@@ -60,18 +62,22 @@ class LocalTrial(Trial):
         task = self.node.script(f"{self.plan.number}-task-{step.number}", scripts.tasks(self.plan, step))
         return [*words, "-o", self.output(step), "--", task]
 
+    def _inner_run(self, step):
+        variable = "CRANE_KILL_ON_BAD_EXIT=1 " if step.kill_on_bad_exit else ""
+        return variable + shlex.join([self.scene.program, "run", *self._step_arguments(step)])
+
     def play(self):
         plan = self.plan
         hooks = {h: self.listed(h) for h in PROLOGS + EPILOGS if h not in USER_HOOKS and self.listed(h)}
         hooks |= {"PrologFlags": plan.flags} if plan.flags else {}
         hooks |= {f"{side}Timeout": seconds for side, seconds in self.timeouts.items()}
         self.config.parent.mkdir(exist_ok=True)
-        self.config.write_text(json.dumps({"JobLifecycleHook": hooks}))
+        settings = {"Csupervisor": self.section} if self.section else {}
+        self.config.write_text(json.dumps({"JobLifecycleHook": hooks} | settings))
         if plan.door == RUN:
             rest = self._step_arguments(plan.steps[0])
         else:
-            run = [self.scene.program, "run"]
-            commands = {step.number: shlex.join(run + self._step_arguments(step)) for step in plan.steps}
+            commands = {step.number: self._inner_run(step) for step in plan.steps}
             rest = ["--", self.node.script("command", scripts.allocation(plan, commands))]
         self.witness.note("launch", "job")
         options = ["--user", plan.user, "-J", self.name, *self.place]
@@ -86,6 +92,7 @@ class LocalTrial(Trial):
             self.mark_struck()
             self._process.send_signal(fault.signal if fault.kind == "cancel" else signal.SIGKILL)
             if fault.kind == "cancel" and fault.twice:
+                self.may_be_hastened = True
                 time.sleep(fault.moment.delay)
                 self._process.send_signal(fault.signal)
 

@@ -9,6 +9,7 @@ JOB_PROLOGS, JOB_EPILOGS = ("CranectldProlog", "Prolog"), ("Epilog", "CranectldE
 TASK_PROLOGS, TASK_EPILOGS = ("TaskProlog", "task-prolog"), ("task-epilog", "TaskEpilog")
 PROLOGS = (CRUN_PROLOG, *JOB_PROLOGS, *TASK_PROLOGS)
 EPILOGS = (*TASK_EPILOGS, CRUN_EPILOG, *JOB_EPILOGS)
+TASK_HOOKS = TASK_PROLOGS + TASK_EPILOGS
 ROOT_HOOKS = JOB_PROLOGS + JOB_EPILOGS
 NODE_HOOKS = ("Prolog", "Epilog")
 USER_HOOKS = ("task-prolog", "task-epilog")
@@ -21,6 +22,9 @@ TIMED_KINDS = {"hang": 9, "hang-then-succeed": 6, "endless-flood": 5, "ignore-te
 TASK_KINDS = {"exit": 35, "signal": 5, "linger": 15, "fork": 12, "orphan": 15, "respawn": 8, "defy": 10}
 SOLO_KINDS = {"overrun-memory": 5, "overstay": 2, "forbidden-output": 3}  # the only task of its step
 TIDY_KINDS = ("exit", "signal", "linger", "stay", "overrun-memory", "fill-tmpfs", "forbidden-output")
+GRACEFUL_KINDS = ("save", "save-and-stay")  # at TERM each takes a moment to save; the second then awaits KILL
+BYSTANDER = "bystander"  # a task that only another's bad exit cuts short
+FLAKY = "flaky"  # a script that fails once, and has `--retries`
 
 # A hostile job has one step, under limits that its "greedy" scripts do not fit in.
 MEMORY, CPU, TMPFS, PIDS = "tiny memory", "tiny CPU", "full tmpfs", "exhausted pids"
@@ -50,6 +54,7 @@ class Script:
     kind: str = "ok"
     seconds: float = 0.1  # its sleep, or its timeout
     only_task: int | None = None  # for the other tasks it is "ok"
+    undoes: str | None = None  # the name of a Prolog script
 
     @property
     def name(self):
@@ -72,6 +77,7 @@ class Step:
     number: int
     tasks: tuple[Task, ...]
     batch: bool  # under craned; otherwise it is a crun step
+    kill_on_bad_exit: bool = False
 
     @property
     def kind(self):
@@ -109,6 +115,25 @@ class Trouble:
     moment: Moment | None = None  # None is from the start
 
 
+@dataclass(frozen=True)
+class Settings:
+    """The `Csupervisor` section of the config. None leaves a key out."""
+
+    private_base: str | None = None  # with one, /tmp and /dev/shm are private
+    kill_wait: int | None = None
+    nofile: int | None = None
+    pids: int | None = None
+    job_report: bool = False
+
+
+@dataclass(frozen=True)
+class Question:
+    """A call of `csupervisor stat`."""
+
+    asker: str
+    moment: Moment
+
+
 @dataclass
 class Plan:
     seed: int
@@ -127,6 +152,8 @@ class Plan:
     fault: Fault | None = None
     trouble: Trouble | None = None
     pod: bool = False
+    settings: Settings = Settings()
+    questions: list[Question] = field(default_factory=list)
     neighbours: list["Plan"] = field(default_factory=list)
     # These are a neighbour's. Its moments are those of the job that it is a neighbour of.
     number: int = 0

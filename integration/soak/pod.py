@@ -24,6 +24,7 @@ class PodTrial(CranedTrial):
         if len(step.tasks) > 1 or step.kind == "forbidden-output":
             return super()._frame(step)
         self.counts["Containers/steps"] += 1
+        self.container_steps.add(step.number)
         meta = {"command": "/usr/bin/bash", "mounts": MOUNTS}
         return self.runtime.container(self.job, scripts.tasks(self.plan, step), self._spec(step), **meta)
 

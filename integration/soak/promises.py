@@ -7,6 +7,7 @@ from .plan import (
     CRANED,
     CRUN_EPILOG,
     CRUN_PROLOG,
+    FLAKY,
     HINDERED_KINDS,
     HUNG,
     JOB_EPILOGS,
@@ -59,7 +60,11 @@ def owed_epilogs(trial):
     else:
         allocated |= submitted or (plan.door == ALLOC and undisturbed)
     for script in plan.of(*JOB_EPILOGS):
-        yield script, (), allocated
+        yield (
+            script,
+            (),
+            allocated and (not script.undoes or bool(trial.witness.find("begin", script.undoes))),
+        )
     for step in plan.steps:
         asked = allocated if plan.door == RUN else submitted and trial.witness.find("begin", "command")
         for script in plan.of(CRUN_EPILOG):
@@ -78,6 +83,8 @@ def _is_cramped(plan, script):
 
 def _most_runs(trial, script, scope):
     """With no crash: one, another in the emptied cgroup of its task, and a site's a third outside the job."""
+    if script.kind == FLAKY:
+        return 2
     cramped, beside_leftovers = _is_cramped(trial.plan, script), False
     if script.hook in TASK_EPILOGS:
         task = trial.plan.steps[scope[0] - 1].tasks[scope[1]]
@@ -111,7 +118,10 @@ def missed_epilogs(trial):
 def repeated_epilogs(trial):
     """No violation: how many scripts a crash, the job's limits or a task's leftovers made run again."""
     find = trial.witness.find
-    return sum(len(find("begin", script.name, *scope)) > 1 for script, scope, _ in owed_epilogs(trial))
+    return sum(
+        len(find("begin", script.name, *scope)) > 1 + (script.kind == FLAKY)
+        for script, scope, _ in owed_epilogs(trial)
+    )
 
 
 def leftovers(trial):

@@ -69,6 +69,8 @@ def _exit_statuses(trial, step, cancel):
     ends = _own_ends(trial, step)
     own = [end.exit for end in ends if end]
     allowed = {max(own)} if None not in ends else set()
+    if step.kill_on_bad_exit:  # the first to fail gives its result to those that it ends
+        allowed |= set(filter(None, own))
     if step.kind == "overstay":  # the limit can also come during a task prolog
         allowed.add(OUT_OF_TIME.exit)
     if trial.may_be_refused and len(trial.witness.find("begin", "task", step.number)) < len(ends):
@@ -87,6 +89,8 @@ def _reports(trial, step):
     allowed = set()
     if None not in ends:
         allowed = {(status, max(end.code for end in own)) for status in statuses or ["Completed"]}
+    if step.kill_on_bad_exit:
+        allowed |= {end[:2] for end in own if end.code}
     if step.kind == "overstay":
         allowed.add(OUT_OF_TIME[:2])
     ran = trial.witness.find("begin", None, step.number)
@@ -105,6 +109,7 @@ def _reports(trial, step):
         allowed.add(OUT_OF_TIME[:2])
     if trial.struck == "cancel" or inside_the_first:
         codes = {256 + signal.SIGKILL, 320, *(end.code for end in own)}
+        codes |= {256 + signal.SIGTERM} if trial.plan.settings.kill_wait else set()
         codes |= set() if trial.witness.find("begin", "task", step.number) else {0}
         allowed |= {
             (status, code) for status in {"Cancelled", *(statuses if ends[1:] else ())} for code in codes

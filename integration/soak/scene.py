@@ -5,9 +5,11 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from ..standins import processes, until
-from . import STATE, scripts, search
+from . import STATE, questions, scripts, search
+from .confinement import marked_node
 from .craned import CranedTrial
 from .local import LocalTrial
 from .plan import CRANED
@@ -21,6 +23,7 @@ class Scene:
     def __init__(self, plan, node, runtime=None):
         self.plan, self.node, self.program = plan, node, node.craned.program
         self.drains, self.leftovers, self.exposed = [], [], []
+        self.answers = []  # of `stat`
         self.troubled = False  # whether the plan's trouble came about
         self.acting = threading.RLock()  # craned does one thing at a time, and nothing while it is down
         self._earlier = processes.pids()
@@ -44,6 +47,7 @@ class Scene:
     def run(self):
         with ExitStack() as stack:
             stack.callback(self.minutes.close)
+            stack.enter_context(marked_node(self.plan))
             trouble = stack.enter_context(stage(self))
             self._play(trouble)
             try:
@@ -60,7 +64,10 @@ class Scene:
 
     def _play(self, trouble):
         plan, witness = self.plan, self.witness
-        with ThreadPoolExecutor(2 + 2 * len(self.neighbours)) as pool, ExitStack() as stack:
+        with (
+            ThreadPoolExecutor(2 + 2 * len(self.neighbours) + len(plan.questions)) as pool,
+            ExitStack() as stack,
+        ):
             stack.callback(witness.note, "gone", "job")
             stack.callback(witness.note, "over", "job")
             others = []
@@ -69,7 +76,10 @@ class Scene:
                 others += [pool.submit(self._visit, trial), pool.submit(self._send_off, trial, gate)]
             for early in (trial.witness for trial in self.neighbours if not trial.plan.arrives):
                 early.wait(lambda early=early: early.find("begin", "task") or early.find("over", "job"))
-            acts = []
+            acts = [
+                pool.submit(self._at, question.moment, partial(questions.ask, self, question.asker))
+                for question in plan.questions
+            ]
             if plan.fault:
                 acts.append(pool.submit(self._at, plan.fault.moment, lambda: self.job.strike(plan.fault)))
             if trouble and plan.trouble.moment:
@@ -125,10 +135,10 @@ class Scene:
         def running():
             for pid in processes.pids() - self._earlier - {self.node.template_pid}:
                 with suppress(OSError):
-                    if (
-                        processes.title(pid).startswith("csupervisor")
-                        or os.readlink(f"/proc/{pid}/exe") == python
-                    ):
+                    title = processes.title(pid)
+                    if "] private directories" in title:  # it only waits, so one that stays is a leftover
+                        continue
+                    if title.startswith("csupervisor") or os.readlink(f"/proc/{pid}/exe") == python:
                         return True
             return False
 

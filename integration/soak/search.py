@@ -30,6 +30,8 @@ def look(scene):
             with suppress(ProcessLookupError):
                 os.kill(int(line.detail), signal.SIGKILL)
     scene.leftovers += scene.node.leftovers(within=2 * SLOWDOWN)
+    if base := scene.plan.settings.private_base:
+        scene.leftovers += [f"directory {path}" for path in Path(base).glob("*")]
     sockets = Path("/proc/net/unix").read_text(errors="replace")
     scene.leftovers += [f"socket {name}" for name in re.findall(r"@csupervisor\S*", sockets)]
     if not (scene.plan.has(READ_ONLY) and scene.troubled):  # that disk is looked at once it is mended
@@ -47,7 +49,8 @@ def _is_outside_the_job(plan, hook):
 
 
 def owed(state=STATE):
-    return [f"file {path}" for name in ("owed", "drains", "containers") for path in state.glob(f"{name}/*")]
+    kinds = ("owed", "drains", "containers", "removals")
+    return [f"file {path}" for kind in kinds for path in state.glob(f"{kind}/*")]
 
 
 def exposure():

@@ -19,6 +19,7 @@ class Trial:
     """A door's subclass has `play`, `strike`, `drains` for the node's, and `collect` for its logs."""
 
     config = CONFIG
+    may_be_hastened = False  # by a second cancel, which cuts the grace short
     job_id = None  # if it is known before the job starts
 
     def __init__(self, plan, scene):
@@ -29,6 +30,7 @@ class Trial:
         self.results = {}  # by step; 0 is the job's own
         self.texts, self.leftovers = {}, []
         self.stuck = None
+        self.container_steps = set()  # by number
         self.lost_a_front = False  # to the OOM killer
         self.counts = Counter()  # for the figures, of what only the door knows
         self.witness = Witness(scene.minutes, plan.number)
@@ -86,6 +88,21 @@ class Trial:
         if not self.plan.has(*HUNG):
             return {}
         return {"Prolog" if self.plan.troubled_script.hook in PROLOGS else "Epilog": scripts.HUNG_TIMEOUT}
+
+    @property
+    def section(self):
+        """What the config says under `Csupervisor`."""
+        settings, section = self.plan.settings, {}
+        if settings.private_base:
+            section |= {
+                "PrivateDirs": ", ".join(scripts.PRIVATE_DIRS.values()),
+                "PrivateBase": settings.private_base,
+            }
+        if settings.kill_wait is not None:
+            section["KillWait"] = settings.kill_wait * scripts.STRETCH
+        if limits := {name: most for name in ("nofile", "pids") if (most := getattr(settings, name))}:
+            section["Limits"] = limits
+        return section | ({"JobReport": True} if settings.job_report else {})
 
     def output(self, step):
         """Without %t, crun would open the file and the supervisor would not."""

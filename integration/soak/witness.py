@@ -81,6 +81,12 @@ class Witness:
     def note(self, event, name, step=None):
         self._minutes.write(f"{self._job} {event} {name} {step or '-'} -")
 
+    def catch_up(self):
+        """Returns a position that comes after every line that has been written so far."""
+        name = f"thread-{threading.get_ident()}-{len(self._minutes.lines)}"
+        self.note("catch-up", name)
+        return self.wait(lambda: self.find("catch-up", name))[0]
+
     def find(self, event, name=None, step=None, task=None):
         """The positions of the lines that match. None matches any, and a hook's name any of its scripts."""
         return [

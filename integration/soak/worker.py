@@ -7,7 +7,18 @@ from contextlib import nullcontext
 
 from ..containers import Containerd, installed
 from ..standins import EMULATED, Node
-from . import STATE, changes, drains, other_jobs, promises, results
+from . import (
+    STATE,
+    changes,
+    confinement,
+    drains,
+    endings,
+    job_report,
+    other_jobs,
+    promises,
+    questions,
+    results,
+)
 from .draw import draw
 from .plan import NEED_FUSE, NODE_HOOKS
 from .scene import Scene
@@ -22,6 +33,11 @@ CHECKS = {
     "the rule of drains": drains.wrong_drains,
     "the rule of counts": other_jobs.untrue_counts,
     "the rule of changes": changes.stale_scripts,
+    "the rule of privacy": confinement.foreign_directories,
+    "the rule of limits": confinement.broken_limits,
+    "the rule of endings": endings.wrong_endings,
+    "the rule of reports": job_report.wrong_reports,
+    "the rule of stat": questions.untrue_answers,
 }
 
 
@@ -63,8 +79,25 @@ def _counts(scene):
     counts["Allowed/drains"] = int(bool(scene.drains))
     counts["Allowed/drains refused"] = int(bool(scene.node.cranectld.refused))
     counts["Neighbours/jobs with"] = int(len(scene.trials) > 1)
+    counts["Stat/questions"] = len(scene.answers)
     for trial in scene.trials:
         counts += trial.counts + _counts_of_a_job(trial)
+        for answer in scene.answers:
+            counts["Stat/tasks"] += len(list(questions.tasks_throughout(trial, answer)))
+    return counts + _counts_of_settings(job)
+
+
+def _counts_of_settings(job):
+    plan, find = job.plan, job.witness.find
+    counts = Counter(f"Settings/{name}" for name, value in vars(plan.settings).items() if value)
+    counts["Endings/graces"] = len(find("saved", "task"))
+    counts["Endings/bad exits"] = sum(
+        step.kill_on_bad_exit and bool(find("begin", "task", step.number)) for step in plan.steps
+    )
+    counts["Rules/retries"] = len(find("retry"))
+    for script in plan.of("Epilog"):
+        if script.undoes:
+            counts["Rules/undone" if find("begin", script.name) else "Rules/spared"] += 1
     return counts
 
 
@@ -93,6 +126,7 @@ def _story(scene):
         "witness": "\n".join(map(str, scene.minutes.lines)),
         "results": f"{[trial.results for trial in scene.trials]}, drains {scene.drains}",
     }
+    parts |= {f"stat, for {one.asker} from line {one.asked}": one.done.stdout for one in scene.answers}
     for trial in scene.trials:
         parts |= {_whose(trial) + title: text[-6000:] for title, text in trial.texts.items()}
     text = "\n".join(f"--- {title}\n{text.rstrip()}" for title, text in parts.items())
