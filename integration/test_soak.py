@@ -12,10 +12,12 @@ import pytest
 from .soak.draw import draw
 from .soak.plan import (
     CRANED,
+    FLAKY,
     FULL,
     HOARD,
     HUNG_SCRIPT,
     MEMORY,
+    PIDS,
     PROLOGS,
     REMOVED,
     REPLACED,
@@ -23,6 +25,7 @@ from .soak.plan import (
     TASK_EPILOGS,
     TIMED_KINDS,
 )
+from .standins import V2
 
 ROOT = Path(__file__).parents[1]
 DRAINS = "the rule of drains"
@@ -256,3 +259,195 @@ def has_a_lasting_neighbour(plan):
 )
 def test_the_soak_catches_a_fault_that_needs_company_or_trouble(tmp_path, check, wanted, module, code, words):
     check_caught(tmp_path, first_seed(CRANED, None, **wanted), check, module, code, words)
+
+
+def with_setting(name):
+    return lambda plan: getattr(plan.settings, name) and reaches("exit")(plan) and nothing_else_fails(plan)
+
+
+def shares_with_a_task_epilog(plan):
+    return plan.settings.private_base and plan.of("TaskEpilog") and nothing_else_fails(plan)
+
+
+def has_a_report(plan):
+    return with_setting("job_report")(plan) and (plan.door == RUN or plan.steps[0].batch)
+
+
+def saves(kill_wait):
+    return lambda plan: (
+        reaches("save")(plan) and plan.settings.kill_wait == kill_wait and not plan.fault.twice
+    )
+
+
+def asks_about_a_lasting_neighbour(plan):
+    by_root = {question.asker for question in plan.questions} == {"root"}
+    return by_root and has_a_lasting_neighbour(plan) and plan.questions[0].moment.event == "start"
+
+
+def spares_an_epilog(plan):
+    first_fails = [script.fails() for script in plan.of("Prolog")] == [False, True]
+    return first_fails and any(script.undoes for script in plan.scripts)
+
+
+def fault_of_a_setting(name, check, suits, module, code, words, *, doors=(RUN, CRANED), fault=None, **more):
+    wanted = {"fault": fault, "suits": suits, **more}
+    return [pytest.param(door, wanted, check, module, code, words, id=f"{name}, {door}") for door in doors]
+
+
+NO_UNDO = "async def _nothing(*_): pass\n{}.undo = _nothing"
+PRIVACY, LIMITS, ENDINGS, REPORTS, STAT = (
+    f"the rule of {name}" for name in ("privacy", "limits", "endings", "reports", "stat")
+)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("door", "wanted", "check", "module", "code", "words"),
+    [
+        *fault_of_a_setting(
+            "tasks stay in the node's directories",
+            PRIVACY,
+            with_setting("private_base"),
+            "procs/namespaces.py",
+            "enter = lambda *_: None",
+            "task saw the /tmp of the node",
+        ),
+        *fault_of_a_setting(
+            "each script has namespaces of its own",
+            PRIVACY,
+            shares_with_a_task_epilog,
+            "procs/namespaces.py",
+            "enter = lambda private, *_: [os.close(fd) for fd in build(private)[0].values()]",
+            "TaskEpilog.0 did not see what its job had written to /dev/shm",
+            doors=[CRANED],
+        ),
+        *fault_of_a_setting(
+            "a recovered task epilog stays outside",
+            PRIVACY,
+            lambda plan: reaches("wait")(plan) and shares_with_a_task_epilog(plan),
+            "procs/namespaces.py",
+            "import sys\n_enter = enter\nenter = lambda *a: '--user' in sys.argv and _enter(*a)",
+            "TaskEpilog.0 saw the /tmp of the node",
+            doors=[RUN],
+            fault="kill-run",
+        ),
+        *fault_of_a_setting(
+            "the holder stays",
+            "promise 4",
+            with_setting("private_base"),
+            "engine/private.py",
+            NO_UNDO.format("Holder"),
+            "private directories",
+            doors=[CRANED],
+        ),
+        *fault_of_a_setting(
+            "the directories stay",
+            "promise 4",
+            with_setting("private_base"),
+            "engine/private.py",
+            NO_UNDO.format("PrivateRoot"),
+            "directory .*/csupervisor-job-",
+            doors=[RUN],
+        ),
+        *fault_of_a_setting(
+            "the note of a removal stays",
+            "promise 4",
+            with_setting("private_base"),
+            "engine/private.py",
+            "_remove = _removal\n_removal = lambda root, note='': _remove(root, 'another')",
+            "/removals/",
+            doors=[CRANED],
+        ),
+        *fault_of_a_setting(
+            "the pids cgroup stays",
+            "promise 4",
+            with_setting("pids"),
+            "craned/process_limit.py",
+            NO_UNDO.format("PidsCgroup"),
+            "cgroup .*/pids/",
+            doors=[] if V2 else [CRANED],
+        ),
+        *fault_of_a_setting(
+            "limits are not handed on",
+            LIMITS,
+            with_setting("nofile"),
+            "engine/confinement.py",
+            "_Confinement = Confinement\nConfinement = lambda private, _: _Confinement(private)",
+            "task had nofile",
+        ),
+        *fault_of_a_setting(
+            "pids is not set",
+            LIMITS,
+            lambda plan: plan.settings.pids and reaches("exhaust-pids")(plan),
+            "config/settings.py",
+            "_read = _Reader.settings\n_Reader.settings = lambda self: _read(self)._replace(pids=0)",
+            "more than 6 processes",
+            hostility=PIDS,
+        ),
+        *fault_of_a_setting(
+            "a cancel kills at once",
+            ENDINGS,
+            saves(3),
+            "rules/outcome.py",
+            "Ending.after = lambda self, _: self._replace(signal=signal.SIGKILL, grace=0)",
+            "killed with no TERM",
+            fault="cancel",
+        ),
+        *fault_of_a_setting(
+            "the grace is short",
+            ENDINGS,
+            saves(3),
+            "rules/outcome.py",
+            "Ending.after = lambda self, _: self._replace(signal=signal.SIGTERM, grace=0.1)",
+            "before its grace was over",
+            doors=[CRANED],
+            fault="cancel",
+        ),
+        *fault_of_a_setting(
+            "a bad exit ends nothing",
+            ENDINGS,
+            lambda plan: len(plan.steps) == 1 and plan.steps[0].kill_on_bad_exit and nothing_else_fails(plan),
+            "engine/step.py",
+            "Step._task_failed = lambda *_: None",
+            "though another had failed",
+            doors=[CRANED],
+        ),
+        *fault_of_a_setting(
+            "a line follows the report",
+            REPORTS,
+            has_a_report,
+            "rules/report.py",
+            "_report = report\nreport = lambda *a, **k: _report(*a, **k) + b'more\\n'",
+            "does not end with the report",
+        ),
+        *fault_of_a_setting(
+            "stat shows no process",
+            STAT,
+            asks_about_a_lasting_neighbour,
+            "admin/stat.py",
+            "_process = lambda _: None",
+            "which was running",
+            neighbours=True,
+        ),
+        *fault_of_a_setting(
+            "nothing is retried",
+            "promise 2",
+            lambda plan: nothing_else_fails(plan) and any(s.kind == FLAKY for s in plan.of("Epilog")),
+            "rules/header.py",
+            "_parse = parse_header\nparse_header = lambda *a: _parse(*a)._replace(retries=0)",
+            "cut short and not run again",
+            doors=[CRANED],
+        ),
+        *fault_of_a_setting(
+            "undoes is ignored",
+            "promise 2",
+            spares_an_epilog,
+            "rules/header.py",
+            "_parse = parse_header\nparse_header = lambda *a: _parse(*a)._replace(undoes=())",
+            "ran and was not owed",
+            doors=[CRANED],
+        ),
+    ],
+)
+def test_the_soak_catches_a_setting_that_is_not_honoured(tmp_path, door, wanted, check, module, code, words):
+    check_caught(tmp_path, first_seed(door, **wanted), check, module, code, words)
