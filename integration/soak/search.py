@@ -7,7 +7,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from ..standins import ALICE, HOME, SLOWDOWN
+from ..standins import ALICE, HOME, SLOWDOWN, V2, cgroups
 from ..standins.node import RUN
 from . import STATE
 from .plan import CRANED, READ_ONLY, TASK_EPILOGS, TASK_PROLOGS
@@ -29,6 +29,10 @@ def look(scene):
         if _is_outside_the_job(scene.plan, line.hook):
             with suppress(ProcessLookupError):
                 os.kill(int(line.detail), signal.SIGKILL)
+    if (
+        scene.plan.settings.pids and not V2
+    ):  # first, since the stand-in clears such a cgroup away as craned's leak
+        scene.leftovers += [f"cgroup {path}" for path in cgroups.directory("", "pids").glob("job_*")]
     scene.leftovers += scene.node.leftovers(within=2 * SLOWDOWN)
     if base := scene.plan.settings.private_base:
         scene.leftovers += [f"directory {path}" for path in Path(base).glob("*")]
