@@ -147,9 +147,10 @@ def _local(trial):
 
 def _steps_of_alloc(trial):
     witness, fault = trial.witness, trial.plan.fault
+    cancelled = 128 + (signal.SIGKILL if trial.plan.settings.kill_wait == 0 else signal.SIGTERM)
     for step in trial.plan.steps:
         told = [int(line.detail) for line in witness.lines("result", "step", step.number)]
-        allowed = _exit_statuses(trial, step, 128 + signal.SIGTERM if trial.struck == "cancel" else None)
+        allowed = _exit_statuses(trial, step, cancelled if trial.struck == "cancel" else None)
         if trial.struck == "cancel":
             allowed.add(125)  # it found the allocation ended
         elif trial.struck and fault.moment.step == step.number:
