@@ -86,6 +86,17 @@ def test_a_script_that_goes_while_a_job_is_in_the_one_before_is_passed_over(node
 
 
 @pytest.mark.parametrize("listing", ["run", "RunInJob"], indirect=True)
+def test_a_script_that_goes_before_its_shell_has_opened_it_is_passed_over(node, listing):
+    gate = node.gate()
+    shell = node.script("slow-shell", f'{gate}; exec bash "$@"')
+    script = Path(node.script("prolog.d/50", "exit 1", header=f"#!{shell}\n"))
+    listing.start()
+    gate.reached()
+    script.unlink()
+    gate.open()
+    assert listing.finish() == (True, [])
+
+
 def test_a_script_that_the_config_also_names_outright_must_be_there(node, listing):
     listing.settings["Prolog"] += f", {node.script('prolog.d/50', 'true', mode=0o644)}"
     listing.start()

@@ -49,6 +49,13 @@ def test_a_sites_prolog_that_cannot_be_read_times_out_and_drains(door, mount, ho
     assert f"{hook}.sh" in reason and "timed out" in reason
 
 
+def test_private_directories_leave_such_a_task_prolog_to_its_own_timeout(door, mount):
+    door.settings(PrivateDirs="/dev/shm")
+    with_a_script_on(mount, door, "TaskProlog")
+    mount.hang()
+    assert door.play().status == "Failed" and "timed out" in door.drains[0]
+
+
 @pytest.mark.parametrize("hook", ["TaskEpilog", "Epilog"])
 def test_a_sites_epilog_whose_mount_hangs_under_the_job_times_out_and_drains(door, mount, hook):
     with_a_script_on(mount, door, hook)

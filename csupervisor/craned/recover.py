@@ -126,6 +126,7 @@ async def main(name: str, log_path: str = "", script_path: str = "", *, for_comp
             if not (live := [ledger for ledger in owing if ledger.is_live()]):
                 break
             await wait_for_owner(reaper, state, live[0])
+        node.ctld.deliver()  # another recovery may have just run the Epilog, and stored its drain
         if unannounced:
             await unreported.fail_unannounced_job(node.ctld, job_id)
         elif head and step_id != EXTERN:

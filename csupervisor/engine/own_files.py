@@ -56,7 +56,9 @@ def _let_through(dirs: PrivateDirs, spec: StepSpec, inputs: set[str], outputs: s
     A step that was submitted from inside the job means what it sees there, so it is told of nothing.
     """
     user = spec.job.user
-    programs = [script.path for script in (*spec.prologs, *spec.epilogs)]
+    # Any other hook is left alone: it may be on a mount that hangs, and has a timeout of its own for that.
+    beneath = tuple(f"{directory}/" for directory in dirs.paths)
+    programs = [script.path for script in (*spec.prologs, *spec.epilogs) if script.path.startswith(beneath)]
     programs += [os.path.join(spec.cwd, word) for word in spec.argv[:1] if "/" in word]
     with passage.with_the_rights_of(user):
         paths = {spec.cwd, *programs, *spec.needs, *inputs, *outputs}

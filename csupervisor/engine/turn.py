@@ -25,6 +25,7 @@ from ..rules.outcome import (
     CANCELLED,
     OK,
     Code,
+    Exited,
     NotStarted,
     Outcome,
     Result,
@@ -38,11 +39,12 @@ from ..rules.verdict import Interference, Place, Verdict, beside_leftovers, cons
 from ..store.ledger import BeforeProlog, StartedProlog
 from .owed import RunningHook
 from .run import Run
-from .scripts import HookList, Reader, Reading
+from .scripts import HookList, PassedOver, Reader, Reading
 
 RERUN_SECONDS = 5  # in which a rerun that is inconclusive too is repeated
 # From exec: the script is being written, has been rewritten, has been removed or has been switched off.
 SIGNS_OF_CHANGE = (errno.ETXTBSY, errno.ESTALE, errno.ENOENT, errno.EACCES)
+NOT_FOUND = Exited(127)  # from a shell
 MOST_VERSIONS = 20  # after so many, the file system's times are taken to mean nothing
 
 Obey = Callable[[Script, Capture], Awaitable[None]]  # acts on the stdout of a script that has succeeded
@@ -211,7 +213,9 @@ class Turn:
         patience = Backoff(script.timeout or math.inf, shortest=0.02, longest=0.5)
         while isinstance(reading, Header) and self._rules_of(reading) == self.rules:
             verdict = await self._run_once(scope, cwd, reading.version if versions < MOST_VERSIONS else None)
-            if not isinstance(outcome := verdict.outcome, NotStarted):
+            if (outcome := verdict.outcome) == NOT_FOUND and await self._has_gone():
+                break
+            if not isinstance(outcome, NotStarted):
                 self._has_started = True
                 return verdict
             if outcome.stage is not Stage.EXEC or outcome.errno not in SIGNS_OF_CHANGE:
@@ -228,6 +232,14 @@ class Turn:
             elif not is_open:
                 return verdict
         return Verdict(outcome, Interference.CHANGED)
+
+    async def _has_gone(self) -> bool:
+        """A script can be removed after its exec and before its interpreter has opened it."""
+        if self._script.from_user:
+            return False
+        return isinstance(
+            await self._reader.read(self._script, self._hooks, self._cancel, again=True), PassedOver
+        )
 
     async def _run_once(self, scope: Scope, cwd: str, version: tuple[int, int] | None) -> Verdict:
         context, script, hooks = self._context, self._script, self._hooks

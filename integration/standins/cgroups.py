@@ -30,6 +30,10 @@ def directories(name):
     return [directory(name, controller) for controller in (*V1_CONTROLLERS, *counted)]
 
 
+def is_craneds(path):
+    return "pids" not in path.parts or not _counted_by_site.isdisjoint(path.parts)
+
+
 def of_process(pid, controller="memory"):
     return parse_membership(Path(f"/proc/{pid}/cgroup").read_text(), controller)
 

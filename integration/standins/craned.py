@@ -101,7 +101,9 @@ class Craned(Server):
     def remove_job_cgroup(self, name):
         """Returns the processes that were still in it."""
         survivors = cgroups.remove(name)
-        self.leaked += [path for path in cgroups.subtree(name) if "user" not in path.parts]
+        # A pids cgroup is the supervisor's to remove, unless the site has made it.
+        craneds = (path for path in cgroups.subtree(name) if cgroups.is_craneds(path))
+        self.leaked += [path for path in craneds if "user" not in path.parts]
         return survivors
 
     def _status_change(self, change, context):
