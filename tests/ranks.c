@@ -31,8 +31,8 @@ int main(int argc, char **argv) {
         pause();
 
     if (!strcmp(action, "spawn")) {
-        MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-        if (!MPI_Comm_spawn("true", argv, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF, &node, MPI_ERRCODES_IGNORE))
+        MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+        if (!MPI_Comm_spawn("true", argv, 1, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &node, MPI_ERRCODES_IGNORE))
             return 1;
     }
 #ifdef OPEN_MPI

@@ -75,7 +75,7 @@ class Published(ctypes.Structure):
 
 
 class App(ctypes.Structure):
-    _fields_ = (("command", c_char_p), ("argv", POINTER(c_char_p)))  # and more
+    _fields_ = (("command", c_char_p), ("argv", POINTER(c_char_p)), ("env", POINTER(c_char_p)))  # and more
 
 
 FIELDS = {BOOL: "byte", STRING: "string", SIZE: "size", UINT16: "uint16", UINT32: "uint32", RANK: "uint32"}
@@ -129,8 +129,21 @@ def text_of(value: Typed) -> bytes:
     return ctypes.string_at(data.bytes.start, data.bytes.size) if value.type == BYTES else data.string or b""
 
 
+def strings(array: "ctypes._Pointer[c_char_p]") -> list[bytes]:
+    """Returns those of an array that a null pointer ends."""
+    return (
+        list(takewhile(lambda text: text is not None, (array[index] for index in count()))) if array else []
+    )
+
+
 def by_key(given: list[Info]) -> dict[bytes, Typed]:
     return {info.key: info.value for info in given}
+
+
+def port_of_open_mpi_4(app: App) -> bytes | None:
+    """Returns the port on which a spawn's parents await their children, unless they are of another library."""
+    env = dict(variable.partition(b"=")[::2] for variable in strings(app.env))
+    return env.get(b"OMPI_PARENT_PORT") if b"OMPI_MCA_orte_ess_num_procs" in env else None
 
 
 def done(callback: int, argument: int) -> Then:
@@ -229,8 +242,7 @@ class Server:
             uid, gid = c_uint32(os.getuid()), c_uint32(os.getgid())
             self._call("register_client", byref(proc), uid, gid, None, waits=True)
             self._call("setup_fork", byref(proc), byref(entries))
-            length = next(index for index in count() if entries[index] is None)
-            self._send(ENVIRONMENT, rank, data=b"\0".join(entries[:length]))
+            self._send(ENVIRONMENT, rank, data=b"\0".join(strings(entries)))
 
     def _places(self, pins: dict[int, bytes]) -> list[Entry]:
         """Says which socket and caches each pinned rank has. Told of one rank, libpmix derives nothing of any."""
@@ -270,6 +282,9 @@ class Server:
 
     def _ask_desk(self, verb: int, key: bytes, then: Then, value: bytes = b"", number: int = 0) -> int:
         return self._ask(REQUEST, then, data=DESK_HEAD.pack(verb, number, len(key)) + key + value)
+
+    def _publish(self, key: bytes, rank: int, type: int, text: bytes, then: Then, *, once: bool) -> int:
+        return self._ask_desk(PUBLISH, b"pmix " + key, then, b"%d %d %b" % (rank, type, text), once)
 
     def _ranks(self, procs: list[Proc]) -> list[int]:
         """Returns none unless all are the step's."""
@@ -322,8 +337,8 @@ class Server:
         if [info.value.type for info in names] not in ([STRING], [BYTES]):
             return NOT_SUPPORTED
         once = by_key(given).get(b"pmix.persist", Typed()).data.byte == UNTIL_FIRST_READ
-        value = b"%d %d %b" % (proc.rank, names[0].value.type, text_of(names[0].value))
-        return self._ask_desk(PUBLISH, b"pmix " + names[0].key, done(callback, argument), value, once)
+        key, value = names[0].key, names[0].value
+        return self._publish(key, proc.rank, value.type, text_of(value), done(callback, argument), once=once)
 
     def _on_lookup(
         self, keys: "ctypes.Array[c_char_p]", given: list[Info], callback: int, argument: int
@@ -351,10 +366,21 @@ class Server:
         return self._ask_desk(UNPUBLISH, b"pmix " + keys[0], done(callback, argument))
 
     def _on_spawn(self, proc: Proc, app: App, callback: int, argument: int) -> int:
-        words = takewhile(bool, (app.argv[index] for index in count())) if app.argv else ()
-        return self._ask(
-            SPAWN, lambda status, _: Spawned(callback)(status, b"", argument), proc.rank, b" ".join(words)
-        )
+        """Open MPI 4 tells only the root of a refusal, and the other ranks wait for ever. So its spawn succeeds, and
+        the children's names, which the root looks up and sends to all, are nonsense that gives each an error.
+        """
+        port = port_of_open_mpi_4(app)
+
+        def answer(status: int, _: bytes) -> None:
+            Spawned(callback)(status, b"unborn" if status == SUCCESS else b"", argument)
+
+        def refused(status: int, data: bytes) -> None:
+            if port:
+                self._publish(b"%b:connect" % port, proc.rank, STRING, b"nobody", answer, once=True)
+            else:
+                answer(status, data)
+
+        return self._ask(SPAWN, refused, proc.rank, b" ".join(strings(app.argv)))
 
     def _on_log(self, proc: Proc, given: list[Info], callback: int, argument: int) -> int:
         """libpmix holds a lock meanwhile, so the callback must come from our other thread."""

@@ -65,10 +65,8 @@ def sessions():
 
 
 def spawn():
-    """Open MPI 4 gives the error only to the root of a spawn, so there each rank is its own."""
-    comm = MPI.COMM_SELF if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,) else world
-    one = fails(comm.Spawn, "/bin/true", ["an argument"])
-    return one, fails(comm.Spawn_multiple, ["/bin/true", "/bin/false"]), world.allreduce(1)
+    one = fails(world.Spawn, "/bin/true", ["an argument"])
+    return one, fails(world.Spawn_multiple, ["/bin/true", "/bin/false"]), world.allreduce(1)
 
 
 def pool():
