@@ -1,9 +1,11 @@
 """MPI steps across three nodes, each in namespaces of its own."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
+from csupervisor.mpi import pmix_server
 from tests.mpi import LIBRARIES, PMI, compiled, expected, ours
 
 from .standins import HOME, until
@@ -114,6 +116,16 @@ def test_open_mpi_can_fetch_each_peers_data_on_demand(cluster):
     on_demand = {"OMPI_MCA_pmix_base_async_modex": "1", "OMPI_MCA_pmix_base_collect_data": "0"}
     start(cluster, "/tmp/openmpi", [0, 1, 2], **on_demand)  # ranks that shared a node would race
     assert printed(finish(cluster.nodes)) == expected([0, 1, 2])
+
+
+def test_fences_among_some_ranks_carry_their_data(cluster):
+    for node in cluster.nodes:
+        node.install("/tmp/pmix_server.py", Path(pmix_server.__file__).read_bytes())
+        node.install("/tmp/fences.py", Path(__file__).with_name("fences.py").read_bytes())
+    start(cluster, "/usr/bin/python3 -B /tmp/fences.py 0,1 2,3,4")
+    ends = finish(cluster.nodes)
+    assert results(ends) == [("Completed", 0)] * 3
+    assert printed(ends) == ["0 1\n"] * 2 + ["2 3 4\n"] * 3 + ["\n"]
 
 
 @pytest.mark.parametrize(

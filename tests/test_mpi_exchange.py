@@ -11,6 +11,7 @@ import pytest
 from benchmarks.simulation import Relay, Simulation
 from csupervisor.mpi import tree
 from csupervisor.mpi.connection import MAX_DATA
+from csupervisor.mpi.desk import SERIAL, Answer, Verb, request
 from csupervisor.mpi.layout import Layout
 
 from .harness import PATIENCE
@@ -138,3 +139,31 @@ def test_the_pmi_mapping_spells_out_any_placement():
         ]
         assert spelled == node_of
     assert Layout("abc", [0, 0, 1, 1, 2]).pmi_mapping() == "(vector,(0,2,2),(2,1,1))"
+
+
+def meet(nodes, value):
+    """Returns a future of each node's answer."""
+    answers = [asyncio.get_running_loop().create_future() for _ in nodes]
+    for node, answer in zip(nodes, answers, strict=True):
+        data = request(Verb.MEET, b"some", value, len(nodes))
+        node.request(data, lambda *reply, answer=answer: answer.set_result(reply))
+    return answers
+
+
+def test_a_meeting_brings_the_data_of_its_nodes_to_each():
+    async def play(simulation):
+        return set(await asyncio.gather(*meet(simulation.nodes[5::2], b"part;")))
+
+    assert simulate(12, play) == {(Answer.DONE, SERIAL.pack(1) + b"part;" * 4)}
+
+
+@pytest.mark.parametrize(
+    ("count", "each"), [(4, MAX_DATA // 2), (64, 256 << 10)], ids=["in its parts", "in its answers"]
+)
+def test_a_meeting_past_the_limit_ends_the_step_and_leaves_no_node_waiting(count, each):
+    async def play(simulation):
+        meet(simulation.nodes[1:], bytes(each))
+        return await endings(simulation.nodes)
+
+    (ending,) = simulate(count, play)
+    assert b"only some ranks" in ending and b"32 MiB" in ending

@@ -57,6 +57,10 @@ def request(verb: Verb, key: bytes, value: bytes = b"", number: int = 0) -> byte
     return HEAD.pack(verb, number, len(key)) + key + value
 
 
+def is_meeting(data: bytes) -> bool:
+    return data.startswith(bytes([Verb.MEET]))
+
+
 class Desk:
     def __init__(self) -> None:
         self._names: dict[bytes, Request] = {}
@@ -132,6 +136,8 @@ class Desk:
         if len(present) >= asked.number:
             del self._meetings[asked.key]
             data = SERIAL.pack(next(self._serials)) + b"".join(one.value for one in present)
+            # Each node is sent a copy of its own, and one link may have to carry them all.
+            answer = (Answer.DONE, data) if len(data) * len(present) <= MAX_DATA else (Answer.FULL, b"")
             for one in present:
                 self._room += one.cost
-                one.reply(Answer.DONE, data)
+                one.reply(*answer)

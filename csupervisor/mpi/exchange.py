@@ -17,7 +17,7 @@ from typing import Protocol
 from ..rules.text import size
 from . import tree
 from .connection import MAX_DATA, Messages, Violation
-from .desk import Answer, Desk, Reply
+from .desk import Answer, Desk, Reply, is_meeting
 from .layout import Layout
 
 PARTING_SECONDS = 1
@@ -141,10 +141,20 @@ class Exchange:
 
     def request(self, data: bytes, reply: Reply) -> None:
         """Put a request to the step's desk."""
+        if is_meeting(data):
+            reply = partial(self._met, reply)
         if len(self._requests) >= MAX_REQUESTS:
             return reply(Answer.FULL, b"")
         self._requests[tag := next(self._tags)] = reply
         self._pass_request(self._layout.here, tag, data)
+
+    def _met(self, reply: Reply, status: int, data: bytes) -> None:
+        """If one node were turned away with an error, the others would wait for it for ever."""
+        if status == Answer.FULL:
+            limit = f"{size(MAX_DATA)} over all its nodes, and {MAX_REQUESTS} open requests from each"
+            self._listener.broken(f"no room for a fence among only some ranks; the limits are {limit}")
+        else:
+            reply(status, data)
 
     def _pass_request(self, node: int, tag: int, data: bytes) -> None:
         if self._parent is None:

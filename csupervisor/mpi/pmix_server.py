@@ -298,7 +298,8 @@ class Server:
         if not (ranks := self._ranks(procs)):
             return NOT_SUPPORTED
         nodes = {self._node_of[rank] for rank in ranks}
-        return self._ask_desk(MEET, purpose + repr(ranks).encode(), then, value, len(nodes))
+        # The desk keeps each node's key, so it must not grow with the ranks. Numbers hash alike in every process.
+        return self._ask_desk(MEET, b"%b %d" % (purpose, hash(tuple(ranks))), then, value, len(nodes))
 
     def _deliver(
         self, callback: int, argument: int, status: int, items: "bytes | ctypes.Array[Info]"
