@@ -21,7 +21,8 @@ from .mpi import compiled
 def test_a_script_counts_if_it_is_sure_to_start_mpi(tmp_path, text, found):
     (script := tmp_path / "script").write_text(text)
     script.chmod(0o755)
-    assert mpi_of(["python3.12", "-u", str(script)], "") == mpi_of(["script"], str(tmp_path)) == found
+    assert mpi_of(["python3.12", "-u", "-W", "ignore", str(script)], "") == found
+    assert mpi_of(["script"], str(tmp_path)) == found
 
 
 def test_other_commands_do_not_count_and_a_fifo_is_not_opened(tmp_path):
@@ -29,6 +30,7 @@ def test_other_commands_do_not_count_and_a_fifo_is_not_opened(tmp_path):
     commands = [
         ["sh"],
         ["missing"],
+        ["nul\0"],
         [str(fifo)],
         [str(tmp_path)],
         ["python"],

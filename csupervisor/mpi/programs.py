@@ -6,6 +6,7 @@ import stat
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 SCRIPT_BYTES = 16 << 10
 MAX_TABLE_BYTES = 16 << 10
@@ -13,6 +14,7 @@ MAX_TABLE_BYTES = 16 << 10
 USES_MPI4PY = re.compile(rb"^(from mpi4py import .*\bMPI\b|(from|import) mpi4py\.MPI\b)", re.MULTILINE)
 MPI_LIBRARY = re.compile(rb"libmpi(ch)?(fort|cxx|_mpifh|_cxx|_usempi\w*)?\.so")
 PYTHON = re.compile(r"python[0-9.]*")
+PYTHON_OPTIONS_WITH_VALUES = ("-W", "-X")
 
 ELF_64_LITTLE = b"\x7fELF\x02\x01"
 ELF_HEAD = struct.Struct("<32xQ16xH")  # where the segments are listed, and how many there are
@@ -26,11 +28,19 @@ def mpi_of(words: Sequence[str], search_path: str) -> str:
     """Returns the name of the MPI library that the command is seen to use, or `mpi4py`; or else nothing."""
     program, *arguments = words
     if PYTHON.fullmatch(os.path.basename(program)):
-        script = next((word for word in arguments if not word.startswith("-")), "")
+        script = _script_of(arguments)
         return "mpi4py" if script.partition(".")[0] == "mpi4py" else _mpi_in(script)
     places = [""] if "/" in program else search_path.split(":")
     paths = (os.path.join(place, program) for place in places)
-    return _mpi_in(next((path for path in paths if os.access(path, os.X_OK)), ""))
+    return _mpi_in(next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), ""))
+
+
+def _script_of(arguments: Sequence[str]) -> str:
+    """Returns the file or module that Python is to run."""
+    for before, word in pairwise(["", *arguments]):
+        if not word.startswith("-") and before not in PYTHON_OPTIONS_WITH_VALUES:
+            return word
+    return ""
 
 
 def _mpi_in(path: str) -> str:
