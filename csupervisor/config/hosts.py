@@ -29,5 +29,6 @@ def hosts(env: Mapping[str, str]) -> dict[str, Host]:
 
 
 def node_of(host_name: str, env: Mapping[str, str]) -> str:
-    """Returns the name by which cranectld knows a host. It can block."""
-    return next((node for node, host in hosts(env).items() if host.name == host_name), host_name)
+    """Returns the name by which cranectld knows a host, which the config may give by its short name. It can block."""
+    nodes = {host.name: node for node, host in hosts(env).items()}
+    return nodes.get(host_name) or nodes.get(host_name.partition(".")[0], host_name)
