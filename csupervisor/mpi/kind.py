@@ -140,9 +140,8 @@ class Mpi(TaskKind):
         self._fail(self._roster.aborted(rank, code, words))
 
     def tried_to_spawn(self, rank: int, command: bytes) -> bool:
-        if (
-            b"mpi4py.futures.server" in command
-        ):  # the error would end one thread, and the others wait for ever
+        # An error would end one thread of the pool, and leave the others waiting for ever.
+        if b"mpi4py.futures.server" in command:
             self.misbehaved(rank, NO_POOL)
             return False
         self._remarks.say(rank, message(NO_SPAWN))

@@ -186,11 +186,12 @@ class Client(Connection):
     def _ask_desk(self, verb: Verb, name: bytes, port: bytes, reply: Callable[..., None]) -> None:
         def answered(status: int, value: bytes) -> None:
             if status:
-                self.resume(
-                    -1, **{"msg" if self._version == 1 else "errmsg": Answer(status).name.lower().encode()}
-                )
+                field = "msg" if self._version == 1 else "errmsg"
+                self.resume(-1, **{field: Answer(status).name.lower().encode()})
+            elif verb is Verb.LOOK_UP and self._version == 1:
+                self.resume(0, port=value)
             elif verb is Verb.LOOK_UP:
-                self.resume(0, **{"port": value} if self._version == 1 else {"port": value, **_found(value)})
+                self.resume(0, port=value, **_found(value))
             else:
                 self.resume()
 

@@ -99,9 +99,8 @@ OnLog = CFUNCTYPE(c_int, Procs, Infos, c_size_t, c_void_p, c_size_t, c_void_p, c
 OnConnect = CFUNCTYPE(c_int, Procs, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)
 OnGroup = CFUNCTYPE(c_int, c_int, c_char_p, Procs, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p)
 
-Entry = tuple[
-    str, int, object
-]  # a key, a type and a value. An array's value is a list of entries, or of procs
+# A key, a type and a value. An array's value is a list of entries, or of procs.
+Entry = tuple[str, int, object]
 Then = Callable[[int, bytes], object]  # takes the supervisor's answer
 
 
