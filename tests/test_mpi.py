@@ -296,3 +296,10 @@ def test_several_tasks_of_an_mpi_program_without_the_flag_are_told_so(site, rank
 def test_a_wrapper_may_use_the_low_descriptors(site, ranks):
     done = site.run(f"exec 3>&1 4>&2 5</dev/null 9</dev/null; {ranks}", *MPI, "-n2")
     assert (done.status, lines(done)) == (0, expected([0, 0]))
+
+
+@pytest.mark.parametrize(("tasks", "value"), [(1, ""), (2, "1")])
+def test_open_mpi_is_told_to_yield_only_with_more_ranks_than_cpus(site, tasks, value):
+    site.wrapper = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *site.wrapper]
+    done = site.run("echo $OMPI_MCA_mpi_yield_when_idle", *MPI, "-n", tasks)
+    assert done.stdout == f"{value}\n" * tasks
