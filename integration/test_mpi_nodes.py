@@ -118,14 +118,19 @@ def test_open_mpi_can_fetch_each_peers_data_on_demand(cluster):
     assert printed(finish(cluster.nodes)) == expected([0, 1, 2])
 
 
-def test_fences_among_some_ranks_carry_their_data(cluster):
+@pytest.mark.parametrize(
+    ("lists", "seen"),
+    [("0,1 2,3,4", ["0 1"] * 2 + ["2 3 4"] * 3 + [""]), ("0,1,2,3,4,5", ["0 1 2 3 4 5"] * 6)],
+    ids=["some", "all"],
+)
+def test_fences_among_listed_ranks_carry_their_data(cluster, lists, seen):
     for node in cluster.nodes:
         node.install("/tmp/pmix_server.py", Path(pmix_server.__file__).read_bytes())
         node.install("/tmp/fences.py", Path(__file__).with_name("fences.py").read_bytes())
-    start(cluster, "/usr/bin/python3 -B /tmp/fences.py 0,1 2,3,4")
+    start(cluster, f"/usr/bin/python3 -B /tmp/fences.py {lists}")
     ends = finish(cluster.nodes)
     assert results(ends) == [("Completed", 0)] * 3
-    assert printed(ends) == ["0 1\n"] * 2 + ["2 3 4\n"] * 3 + ["\n"]
+    assert [line.rstrip() for line in printed(ends)] == seen
 
 
 @pytest.mark.parametrize(

@@ -166,4 +166,4 @@ def test_a_meeting_past_the_limit_ends_the_step_and_leaves_no_node_waiting(count
         return await endings(simulation.nodes)
 
     (ending,) = simulate(count, play)
-    assert b"only some ranks" in ending and b"32 MiB" in ending
+    assert b"listed ranks" in ending and b"32 MiB" in ending

@@ -152,7 +152,7 @@ class Exchange:
         """If one node were turned away with an error, the others would wait for it for ever."""
         if status == Answer.FULL:
             limit = f"{size(MAX_DATA)} over all its nodes, and {MAX_REQUESTS} open requests from each"
-            self._listener.broken(f"no room for a fence among only some ranks; the limits are {limit}")
+            self._listener.broken(f"no room for a fence among listed ranks; the limits are {limit}")
         else:
             reply(status, data)
 

@@ -319,7 +319,8 @@ class Server:
 
     def _on_fence(self, procs: list[Proc], data: int, length: int, callback: int, argument: int) -> int:
         ours, deliver = ctypes.string_at(data, length), partial(self._deliver, callback, argument)
-        if len(self._ranks(procs)) == len(self._node_of):
+        # The tree takes one fence at a time. One that lists every rank is another, and may be open beside it.
+        if [(proc.namespace, proc.rank) for proc in procs] == [(self._namespace, EVERY_RANK)]:
             return self._ask(FENCE, deliver, data=ours)
         return self._meet(b"fence", procs, lambda status, met: deliver(status, met[SERIAL.size :]), ours)
 
