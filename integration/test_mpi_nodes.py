@@ -1,9 +1,11 @@
 """MPI steps across three nodes, each in namespaces of its own."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 
+from csupervisor.mpi import pmix_server
 from tests.mpi import LIBRARIES, PMI, compiled, expected, ours
 
 from .standins import HOME, until
@@ -114,6 +116,21 @@ def test_open_mpi_can_fetch_each_peers_data_on_demand(cluster):
     on_demand = {"OMPI_MCA_pmix_base_async_modex": "1", "OMPI_MCA_pmix_base_collect_data": "0"}
     start(cluster, "/tmp/openmpi", [0, 1, 2], **on_demand)  # ranks that shared a node would race
     assert printed(finish(cluster.nodes)) == expected([0, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("lists", "seen"),
+    [("0,1 2,3,4", ["0 1"] * 2 + ["2 3 4"] * 3 + [""]), ("0,1,2,3,4,5", ["0 1 2 3 4 5"] * 6)],
+    ids=["some", "all"],
+)
+def test_fences_among_listed_ranks_carry_their_data(cluster, lists, seen):
+    for node in cluster.nodes:
+        node.install("/tmp/pmix_server.py", Path(pmix_server.__file__).read_bytes())
+        node.install("/tmp/fences.py", Path(__file__).with_name("fences.py").read_bytes())
+    start(cluster, f"/usr/bin/python3 -B /tmp/fences.py {lists}")
+    ends = finish(cluster.nodes)
+    assert results(ends) == [("Completed", 0)] * 3
+    assert [line.rstrip() for line in printed(ends)] == seen
 
 
 @pytest.mark.parametrize(
