@@ -292,6 +292,20 @@ def test_images_are_pulled_by_policy_with_credentials_that_are_kept_nowhere(runt
 
 
 @native
+def test_an_image_that_one_user_has_pulled_with_a_login_is_not_open_to_another(runtime, node):
+    alices, bobs = runtime.start_pod(node.job()), runtime.start_pod(node.job(uid=BOB))
+    with Registry("alice", "word") as registry:
+        image, login = {"image": f"{registry.host}/own:1"}, {"username": "alice", "password": "word"}
+
+        def of_bob(**fields):
+            return runtime.container(bobs, "true", {"cwd": "/home/bob"}, image=image | fields)
+
+        assert alices.run(runtime.container(alices, "true", image=image | login)) == ("Completed", 0)
+        assert [bobs.run(of_bob()), bobs.run(of_bob(pull_policy="Never"))] == [("Failed", 323)] * 2
+        assert [bobs.run(of_bob(**login)), bobs.run(of_bob(pull_policy="Never"))] == [("Completed", 0)] * 2
+
+
+@native
 def test_what_the_runtime_refuses_fails_the_step_in_its_words(runtime, node):
     job = runtime.start_pod(node.job())
     assert "/no/such" in refusal(job, runtime.container(job, "", command="/no/such"), 324)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from ..procs.launch import Launch
+from ..procs.mounts import acting_as, detach
 from ..procs.reaper import Reaper
 from ..rules.spec import User
 from . import mounts
@@ -37,7 +38,7 @@ def _make_stage(user: User, stage: str) -> None:
 
 
 def _move(user: User, stage: str, target: str) -> None:
-    with mounts.acting_as(user):
+    with acting_as(user):
         fd = os.open(f"{stage}/mount", os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
     mounts.bind(fd, target)
     remove_stage(stage)
@@ -45,6 +46,6 @@ def _move(user: User, stage: str, target: str) -> None:
 
 def remove_stage(stage: str) -> None:
     """Remove as much of a stage as exists. What the user has put there stays."""
-    for undo, path in ((mounts.detach, f"{stage}/mount"), (os.rmdir, f"{stage}/mount"), (os.rmdir, stage)):
+    for undo, path in ((detach, f"{stage}/mount"), (os.rmdir, f"{stage}/mount"), (os.rmdir, stage)):
         with suppress(OSError):
             undo(path)

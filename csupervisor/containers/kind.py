@@ -19,7 +19,7 @@ from ..rules.outcome import Code, Refusal, failure
 from ..rules.spec import StepSpec
 from . import bindfs, cgroups, configs, images, mounts, pod, rlimits, rootfs
 from .children import in_child
-from .claims import Claim
+from .claims import Claim, state_of
 from .cri import CriError, verbose
 from .logs import ContainerLog
 from .running import RunningContainer
@@ -61,7 +61,8 @@ class Container(TaskKind):
         pod_claim, self._pod = await pod.find(self._context)
         self._pod_id = pod_claim.pod_id
         self._config = configs.container_config(step, spec, self._pod, self._claim.token)
-        self._config.image.id = await images.obtain(self._site.runtime, spec.image, self._pod)
+        state, uid = state_of(self._context), step.job.user.uid
+        self._config.image.id = await images.obtain(self._site.runtime, spec.image, self._pod, state, uid)
         await self._make_cgroup(cgroups.Parent(self._pod.linux.cgroup_parent))
 
     async def _make_cgroup(self, of_pod: cgroups.Parent) -> None:

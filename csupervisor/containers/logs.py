@@ -12,6 +12,7 @@ from ..engine.context import Context
 from ..engine.streams import Streams
 from ..procs import linux
 from ..procs.launch import Launch, write_all
+from ..procs.mounts import acting_as
 from ..rules.errors import Problem
 from ..rules.spec import StepSpec, User
 from . import mounts
@@ -69,6 +70,6 @@ def _append(path: str, data: bytes) -> None:
 
 
 def _bind(user: User, path: str, target: str) -> None:
-    with mounts.acting_as(user):
+    with acting_as(user):
         fd = _open(path)
     mounts.bind(fd, target)

@@ -4,35 +4,29 @@ A path that was checked can be a link to somewhere else a moment later. So the u
 is mounted in a directory that only root can change, and the runtime is given that name. All of this can block.
 """
 
-import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from ..procs.linux import libc
+from ..procs.mounts import (
+    CLONE_NEWNS,
+    MS_BIND,
+    MS_NODEV,
+    MS_NOEXEC,
+    MS_NOSUID,
+    MS_PRIVATE,
+    MS_RDONLY,
+    MS_REC,
+    MS_REMOUNT,
+    MS_UNBINDABLE,
+    acting_as,
+    detach,
+    mount,
+)
 from ..rules.spec import User
-
-MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE = 0x1000, 0x4000, 0x20000, 0x40000
-MS_RDONLY, MNT_DETACH, UMOUNT_NOFOLLOW, CLONE_NEWNS = 1, 2, 8, 0x20000
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 2, 4, 8, 0x20
-
-
-def _mount(source: str, target: str, flags: int, kind: str = "", options: str = "") -> None:
-    libc("mount", *map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options))
-
-
-@contextmanager
-def acting_as(user: User) -> Iterator[None]:
-    """Have a child of root's act as the user. Only the saved uid stays 0."""
-    os.setgroups(user.groups)
-    os.setresgid(user.gid, user.gid, user.gid)
-    os.setresuid(user.uid, user.uid, 0)
-    try:
-        yield
-    finally:
-        os.setresuid(0, 0, 0)
 
 
 def open_source(path: str) -> int:
@@ -49,8 +43,8 @@ def bind(fd: int, target: str) -> None:
         os.mkdir(target)
     else:
         os.close(os.open(target, os.O_CREAT | os.O_EXCL))
-    _mount(f"/proc/self/fd/{fd}", target, MS_BIND | MS_REC)
-    _mount("none", target, MS_PRIVATE | MS_REC)
+    mount(f"/proc/self/fd/{fd}", target, MS_BIND | MS_REC)
+    mount("none", target, MS_PRIVATE | MS_REC)
 
 
 def bind_source(user: User, source: str, target: str) -> bool:
@@ -65,32 +59,32 @@ def bind_source(user: User, source: str, target: str) -> bool:
 def make_unbindable(directory: str) -> None:
     """Make a directory for binds, which a bind of / or /run then leaves out, in place of doubling them."""
     os.mkdir(directory)
-    _mount("tmpfs", directory, 0, "tmpfs", "mode=700")
-    _mount("none", directory, MS_UNBINDABLE)
+    mount("tmpfs", directory, 0, "tmpfs", "mode=700")
+    mount("none", directory, MS_UNBINDABLE)
 
 
 def resize_shm(path: str, size: int) -> None:
     """Let a pod's /dev/shm hold `size` bytes. With 0 it is half of the node's memory, as the node's own is."""
-    _mount("none", path, MS_REMOUNT | MS_NOSUID | MS_NODEV | MS_NOEXEC, options=f"size={size or '50%'}")
+    mount("none", path, MS_REMOUNT | MS_NOSUID | MS_NODEV | MS_NOEXEC, options=f"size={size or '50%'}")
 
 
 def look_at(kind: str, source: str, options: Sequence[str], target: str) -> None:
     """Mount one of containerd's snapshots for this process alone, so that it goes with the process."""
     libc("unshare", CLONE_NEWNS)
-    _mount("none", "/", MS_PRIVATE | MS_REC)
+    mount("none", "/", MS_PRIVATE | MS_REC)
     if kind == "overlay":
         values = dict(option.partition("=")[::2] for option in options)
         layers = [values["upperdir"], *values["lowerdir"].split(":")]  # all as lower ones, to unmount quickly
         os.chdir(os.path.commonpath(layers))  # the options must fit in a page
         options = ["lowerdir=" + ":".join(map(os.path.relpath, layers)), *values.keys() & {"userxattr"}]
-    _mount(source, target, MS_BIND if kind == "bind" else MS_RDONLY, kind, ",".join(options))
+    mount(source, target, MS_BIND if kind == "bind" else MS_RDONLY, kind, ",".join(options))
 
 
 def unbind(path: str) -> None:
     """Undo a bind or `make_unbindable`, with all that is below it."""
     with suppress(OSError):  # nothing was mounted yet, or else the removal will say so
         # Were it still shared, the mounts below it would take their originals with them.
-        _mount("none", path, MS_PRIVATE | MS_REC)
+        mount("none", path, MS_PRIVATE | MS_REC)
         detach(path)
     with suppress(FileNotFoundError):
         (os.rmdir if os.path.isdir(path) else os.unlink)(path)
@@ -102,7 +96,3 @@ def unbind_all(directory: str) -> None:
         for name in os.listdir(directory):
             unbind(f"{directory}/{name}")
         os.rmdir(directory)
-
-
-def detach(path: str) -> None:
-    libc("umount2", os.fsencode(path), MNT_DETACH | UMOUNT_NOFOLLOW)

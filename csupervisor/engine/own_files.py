@@ -7,6 +7,7 @@ from typing import Any
 
 from ..procs import namespaces, passage
 from ..procs.launch import File, Launch
+from ..procs.mounts import acting_as
 from ..procs.namespaces import Hidden
 from ..procs.offload import NoAnswer, call
 from ..rules.errors import Problem
@@ -60,7 +61,7 @@ def _let_through(dirs: PrivateDirs, spec: StepSpec, inputs: set[str], outputs: s
     beneath = tuple(f"{directory}/" for directory in dirs.paths)
     programs = [script.path for script in (*spec.prologs, *spec.epilogs) if script.path.startswith(beneath)]
     programs += [os.path.join(spec.cwd, word) for word in spec.argv[:1] if "/" in word]
-    with passage.with_the_rights_of(user):
+    with acting_as(user):
         paths = {spec.cwd, *programs, *spec.needs, *inputs, *outputs}
         ways = {path: passage.names_on_the_way(dirs, path) for path in paths}
         real = {path: os.path.realpath(path) for path in (spec.cwd, *outputs, *dirs.paths)}
@@ -90,7 +91,7 @@ def _make_on_node(hidden: Hidden, user: User, name: passage.Name, *, is_file: bo
     """Make an output file, or the directory above it that a task prolog might otherwise make in the job's."""
     if passage.is_the_jobs_own(hidden, name):
         return
-    with passage.with_the_rights_of(user), suppress(FileExistsError):
+    with acting_as(user), suppress(FileExistsError):
         if is_file:
             os.mknod(name.name, 0o644, dir_fd=hidden.covered[name.directory])
         else:

@@ -3,7 +3,6 @@
 Without root, a user namespace gives the right to make them.
 """
 
-import ctypes
 import errno
 import fcntl
 import os
@@ -13,12 +12,21 @@ from typing import NamedTuple
 from ..rules.errors import Problem
 from ..rules.settings import SHM, PrivateDirs
 from . import linux
+from .mounts import (
+    CLONE_NEWIPC,
+    CLONE_NEWNS,
+    CLONE_NEWUSER,
+    MS_BIND,
+    MS_NODEV,
+    MS_NOEXEC,
+    MS_NOSUID,
+    MS_REC,
+    MS_REMOUNT,
+    MS_SLAVE,
+    mount,
+)
 from .private_base import is_ours
 
-NEW_MOUNT, NEW_IPC, NEW_USER = 0x20000, 0x8000000, 0x10000000
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT = 2, 4, 8, 32
-MS_BIND, MS_REC, MS_SLAVE = 1 << 12, 1 << 14, 1 << 19
-MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
 ROOT_FD = 20  # in the holder; the covered directories follow it, in the order of their paths
 
 
@@ -29,43 +37,29 @@ class Hidden(NamedTuple):
     root: int | None  # the job's; None if it has gone
 
 
-def _mount(
-    source: str, target: str, flags: int, kind: bytes | None = None, data: bytes | None = None
-) -> None:
-    linux.libc("mount", os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), data)
-
-
-def bind(source: int, target: int) -> None:
-    _mount(f"/proc/self/fd/{source}", f"/proc/self/fd/{target}", MS_BIND | MS_REC)
-
-
-def unbind(path: str) -> None:
-    linux.libc("umount2", os.fsencode(path), MNT_DETACH | UMOUNT_NOFOLLOW)
-
-
 def _unshare(kinds: int) -> None:
     """Mounts that the node makes later still arrive here, and none of ours reaches the node."""
     uid, gid = os.geteuid(), os.getegid()
-    linux.libc("unshare", kinds | (NEW_USER if uid else 0))
+    linux.libc("unshare", kinds | (CLONE_NEWUSER if uid else 0))
     if uid:
         linux.write_file("/proc/self/setgroups", b"deny")
         linux.write_file("/proc/self/uid_map", b"%d %d 1" % (uid, uid))
         linux.write_file("/proc/self/gid_map", b"%d %d 1" % (gid, gid))
-    _mount("none", "/", MS_REC | MS_SLAVE)
+    mount("none", "/", MS_REC | MS_SLAVE)
 
 
 def build(private: PrivateDirs) -> Hidden:
     """Move into new namespaces. If the job's root has gone, all of its directories are in memory."""
-    _unshare(NEW_MOUNT | NEW_IPC)
+    _unshare(CLONE_NEWNS | CLONE_NEWIPC)
     root, covered = os.open(private.root, os.O_RDONLY) if is_ours(private.root) else None, {}
     for path in private.paths:
         covered[path] = os.open(path, os.O_PATH | os.O_DIRECTORY)
         restrictions = MS_NOSUID | MS_NODEV | os.statvfs(path).f_flag & MS_NOEXEC
         if path == SHM or root is None:  # its pages count against the job's memory, which is its bound
-            _mount("tmpfs", path, restrictions, b"tmpfs", b"mode=1777,size=100%")
+            mount("tmpfs", path, restrictions, "tmpfs", "mode=1777,size=100%")
         else:
-            _mount(f"/proc/self/fd/{root}{path}", path, MS_BIND | MS_REC)
-            _mount("none", path, MS_BIND | MS_REMOUNT | restrictions | os.statvfs(path).f_flag & MS_NOEXEC)
+            mount(f"/proc/self/fd/{root}{path}", path, MS_BIND | MS_REC)
+            mount("none", path, MS_BIND | MS_REMOUNT | restrictions | os.statvfs(path).f_flag & MS_NOEXEC)
     return Hidden(covered, root)
 
 
@@ -105,5 +99,5 @@ def hide_mounts_in(directory: str) -> None:
 
     `rm --one-file-system` would empty a directory that a Prolog has bound there from the same file system.
     """
-    _unshare(NEW_MOUNT)
-    _mount(directory, directory, MS_BIND)
+    _unshare(CLONE_NEWNS)
+    mount(directory, directory, MS_BIND)

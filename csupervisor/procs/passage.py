@@ -6,13 +6,14 @@ mount goes only from one descriptor to another, onto a mount point that we have 
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from ..rules.settings import SHM, PrivateDirs
 from ..rules.spec import User
 from . import namespaces
+from .mounts import MS_BIND, MS_REC, acting_as, detach, mount
 from .namespaces import Hidden
 
 MOST_LINKS = 40  # in one path, as in the kernel
@@ -28,23 +29,6 @@ class Name(NamedTuple):
     @property
     def path(self) -> str:
         return f"{self.directory}/{self.name}"
-
-
-@contextmanager
-def with_the_rights_of(user: User) -> Iterator[None]:
-    if os.geteuid():
-        yield
-        return
-    groups, gid = os.getgroups(), os.getegid()
-    os.setgroups(user.groups)
-    os.setegid(user.gid)
-    os.seteuid(user.uid)
-    try:
-        yield
-    finally:
-        os.seteuid(0)
-        os.setegid(gid)
-        os.setgroups(groups)
 
 
 def names_on_the_way(private: PrivateDirs, path: str) -> list[Name]:
@@ -69,7 +53,7 @@ def enter(private: PrivateDirs, user: User, needed: Iterable[str]) -> None:
     try:
         hidden = namespaces.join(private)
     except ProcessLookupError:
-        with with_the_rights_of(user):
+        with acting_as(user):
             names = {name for path in needed for name in names_on_the_way(private, path)}
         hidden = namespaces.build(private)
         for name in names:
@@ -88,7 +72,7 @@ def forget_if_replaced(hidden: Hidden, name: Name) -> None:
     """Stop showing what the node had under this name, if it now has something else."""
     own, nodes = _status(name.path), _status(name.name, hidden.covered[name.directory])
     if own and _is_bound(hidden, name) and not (nodes and os.path.samestat(own, nodes)):
-        namespaces.unbind(name.path)
+        detach(name.path)
 
 
 def let_through(hidden: Hidden, user: User, name: Name) -> None:
@@ -96,7 +80,7 @@ def let_through(hidden: Hidden, user: User, name: Name) -> None:
     if (own := _status(name.path)) and not _is_mount_point(own):
         return
     with ExitStack() as stack:
-        with with_the_rights_of(user):
+        with acting_as(user):
             try:
                 source = os.open(name.name, NOT_FOLLOWED, dir_fd=hidden.covered[name.directory])
             except (FileNotFoundError, PermissionError):
@@ -111,7 +95,7 @@ def let_through(hidden: Hidden, user: User, name: Name) -> None:
         _make_mount_point(name.path, own, is_directory=stat.S_ISDIR(found.st_mode))
         stack.callback(os.close, target := os.open(name.path, NOT_FOLLOWED))
         if _is_mount_point(os.fstat(target)):
-            namespaces.bind(source, target)
+            mount(f"/proc/self/fd/{source}", f"/proc/self/fd/{target}", MS_BIND | MS_REC)
 
 
 def _make_mount_point(path: str, earlier: os.stat_result | None, *, is_directory: bool) -> None:
