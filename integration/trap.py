@@ -22,7 +22,7 @@ LIBRARY = Path("/run/trap.so")
 PRELOAD = Path("/etc/ld.so.preload")
 ONLY = os.environ.get("CSUPERVISOR_TEST_POINT", "")  # Plays only the points whose names contain this.
 VARYING = {
-    r"^/tmp/site-\w+": "SITE",
+    r"^/var/tmp/site-\w+": "SITE",
     r"/test-[0-9a-f]{8}": "",
     r"(worker_|epilog_|template-|counters/|epilogs/|#)[-0-9a-f_]*[0-9][0-9a-f]*": r"\1N",
     r"[0-9a-f]{8,}": "N",
