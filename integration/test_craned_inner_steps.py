@@ -2,10 +2,11 @@
 
 import os
 import signal
+import time
 
 import pytest
 
-from .standins import PROBE, alive, until
+from .standins import PROBE, alive, cgroups, until
 from .standins.chains import Chain
 from .standins.elsewhere import Elsewhere
 from .standins.node import CONFIG
@@ -183,3 +184,17 @@ def test_steps_end_with_a_dead_extern_step_and_every_epilog_runs(node, victim):
         ["TaskEpilog", "Epilog"],
         [],
     )
+
+
+@pytest.mark.kernel
+def test_a_terminated_step_keeps_its_cgroups_while_craned_may_be_terminating_its_neighbours(node, job):
+    """craned walks the job's cgroups before each of those calls, and aborts if one goes as it looks."""
+    script, task = node.gate(), node.gate()
+    job.launch(job.batch(script))
+    inner = job.launch(job.crun(str(task)))
+    task.reached()
+    before = time.monotonic()
+    inner.terminate()
+    until(lambda: not cgroups.directory(f"{inner.cgroup}/user/task_0").exists(), "its task's cgroup to go")
+    assert time.monotonic() - before >= 1 and inner.finish()[0] == "Cancelled"
+    script.open()

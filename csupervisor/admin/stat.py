@@ -17,7 +17,7 @@ import psutil
 import cgroup
 
 from ..engine.watch import NAME, Sight
-from ..procs.linux import peer
+from ..procs.linux import command_of, peer
 from ..procs.stderr import to_stderr
 from ..rules.text import duration, message, printable, size
 from ..store import schema
@@ -127,7 +127,7 @@ def _process(pid: int) -> dict[str, Any] | None:
         return {
             "pid": pid,
             "step_id": int(step[1]) if step else None,
-            "command": printable((directory / "comm").read_bytes().removesuffix(b"\n")),
+            "command": printable(command_of(pid)),
             "state": process.status(),
             "cpu_seconds": round(sum(process.cpu_times()[:2]), 3),
             "memory": sum(map(int, sizes)) << 10,

@@ -26,6 +26,12 @@ class Source(IntEnum):
     JOB_REFUSED = Code.PROLOG
     JOB_CANCELLED = 400  # with `KillWait`
     BAD_EXIT = 1000  # plus the code of a task that has failed on another node
+    BAD_EXIT_OUT_OF_MEMORY = 2000  # likewise
+
+
+def source_for_bad_exit(result: Result) -> int:
+    is_oom = result.status is Status.OutOfMemory
+    return (Source.BAD_EXIT_OUT_OF_MEMORY if is_oom else Source.BAD_EXIT) + result.code
 
 
 def is_from_peer(source: int) -> bool:
@@ -36,17 +42,20 @@ def is_from_peer(source: int) -> bool:
 def for_source(source: int, frame: Frame) -> Ending:
     ending, kill_wait = _without_kill_wait(source, frame), frame.spec.kill_wait
     if source > Source.BAD_EXIT:
-        return after_bad_exit(_failed_elsewhere(source - Source.BAD_EXIT), kill_wait)
-    if source == Source.NORMAL_COMPLETION:  # the TERM of a cancel kills crun, and we may hear of that first
+        return after_bad_exit(_failed_elsewhere(source), kill_wait)
+    if source == Source.NORMAL_COMPLETION:
         return ending.after(kill_wait) if frame.kind is StepKind.CRUN and not frame.io.pty else ending
     is_cancel = ending.status is Status.Cancelled and source != Source.JOB_OVER
     return ending.after(kill_wait) if is_cancel or ending.is_time_limit else ending
 
 
-def _failed_elsewhere(code: int) -> Result:
+def _failed_elsewhere(source: int) -> Result:
+    is_oom, code = source > Source.BAD_EXIT_OUT_OF_MEMORY, source % Source.BAD_EXIT
     is_signal = Code.SIGNAL_BASE < code < Code.TERMINATED
     status = 128 + code - Code.SIGNAL_BASE if is_signal else code if code < Code.SIGNAL_BASE else EXIT_FAILURE
-    return Result(Status.Failed, code, status, "a task has failed on another node")
+    return Result(
+        Status.OutOfMemory if is_oom else Status.Failed, code, status, "a task has failed on another node"
+    )
 
 
 def _without_kill_wait(source: int, frame: Frame) -> Ending:

@@ -92,9 +92,9 @@ class Peers:
         """Fail this step on its other nodes, since it may not start on this one."""
         await self._order(self._frame.nodes, Order(self._step_id, Source.JOB_REFUSED))
 
-    async def end_step(self, code: int) -> None:
-        """End this step on its other nodes, with the code of a task that has failed on this one."""
-        await self._order(self._frame.nodes, Order(self._step_id, Source.BAD_EXIT + code))
+    async def end_step(self, source: int) -> None:
+        """End this step on its other nodes, since a task has failed on this one."""
+        await self._order(self._frame.nodes, Order(self._step_id, source))
 
     async def refuse_job(self) -> None:
         """Fail the job's primary step on its main node, since the job's Prolog has failed on this one."""

@@ -1,12 +1,12 @@
 """The report at the end of a batch job's output."""
 
+import time
 from collections.abc import Sequence
 
 from ..engine.context import Context
-from ..engine.step import Step
+from ..engine.step import NEVER_SECONDS, Step
 from ..engine.streams import append_as
 from ..procs.waiting import race
-from ..rules.environment import UNLIMITED_SECONDS
 from ..rules.outcome import Result
 from ..rules.report import Used, report
 from . import admission
@@ -24,11 +24,7 @@ async def write_report(
         return
     question = admission.Message(frame.spec.id, wants_use=True)
     answer = await race(admission.send(job.id, question), timeout=ASK_SECONDS) or admission.Answer()
-    asked = answer.asked._replace(seconds=limit if limit and limit < UNLIMITED_SECONDS else 0)
+    asked = answer.asked._replace(seconds=limit if limit and limit < NEVER_SECONDS else 0)
     node = frame.node.craned_id if len(nodes) > 1 else ""
-    await append_as(
-        context,
-        job.user,
-        path,
-        b"\n" + report(job.id, result, step.seconds, asked, answer.used or Used(), node=node),
-    )
+    words = report(job.id, result, time.monotonic() - step.began, asked, answer.used or Used(), node=node)
+    await append_as(context, job.user, path, b"\n" + words)

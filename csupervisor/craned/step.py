@@ -25,7 +25,7 @@ from ..store.records import NOT_SEEN, Recorder
 from . import admission, endings, unreported
 from .crun import Crun
 from .endings import Source, is_from_peer
-from .peers import STEPS_SECONDS, Peers
+from .peers import STEPS_SECONDS, Peers, supervised_steps
 from .preparation import Preparation
 from .report import write_report
 from .setup import Worker, look_user_up, take_what_the_job_gives
@@ -34,6 +34,7 @@ from .wire.frame import StepKind
 from .wire.relay import CranedRelay
 
 TELL_SECONDS = 5
+CALM_SECONDS = 1  # in which the calls that end a job's several steps have all come
 NEVER_STARTED = Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
 LOST = Ending(Status.Failed, signal.SIGKILL, 0, "its supervisor was killed, or craned gave it up")
 
@@ -59,6 +60,15 @@ class StepSupervisor(Supervisor):
         self._is_recorded = False  # the extern step then has its usage
         self._given = admission.Answer()  # by the job, at the gate
         self.lost.add_done_callback(lambda _: self._dismiss(LOST))
+        self._calm_at = 0.0  # by the monotonic clock
+        self._request.ending.add_done_callback(lambda _: self._expect_more_calls())
+        if self.cgroups.step:
+            self.cgroups.step.removals_wait = lambda: self._calm_at - time.monotonic()
+
+    def _expect_more_calls(self) -> None:
+        """craned walks the job's cgroups before it terminates any step, and aborts if one goes as it looks."""
+        if not self.lost.done() and supervised_steps(self.cgroups.job) - {self.frame.spec.id}:
+            self._calm_at = time.monotonic() + CALM_SECONDS
 
     @property
     def status(self) -> Status:
@@ -188,9 +198,7 @@ class StepSupervisor(Supervisor):
     def _grace_for_all(self) -> Ending | None:
         """Returns the step's ending if that is its whole job's, and the job's other steps have its grace too."""
         ending = self._request.ending.result() if self._request.ending.done() else None
-        if ending and self.frame.spec.id == PRIMARY and ending.grace:
-            return ending if ending.is_time_limit or ending.status is Status.Cancelled else None
-        return None
+        return ending if ending and self.frame.spec.id == PRIMARY and ending.takes_the_job else None
 
     async def _share_the_grace(self) -> None:
         """Returns when the job's other steps have had it."""
@@ -202,7 +210,7 @@ class StepSupervisor(Supervisor):
     async def _pass_a_bad_exit_on(self) -> None:
         await first(self._request.ending)
         if self._step and self._step.bad_exit:
-            await self._peers.end_step(self._step.bad_exit.code)
+            await self._peers.end_step(endings.source_for_bad_exit(self._step.bad_exit))
 
     async def _see_other_steps_out(self, grace: asyncio.Task[None]) -> None:
         """The cluster hears of the job's end last."""
@@ -218,7 +226,12 @@ class StepSupervisor(Supervisor):
 
     def terminate(self, request: Any) -> Reply:
         self.log.write("info", f"asked to terminate, source {request.source}")
-        self._end(request.source)
+        spec, may_be_a_cancel = self.frame.spec, request.source == Source.NORMAL_COMPLETION
+        if may_be_a_cancel and spec.kill_wait and spec.id != PRIMARY and self._phase is StepPhase.RUNNING:
+            # Its crun has gone. If that was for a cancel of the job, we are about to hear so, and that decides.
+            asyncio.get_running_loop().call_later(CALM_SECONDS, self._end, request.source)
+        else:
+            self._end(request.source)
         return {"ok": True}
 
     def receive_ports(self, request: Any) -> Reply:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Protocol
 
+from ..procs import linux
 from ..procs.ending import EndRequest, end, send
 from ..procs.launch import Launch
 from ..procs.scopes import Scope
@@ -74,7 +75,11 @@ class Process:
     async def end(self, ending: Ending, hurry: asyncio.Future[None]) -> None:
         if self._scope.group:  # without cgroups, tasks that end together share one scan of the machine
             await self._reaper.turn()
-        await end(self._pids, ending.signal, ending.grace, hurry=hurry, leader=self.ended, kill=self._kill)
+        spared = (
+            {pid for pid in self._pids() if linux.command_of(pid) == b"crun"} if ending.spares_crun else set()
+        )
+        grace = ending.signal, ending.grace
+        await end(self._pids, *grace, spared=spared, hurry=hurry, leader=self.ended, kill=self._kill)
 
     def out_of_memory(self) -> bool:
         return self._oom_kills() > self._earlier_kills

@@ -59,7 +59,7 @@ class Step:
         self._results: list[Result] = []
         self.usage, self.cpu_seconds_elsewhere = Usage(), 0.0
         self.peak: StepPeak | None = None
-        self.seconds = 0.0  # from its launch to its end
+        self.began = 0.0  # its launch, by the monotonic clock
         self.bad_exit: Result | None = None  # of the task here that has ended the step
 
     def make_cgroups(self, task_id: int) -> Result | None:
@@ -107,7 +107,7 @@ class Step:
     async def run(self, streams: Streams, kind: TaskKind) -> Result:
         """Returns when every task's epilogs have run and nothing of the step is left."""
         context, spec, request = self._context, self.spec, self._request
-        began = time.monotonic()
+        began = self.began = time.monotonic()
         request.ending.add_done_callback(lambda _: self._scope.thaw())
         if not spec.argv and not spec.refusal:
             await first(request.ending)
@@ -139,7 +139,6 @@ class Step:
                     group.create_task(self._run_task(resources, task, refusal))
                     await context.reaper.turn()
             self.usage, self.cpu_seconds_elsewhere = self._user.usage(), kind.cpu_seconds_elsewhere()
-            self.seconds = time.monotonic() - began
             largest = if_measurable(max(task.largest_process for task in tasks))
             self.peak = StepPeak(began, time.monotonic(), self.usage.peak_memory or 0, largest)
         return combine(self._results)

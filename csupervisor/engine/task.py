@@ -21,7 +21,7 @@ from ..rules.directives import Changes, pack, parse_directives
 from ..rules.events import Activity
 from ..rules.hooks import Script
 from ..rules.outcome import Ending, NotStarted, Outcome, Result, Signalled, Stage, Status, natural
-from ..rules.spec import StepSpec
+from ..rules.spec import PRIMARY, StepSpec
 from ..rules.step_variables import rank_env
 from .epilogs import StepEpilogs, TaskEpilogs, TaskHooks
 from .hooks import Runner
@@ -156,6 +156,7 @@ class Task:
         if step.request.ending.done():
             if (ending := step.request.ending.result()).is_announced and was_ended:
                 await self._announce(ending)
+                ending = ending._replace(spares_crun=spec.id == PRIMARY and ending.takes_the_job)
             with self._context.observer.waiting_for(
                 f"the processes of step {spec.id} to end ({ending.reason})"
             ):

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from signal import SIGCONT, SIGKILL
 from typing import Any
@@ -49,6 +49,7 @@ async def end(
     signal: int = SIGKILL,
     grace: float = 0,
     *,
+    spared: Set[int] = frozenset(),
     hurry: asyncio.Future[None] | None = None,
     leader: asyncio.Future[Any] | None = None,
     before_kill: asyncio.Future[Any] | None = None,
@@ -58,9 +59,10 @@ async def end(
 
     The grace is for all of them: a shell dies at once while its program saves its work. `leader` is the end
     of one, before which there is no need to look. `kill` is a better way to send SIGKILL to all.
+    Those that are `spared` do not get the first signal.
     """
     if grace:
-        send(pids(), signal, SIGCONT)
+        send(pids() - spared, signal, SIGCONT)
         polls = Backoff(grace)
         if leader:
             await first(leader, hurry, timeout=grace)

@@ -110,6 +110,13 @@ def is_before_exec(pid: int) -> bool:
     return fields[0] != b"Z" and bool(int(fields[6]) & PF_FORKNOEXEC)
 
 
+def command_of(pid: int) -> bytes:
+    """Returns the kernel's short name for a process, or nothing if it has gone."""
+    with suppress(OSError), open(f"/proc/{pid}/comm", "rb") as file:
+        return file.read().removesuffix(b"\n")
+    return b""
+
+
 def is_stopped(pid: int) -> bool:
     with suppress(OSError):
         return stat_fields(pid)[0] in b"Tt"

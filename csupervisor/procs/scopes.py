@@ -1,8 +1,10 @@
 """Holding the processes of a job, step or task so that all can be signalled, and seen to be gone."""
 
+import asyncio
 import errno
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import cache
@@ -139,6 +141,7 @@ class CgroupScope(Scope):
         super().__init__(reaper)
         self.group, self._beside, self._swept = group, beside, swept
         self.spared: set[int] = set()  # in the cgroup, but not ours to end
+        self.removals_wait: Callable[[], float] = float  # seconds more; children that are then made share it
         self._top, self._inode, self._cpu_ids = self, group.inode(), tuple[int, ...]()
 
     @property
@@ -234,6 +237,8 @@ class CgroupScope(Scope):
             async for _ in Backoff(KILL_WAIT_SECONDS):
                 if found and (survivors := await self.empty()):
                     return survivors
+                while (seconds := self.removals_wait()) > 0:
+                    await asyncio.sleep(seconds)
                 if self._removed():
                     return ""
                 found = self.pids()

@@ -175,6 +175,9 @@ class Ending(NamedTuple):
     result: Result | None = None  # of every task, whatever it ends with
     told_elsewhere: bool = False  # another node says it on the stderr that all nodes share
     is_announced: bool = False  # the user is told at the first signal, and not only at the end
+    spares_crun: bool = (
+        False  # from the first signal: its step has that, and the script may be waiting for it
+    )
 
     def __str__(self) -> str:
         return f"{self.reason} ({self.figure})" if self.figure else self.reason
@@ -189,6 +192,11 @@ class Ending(NamedTuple):
     @property
     def is_time_limit(self) -> bool:
         return self.status in (Status.ExceedTimeLimit, Status.Deadline)
+
+    @property
+    def takes_the_job(self) -> bool:
+        """Of a job's primary step: whether the job's other steps are given the same grace."""
+        return bool(self.grace) and (self.is_time_limit or self.status is Status.Cancelled)
 
     def judge(self, own: Result | None) -> Result:
         """Returns the result of a task that this ended. `own` is None if it never had a process."""

@@ -152,3 +152,34 @@ def test_a_login_to_a_second_node_waits_for_a_slow_prolog(start, prefix, gate, e
     job.result()
     cluster.disputed.add(job.id)
     until(lambda: not any(BASE.iterdir()), "the job's directories to go")
+
+
+def test_in_the_grace_a_script_can_wait_for_its_step_and_copy_its_checkpoint_out(start, gate):
+    running, cluster = gate(), start(config=section(**PRIVATE, KillWait=200, JobReport=True))
+    save = "sleep 4; echo state >/tmp/checkpoint; echo saved; exit"
+    step = cluster.script("step", f"trap '{save}' TERM; {running} & wait")
+    job = cluster.cbatch(f"trap 'wait; cp /tmp/checkpoint .; exit' TERM; {CRUN} {step} & wait")
+    running.reached()
+    for action in ("suspend", "resume"):
+        job.control(action)
+    job.cancel()
+    assert (job.result()[0], Path(HOME, "checkpoint").read_text()) == ("Cancelled", "state\n")
+    minutes, seconds = re.search(
+        r"saved\n.*time: 00:(\d\d):(\d\d), with no limit", job.output, re.DOTALL
+    ).groups()
+    assert int(minutes) * 60 + int(seconds) >= 4
+
+
+def test_a_step_with_a_pty_in_a_calloc_has_term_at_a_cancel(start, gate):
+    running, cluster = gate(), start(config=section(KillWait=200))
+    calloc = cluster.calloc()
+    (job := calloc.job).wait_for("Running")
+    calloc.type(
+        f"{CRUN} --pty "
+        + str(cluster.script("step", f"trap 'touch saved; exit' TERM; {running} & wait"))
+        + "\n"
+    )
+    running.reached()
+    job.cancel()
+    assert (job.result()[0], Path(HOME, "saved").exists()) == ("Cancelled", True)
+    calloc.finish()
