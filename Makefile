@@ -36,8 +36,9 @@ package:
 	@package/build.sh
 
 bench:
-	@scripts/setup.sh integration
-	benchmarks/run.sh $(ARGS)
+	$(if $(CRANE),@scripts/need-crane.sh "$(CRANE)")
+	@scripts/setup.sh $(if $(CRANE),cluster,integration)
+	benchmarks/run.sh $(if $(CRANE),--crane "$(abspath $(CRANE))") $(ARGS)
 
 soak:
 	@scripts/setup.sh integration

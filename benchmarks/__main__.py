@@ -14,8 +14,10 @@ from integration.standins import CSUPERVISOR
 from . import machine, report, slurm
 from .hooks import Failure, Hooks
 from .rounds import play
-from .section import BASELINE, OURS, PEER, SLURM, Bench
+from .section import BASELINE, OURS, PEER, PIP, SLURM, Bench
 from .sections import SECTIONS
+
+BUILD = Path(__file__).parents[1] / "build"  # a private node shares the repository with the machine
 
 
 def positive(text: str) -> int:
@@ -45,16 +47,31 @@ def parse() -> argparse.Namespace:
     add("--idle-seconds", **number, default=3, help="to count wake-ups (default: %(default)s)")
     add("--baseline", metavar="COMMIT", help="install this commit too, and measure it beside the tree")
     add("--peer", type=executable, metavar="PATH", help="another csupervisor binary to measure")
+    add("--packages", action="store_true", help="measure the tree as the deb installs it, beside pip's copy")
+    add(
+        "--crane",
+        type=Path,
+        metavar="PREFIX",
+        help="CraneSched, for `cluster`; its supervisor is the default peer",
+    )
     add("--no-slurm", action="store_true", help="leave Slurm out even if it is installed")
     add("--json", action="store_true", help="print JSON, with every sample")
     # What run.sh has installed.
     add("--program", type=executable, default=CSUPERVISOR, help=argparse.SUPPRESS)
+    add("--packaged-program", type=executable, help=argparse.SUPPRESS)
     add("--baseline-program", type=executable, help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
     if unknown := set(options.sections) - set(names):
         parser.error(f"no section is named {min(unknown)}; choose from {', '.join(names)}")
     if bool(options.baseline) != bool(options.baseline_program):
         parser.error("--baseline needs benchmarks/run.sh, which installs it")
+    if options.packages != bool(options.packaged_program):
+        parser.error("--packages needs benchmarks/run.sh, which builds them")
+    if options.crane:
+        options.crane = options.crane.resolve()
+        options.peer = options.peer or str(options.crane / "libexec/csupervisor")
+    elif any(section.needs_crane and section.name in options.sections for section in SECTIONS):
+        parser.error("a real cluster needs --crane, or `make bench CRANE=PREFIX`")
     if not os.path.exists("/run/private-node"):
         parser.error("this runs only inside integration/private-node.sh")
     return options
@@ -64,17 +81,29 @@ def main() -> int:
     options = parse()
     os.umask(0o022)
     sections = [section for section in SECTIONS if section.name in options.sections or not options.sections]
+    sections = [section for section in sections if options.crane or not section.needs_crane]
     python = str(Path(options.program).with_name("python"))
     facts = machine.describe(python)
     programs = {OURS: options.program, BASELINE: options.baseline_program, PEER: options.peer}
     titles = {OURS: "csupervisor", BASELINE: options.baseline, PEER: options.peer and "Peer", SLURM: None}
+    if options.packages:
+        programs |= {OURS: options.packaged_program, PIP: options.program}
+        titles = {OURS: None, PIP: None} | titles | {OURS: "The packages", PIP: "pip's copy"}
+        facts["pip's copy, and the floor"] = facts["Ours"]
+        facts["Ours"] = machine.versions(
+            Path(options.packaged_program).parents[1] / "lib/csupervisor/bin/python3"
+        )
     if options.peer:
         facts["Peer"] = options.peer
 
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench.", dir="/tmp")))
         directory.chmod(0o755)
-        bench = Bench(directory, Hooks(directory), options.tasks, options.jobs, options.idle_seconds)
+        BUILD.mkdir(exist_ok=True)
+        disk = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="state.", dir=BUILD)))
+        facts["Disk"] = machine.file_system(disk)
+        sizes = (options.tasks, options.jobs, options.idle_seconds)
+        bench = Bench(directory, Hooks(directory), *sizes, disk, options.crane)
         if not slurm.installed():
             facts["Slurm"] = "not installed (Debian's slurm-wlm)"
         elif not options.no_slurm and any(section.slurm for section in sections):

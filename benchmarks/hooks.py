@@ -1,5 +1,7 @@
 """The hooks that every subject runs. Each counts its runs, so that nothing wins by skipping one."""
 
+import os
+import shutil
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -43,3 +45,18 @@ class Hooks:
         self.slow_task_epilog = Hook(directory / "slow-task-epilog", "exec /bin/sleep 0.1")
         self.prolog = Hook(directory / "prolog")
         self.epilog = Hook(directory / "epilog")
+        self.of_a_job = (self.prolog, self.task_prolog, self.task_epilog, self.epilog)
+
+    def node_keys(self, program: str) -> dict[str, str]:
+        """Returns JobLifecycleHook for those four. It names the program's companions, if it has any."""
+        keys = {"TaskProlog": self.task_prolog.path, "TaskEpilog": self.task_epilog.path}
+        for name, hook in (("Prolog", self.prolog), ("Epilog", self.epilog)):
+            companion = f"{program}-{name.lower()}"
+            keys[name] = companion if os.path.exists(companion) else hook.path
+        return keys
+
+    def install(self) -> None:
+        """Put the Prolog and the Epilog where the companions find them."""
+        for name, hook in (("prolog.d", self.prolog), ("epilog.d", self.epilog)):
+            os.makedirs(f"/etc/crane/{name}", exist_ok=True)
+            shutil.copy(hook.path, f"/etc/crane/{name}")

@@ -24,5 +24,14 @@ def describe(python: str) -> dict[str, str]:
     return {
         "Hardware": f"{cpus}, {memory:.1f} GiB; load average {os.getloadavg()[0]:.2f} at the start",
         "System": f"{system}, Linux {platform.release()}, cgroup {'v2' if V2 else 'v1'}",
-        "Ours": subprocess.check_output([python, "-I", "-c", VERSIONS], text=True).strip(),
+        "Ours": versions(python),
     }
+
+
+def versions(python: str | Path) -> str:
+    return subprocess.check_output([python, "-I", "-c", VERSIONS], text=True).strip()
+
+
+def file_system(path: Path) -> str:
+    argv = ["findmnt", "--noheadings", "--first-only", "--output", "FSTYPE,SOURCE", "--target", path]
+    return " on ".join(subprocess.check_output(argv, text=True).split())

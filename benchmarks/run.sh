@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: run.sh [--help] [OPTION...] [SECTION...]
 # Installs the tree, and the commit of --baseline, under build/bench as a user would, and measures those
-# copies in a private node.
+# copies in a private node. With --packages it builds and unpacks the deb there too.
 # Needs root, and the .venv that `scripts/setup.sh integration` makes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,7 +10,7 @@ unset PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX
 
 archive_tree() {
   local name others=()
-  for name in '.?*' '*.egg-info' benchmarks build dist docs examples integration tests; do
+  for name in '.?*' '*.egg-info' benchmarks build dist docs examples integration package tests; do
     others+=(--exclude "./$name")
   done
   tar -c --exclude __pycache__ --no-wildcards-match-slash "${others[@]}" .
@@ -70,5 +70,11 @@ programs=(--program "$top/tree/venv/bin/csupervisor")
 if [ -n "$baseline" ]; then
   install_into "$top/baseline" git archive "$commit"
   programs+=(--baseline-program "$top/baseline/venv/bin/csupervisor")
+fi
+if [[ " $* " == *" --packages "* ]]; then
+  rm -rf "$top/packages"
+  package/build.sh "$top/packages" >&2
+  dpkg-deb --extract "$top"/packages/*.deb "$top/packages/root"
+  programs+=(--packaged-program "$top/packages/root/usr/bin/csupervisor")
 fi
 integration/private-node.sh .venv/bin/python -m benchmarks "${programs[@]}" "$@" 9>&-

@@ -8,7 +8,7 @@ from statistics import median
 from .hooks import Hooks
 from .slurm import Slurm
 
-OURS, BASELINE, PEER, SLURM = "ours", "baseline", "peer", "slurm"
+OURS, PIP, BASELINE, PEER, SLURM = "ours", "pip", "baseline", "peer", "slurm"
 WALL, CPU = "wall", "cpu"  # the two floors
 
 Figures = dict[str, float]  # one sample, by Row.figure; in seconds and bytes
@@ -23,6 +23,8 @@ class Bench:
     tasks: int
     jobs: int
     idle_seconds: int
+    disk: Path  # like `directory`, but not in memory
+    crane: Path | None  # where CraneSched is installed
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,4 @@ class Section:
     supervisor: Callable[[Bench, str], Figures]  # given the path of a csupervisor
     slurm: Callable[[Bench, Slurm], Figures] | None = None
     baseline: bool = False  # whether --baseline takes part
+    needs_crane: bool = False

@@ -1,6 +1,6 @@
 """The sections, in the order of the table. To add one, write a module with a `Section` and list it here."""
 
-from . import idle, jobs, local, mpi, steps, tight, width
+from . import cluster, companions, idle, jobs, local, mpi, steps, tight, width
 
 SECTIONS = [
     steps.STEP,
@@ -9,6 +9,8 @@ SECTIONS = [
     steps.STATUS,
     jobs.JOB,
     jobs.BURST,
+    companions.IN_MEMORY,
+    companions.ON_DISK,
     idle.IDLE,
     tight.TIGHT,
     width.WIDTH,
@@ -17,4 +19,5 @@ SECTIONS = [
     local.SCALING,
     mpi.LAUNCH,
     mpi.FENCE,
+    cluster.BURST,  # last, since its database runs on until the node ends
 ]

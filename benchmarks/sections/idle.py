@@ -66,7 +66,7 @@ def _rows(_):
 
     template = {"template": "the template"}
     return [
-        *each("private", "Idle private memory", ROLES, "bytes", Target("≤ 9 MiB", 9 * MIB)),
+        *each("private", "Idle private memory", ROLES, "bytes", Target("≤ 6 MiB", 6 * MIB)),
         *each("pss", "Idle PSS", ROLES, "bytes"),
         *each("memory", "Anonymous memory, once for the node", template, "bytes"),
         *each("wakeups", "Idle wake-ups per second", ROLES | template, "count", Target("0", 0)),

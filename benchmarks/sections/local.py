@@ -73,7 +73,7 @@ def _slurm_wide(bench, slurm):
 
 
 def _run_rows(_):
-    return [Row("run", "`run -- true`", (floors(15),), floor=WALL)]
+    return [Row("run", "`run -- true`", (floors(9),), floor=WALL)]
 
 
 def _wide_rows(bench):

@@ -90,7 +90,7 @@ def _one_row(figure, label, limit):
 
 
 def _step_rows(_):
-    whole = (floors(7), Target("≤ Slurm", 1, SLURM))
+    whole = (floors(5), Target("≤ Slurm", 1, SLURM))
     return [
         Row("ready", "Spawn to `SupervisorReady`", (floors(3),), floor=WALL),
         Row("step", "A whole step, with both task hooks", whole, floor=WALL),
