@@ -1,6 +1,7 @@
 """`csupervisor-prolog` and `csupervisor-epilog`, as craned runs them without RunInJob."""
 
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -9,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from .mishaps import mounted
 from .standins import CSUPERVISOR, HOME, PROBE, cgroups, until
 from .standins.chains import Chain
-from .standins.node import CONFIG
+from .standins.node import CONFIG, RUN
 
 PROLOG, EPILOG = f"{CSUPERVISOR}-prolog", f"{CSUPERVISOR}-epilog"
 
@@ -311,3 +313,59 @@ def test_the_epilog_of_a_dropped_job_does_not_wait_for_a_cgroup_that_craned_coul
     job.extern.kill()
     assert node.seen["Epilog"].env["CRANE_JOB_ID"] == "42"
     job.drop()
+
+
+@pytest.fixture(params=["dash", "bash"])
+def any_shell(request):
+    with mounted(
+        Path("/bin/sh").resolve(), "--bind", shutil.which(request.param) or pytest.skip("not installed")
+    ):
+        yield
+
+
+def test_a_companion_that_is_answered_starts_no_interpreter(node, any_shell):
+    """These copies have no csupervisor beside them."""
+    prolog, epilog = (shutil.copy(path, node.scratch) for path in (PROLOG, EPILOG))
+    configure(node)
+    job = node.job().start()
+    assert Chain(job, prolog).succeeded() and node.seen.names == ["Prolog"]
+    assert Chain.epilog(job, epilog).succeeded() and node.seen.names == ["Prolog", "Epilog"]
+    job.end()
+    assert node.leftovers() == []
+
+
+def test_a_companion_that_is_a_link_notices_the_death_of_its_extern_step(node, any_shell):
+    (link := node.scratch / "csupervisor-epilog").symlink_to(EPILOG)
+    configure(node, epilog=str(gate := node.gate()))
+    job = node.job().start()
+    chain = Chain.epilog(job, link)
+    gate.reached()
+    job.extern.kill_worker()
+    gate.reached(2)
+    gate.open()
+    assert chain.succeeded()
+    job.end()
+    assert (node.leftovers(), node.seen.names) == ([], ["Epilog"] * 2)
+
+
+def test_a_companion_exits_0_at_craneds_timeout(node, any_shell):
+    configure(node, prolog=str(gate := node.gate()))
+    chain = Chain(node.job().start(), PROLOG)
+    gate.reached()
+    chain.process.terminate()
+    assert chain.succeeded()
+
+
+def test_without_the_fifos_a_companion_still_has_each_hook_run_once(node):
+    """An extern step of release 0.2.0 makes none."""
+    configure(node)
+    job = node.job().start()
+    for path in RUN.glob("job_42.*.*"):
+        path.unlink()
+    assert Chain(job, PROLOG).succeeded() and node.seen.names == ["Prolog"]
+    finish(node, job)
+    assert node.seen.names == ["Prolog", "Epilog"]
+
+
+def test_the_two_companions_differ_only_in_their_hook():
+    assert Path(PROLOG).read_text().replace("Prolog", "Epilog") == Path(EPILOG).read_text()

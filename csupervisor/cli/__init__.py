@@ -11,6 +11,8 @@ def main() -> None:
     words = sys.argv[1:]
     if words and words[0].partition("=")[0] in ("--input-fd", "--output-fd", "-i", "-o"):
         from ..craned.start.front import main as door
+    elif words and words[0] in ("--companion", "--companion-unanswered"):
+        from ..craned.companion import main as door
     else:
         from .commands import main as door
     # Nothing is buffered by now, and tearing the interpreter down costs as much as starting it.

@@ -1,30 +1,39 @@
-"""`csupervisor-prolog` and `csupervisor-epilog`, which craned runs as its Prolog and Epilog.
+"""`csupervisor-prolog` and `csupervisor-epilog`, when their shell has had no answer; see `extern.bell`.
 
 The job's extern step does the work; see `extern.companions`. This only tells it when, and keeps craned waiting.
 It exits 0 whatever the scripts do, since for anything else craned drains the node with a reason of its own.
 It exits 1 if the Epilog could not be run at all.
-It runs twice for each job, so it imports next to nothing.
 """
 
 import _signal
 import _socket
 import os
 import sys
+from contextlib import suppress
 
+from ..procs.environ import environment_of
 from .start.protocol import RUN_DIRECTORY
 
 SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
 SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.systemd`
 
 
-def main(hook: str) -> int:
-    if sys.argv[1:] or os.geteuid() or not any(name.startswith("CRANE_JOB_") for name in os.environ):
-        name, advice = os.path.basename(sys.argv[0]), "to try your scripts, use `csupervisor run`"
+def main(words: list[str]) -> int:
+    """The words are the shell's mode and hook, and then any that it was given."""
+    mode, hook = [*words, ""][:2]
+    if hook not in ("Prolog", "Epilog"):
+        print(f"csupervisor: {mode} is for csupervisor-prolog and csupervisor-epilog", file=sys.stderr)
+        return 2
+    if words[2:] or os.geteuid() or not any(name.startswith("CRANE_JOB_") for name in os.environ):
+        name, advice = f"csupervisor-{hook.lower()}", "to try your scripts, use `csupervisor run`"
         print(f"{name}: craned runs this as its {hook}, as root and for a job; {advice}", file=sys.stderr)
         return 2
     text = os.environ.get("CRANE_JOB_ID", "")
     job = int(text) if text.isdecimal() and len(text) < 11 else 0
-    if not any(os.path.exists(f"{RUN_DIRECTORY}/job_{one}.{hook}") for one in ([job] if job else SHORT_IDS)):
+    _remove_fifos(job, hook)
+    # An extern step that had the shell's call may have run the scripts since, and taken its flag away.
+    flags = (f"{RUN_DIRECTORY}/job_{one}.{hook}" for one in ([job] if job else SHORT_IDS))
+    if mode != "--companion-unanswered" and not any(map(os.path.exists, flags)):
         _run_alone(hook, job)
     if not job:  # its extern step runs the hook unasked: at the first step, or once the cgroup is gone
         return 0
@@ -34,6 +43,7 @@ def main(hook: str) -> int:
         return 0
     is_unwritten = False
     for spent in {hook, "Prolog"}:
+        _remove_fifos(job, spent)
         try:
             is_unwritten |= os.stat(f"{prefix}.{spent}").st_size > 0  # see `extern.companions`
             os.unlink(f"{prefix}.{spent}")
@@ -44,6 +54,13 @@ def main(hook: str) -> int:
     return _recover(job) if hook == "Epilog" else 0  # without its extern step, no step of the job can start
 
 
+def _remove_fifos(job: int, hook: str) -> None:
+    """Or the plain files that the shell has made, if they went as it opened them."""
+    for end in ("answer", "call"):
+        with suppress(OSError):
+            os.unlink(f"{RUN_DIRECTORY}/job_{job}.{hook}.{end}")
+
+
 def _run_alone(hook: str, job: int) -> None:
     module = "csupervisor.craned.unclaimed"
     os.execv(sys.executable, [sys.executable, "-I", "-Xutf8", "-m", module, hook, str(job)])
@@ -51,8 +68,6 @@ def _run_alone(hook: str, job: int) -> None:
 
 def _recover(job: int) -> int:
     """Wait for recovery to run the Epilog. It is a child that leaves our session, and outlives craned's timeout."""
-    from ..procs.environ import environment_of
-
     argv = [sys.executable, "-I", "-Xutf8", "-m", "csupervisor.craned.recover", "--epilog", str(job)]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
     env = environment_of(os.getppid())  # craned's names the state directory, and it passes none of that to us

@@ -40,7 +40,8 @@ async def main(hook: Hook, job_id: int) -> int:
         hooks = await compute(reaper, lambda: companions_hooks(chosen), document.READ_SECONDS)
     account, log = users.ourselves(), _Log(to_stderr)
     env = {**environment_of("self"), "HOME": account.home, "USER": account.name, "CRANE_SCRIPT_CONTEXT": hook}
-    env.pop("LC_CTYPE", None)  # Python's
+    for name in ("LC_CTYPE", "PWD", "OLDPWD", "SHLVL", "_"):  # Python's, and the companion's shell's
+        env.pop(name, None)
     ourselves, config_path = Script(hook, NAMES[hook], hooks.timeout(hook)), chosen or document.DEFAULT_PATH
     listed = JobHooks((ourselves,), env, account, umask=inherited.umask, config_path=config_path)
     no_ledger, outside = Ledger(None, job_id, 0, log), Outside(reaper, None, None, ())

@@ -6,7 +6,9 @@ first step, and the Epilog after the front has exited. craned keeps the job's re
 
 import asyncio
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from ...config import document
 from ...config.companions import expanded
@@ -21,7 +23,9 @@ from ...rules.header import parse_header
 from ...rules.hooks import Hook, HookConfig, policy
 from ...rules.lifecycle import Event, Phase
 from .. import files, sockets
+from ..admission import Message
 from ..setup import Worker
+from .bell import Bell
 
 MARGIN_SECONDS = 2  # before craned's own timeout, at which it would kill the companion and drain the node
 DRAIN_SECONDS = 0.5  # for cranectld to take the drain of a script that hangs
@@ -37,6 +41,7 @@ class Companions:
         self.call_seconds = 300  # for craned to call the Epilog's companion
         self._called: asyncio.Future[None] = loop.create_future()
         self._flags: dict[Hook, File] = {}  # no entries of the ledger: they hold for our recovery too
+        self._bells: dict[Hook, Bell] = {}
 
     def __bool__(self) -> bool:
         return bool(self.hooks.paths)
@@ -48,6 +53,13 @@ class Companions:
         for hook in self.hooks.paths:
             os.close(files.create(path := sockets.flag_path(self._job_id, hook), 0o600))
             self._flags[hook] = File.just_made(path)
+            with suppress(OSError):  # its companion then calls through the job's socket
+                self._bells[hook] = Bell(path, stack)
+
+    def serve(self, answer: Callable[[Message], Awaitable[object]]) -> None:
+        """Take a call through the FIFOs as one through the job's socket."""
+        for hook, bell in self._bells.items():
+            self._worker.tasks.create_task(bell.serve(partial(answer, Message(hook=hook))))
 
     async def prolog_may_requeue(self) -> bool:
         """Returns whether a script of the Prolog has that rule now."""
@@ -90,7 +102,8 @@ class Companions:
         resolve(self._called)
         job.tell(Event.RELEASE)
         try:
-            await asyncio.wait_for(job.until(lambda: job.phase is Phase.ENDED), seconds - margin)
+            async with asyncio.timeout(seconds - margin):
+                await job.until(lambda: job.phase is Phase.ENDED)
         except TimeoutError:
             # A script that hangs would time out just after craned had given its devices to the next job.
             await job.bring_timeout_forward(due_in=margin + MARGIN_SECONDS, to=margin - DRAIN_SECONDS)
