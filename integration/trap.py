@@ -119,5 +119,5 @@ def _who(pid):
     title = processes.title(pid)
     if step := re.match(r"csupervisor: \[(\d+\.\d+)\]", title):
         return step[1]
-    words = {"--input-fd": "front", ": template": "template", "-prolog": "companion", "-epilog": "companion"}
+    words = {"--input-fd": "front", ": template": "template", "--companion": "companion"}
     return "run" if " run " in title else next((who for word, who in words.items() if word in title), "other")

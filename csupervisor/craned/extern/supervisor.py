@@ -113,6 +113,7 @@ class ExternSupervisor(Supervisor):
                 if not isinstance(listener, OSError):
                     server = await asyncio.start_unix_server(admission.handler(self._answer), sock=listener)
                     stack.callback(server.close)
+                self._companions.serve(self._answer)
                 job.tell(Event.ALLOCATE)
                 announcing = tasks.create_task(self._announce(job, context.ledger))
                 await first(self._shutdown, self.lost)
