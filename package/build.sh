@@ -33,10 +33,12 @@ rm -r "$work/built/bin" "$work"/built/*.dist-info/{direct_url.json,RECORD}
   -p /usr/lib/csupervisor/lib/packages "$work/built"
 cp -r "$work"/built/* "$home/lib/packages"
 # The interpreter's path has no version in it: a running step starts it again to recover, whatever is installed by then.
-for script in bin/*; do
-  sed '1c#!/usr/lib/csupervisor/bin/python3 -ISXutf8' "$script" >"$root/usr/$script"
-  chmod 755 "$root/usr/$script"
-done
+ln -s python3 "$home/bin/csupervisor"
+sed 1d bin/csupervisor >"$home/main.py"
+install bin/csupervisor-{prolog,epilog} "$root/usr/bin"
+sysroot=$(echo "$runtime"/tools/*-conda-linux-gnu/sysroot) # of the oldest glibc that the packages run on
+gcc -O2 -s -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -fstack-protector-strong -Wl,-z,relro,-z,now --sysroot "$sysroot" \
+  -B "$sysroot/usr/lib64" -o "$root/usr/bin/csupervisor" package/front.c
 
 cp package/csupervisor-recover.service "$root/usr/lib/systemd/system"
 ln -s ../csupervisor-recover.service "$root/usr/lib/systemd/system/multi-user.target.wants"

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: runtime.sh DIRECTORY
 # Makes the packages' own Python from the two lock files:
-#   DIRECTORY/tools      all of it, with pip, for building
+#   DIRECTORY/tools      all of it, with pip and an old glibc, for building
 #   DIRECTORY/shipped    what goes to /usr/lib/csupervisor
 #   DIRECTORY/licences   those of what is shipped
 set -euo pipefail
@@ -11,7 +11,7 @@ tools=$1/tools shipped=$1/shipped licences=$1/licences
 oldest_glibc=2.28 # Rocky 8's
 
 rm -rf "$tools" "$shipped" "$licences"
-mapfile -t specs < <(grep -v "^#" "$here/conda.lock")
+mapfile -t specs < <(sed "/^#/d; s/@MACHINE@/$(uname -m | sed s/x86_64/64/)/" "$here/conda.lock")
 # Paths that are compiled in, such as OpenSSL's for its config, must be the installed ones, which only root can write.
 micromamba create --quiet --yes --prefix "$tools" --relocate-prefix /usr/lib/csupervisor --always-copy --no-pyc \
   --override-channels --channel conda-forge --no-deps "${specs[@]}" >/dev/null
@@ -58,6 +58,6 @@ import json, pathlib, shutil, sys
 
 for file in pathlib.Path(sys.argv[1]).glob("*.json"):
     package = json.loads(file.read_text())
-    if package["name"] not in ("packaging", "pip", "setuptools"):
+    if package["name"].partition("_")[0] not in ("packaging", "pip", "setuptools", "sysroot", "kernel-headers"):
         shutil.copytree(f"{package['extracted_package_dir']}/info/licenses", f"{sys.argv[2]}/{package['name']}")
 PYTHON

@@ -1,6 +1,7 @@
 """The process that craned spawns: it finds a worker, gives it craned's pipes, and becomes `front.sh`.
 
-Every step pays for this module's imports, and craned holds a node-wide lock meanwhile.
+Every step pays for this module's imports, and craned holds a node-wide lock meanwhile. In the packages,
+`package/front.c` does the same for a warm start, and leaves all else to this.
 """
 
 import _signal
@@ -12,20 +13,31 @@ import zlib
 from . import protocol
 
 TEMPLATE_SECONDS = 2
-OPTIONS = {"--input-fd": 0, "-i": 0, "--output-fd": 1, "-o": 1}
+OPTIONS = {
+    "--input-fd": "input",
+    "-i": "input",
+    "--output-fd": "output",
+    "-o": "output",
+    "--worker-fd": "worker",
+}
 USAGE = "usage: csupervisor --input-fd N --output-fd M"
 
 
 def main(words: list[str]) -> int:
     protocol.ignore_signals()
     try:
-        source, answer = _take_pipes(_descriptors(words))
+        given = _descriptors(words)
+        source, answer = _take_pipes((given["input"], given["output"]))
     except ValueError as error:
         _write(2, f"csupervisor: {error}\n{USAGE}\n".encode(errors="backslashreplace"))
         return 2
     try:
-        worker = _find_worker(source, answer)
-        worker.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _pack(source) + _pack(answer))])
+        if "worker" in given:  # front.c has found it, and has sent it the pipes
+            worker = _socket.socket(fileno=given["worker"])
+            os.set_inheritable(given["worker"], False)
+        else:
+            worker = _find_worker(source, answer)
+            worker.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _pack(source) + _pack(answer))])
         while True:
             data, passed, *_ = worker.recvmsg(protocol.ORDER_BYTES, _socket.CMSG_LEN(4), _socket.MSG_WAITALL)
             order, *details = (data or protocol.REFUSE + b"\0the worker died as it started").split(b"\0")
@@ -42,8 +54,8 @@ def main(words: list[str]) -> int:
         return 1
 
 
-def _descriptors(words: list[str]) -> tuple[int, int]:
-    found: dict[int, int] = {}
+def _descriptors(words: list[str]) -> dict[str, int]:
+    found: dict[str, int] = {}
     words = [part for word in words for part in word.split("=", 1)]
     for option, value in zip(words[::2], [*words[1::2], ""], strict=False):
         if option not in OPTIONS:
@@ -53,9 +65,10 @@ def _descriptors(words: list[str]) -> tuple[int, int]:
         except (ValueError, OverflowError, OSError):
             raise ValueError(f"{option}: {value!r} is not an open descriptor") from None
         found[OPTIONS[option]] = int(value)
-    if len(found) < 2:
-        raise ValueError(f"{'--output-fd' if 0 in found else '--input-fd'} is missing")
-    return found[0], found[1]
+    for name in ("input", "output"):
+        if name not in found:
+            raise ValueError(f"--{name}-fd is missing")
+    return found
 
 
 def _take_pipes(given: tuple[int, int]) -> tuple[int, int]:
@@ -101,8 +114,8 @@ def _find_worker(source: int, answer: int) -> _socket.socket:
 def _fingerprint() -> bytes:
     """Returns a sum of all that a worker has from its template, and would have from us if it started cold."""
     os.umask(umask := os.umask(0))
-    installed = os.stat(__file__)
-    facts = f"{sys.executable} {__file__} {installed.st_ino} {installed.st_ctime_ns} {umask} {os.nice(0)}"
+    file = os.stat(__file__)
+    facts = f"{sys.executable} {file.st_dev} {file.st_ino} {file.st_ctime_ns} {umask} {os.nice(0)}"
     return b"%08x" % zlib.crc32(os.fsencode(facts) + _read("/proc/self/limits") + _read("/proc/self/environ"))
 
 
