@@ -22,6 +22,7 @@ from ...rules.spec import Inherited
 from .. import files, home
 from ..wire import rpc
 from . import handshake, protocol
+from .immortal import make_all_immortal
 
 OPEN_FILES = 640000  # what CraneSched gives its tasks
 CRANED_SECONDS = 10  # between looks at craned, where the kernel cannot tell us of its exit
@@ -86,6 +87,7 @@ def start_cold(front: int, fingerprint: bytes, path: str, craned: int) -> NoRetu
         rpc.warm_up(scratch := f"{protocol.RUN_DIRECTORY}/template-{os.getpid()}")  # where no user can call
         files.remove(scratch)
         gc.collect()
+        make_all_immortal()
         gc.freeze()
         while linux.is_alive(identity) and own.is_there():
             ready, _, _ = select.select(awaited, [], [], None if exit_of_craned else CRANED_SECONDS)
