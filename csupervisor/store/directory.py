@@ -60,7 +60,9 @@ class Directory:
         return fd
 
     def child(self, name: str) -> "Directory":
-        return self._children.setdefault(name, Directory(name, self))
+        if name not in self._children:
+            self._children[name] = Directory(name, self)
+        return self._children[name]
 
     def _exists(self) -> bool:
         return not self._parent or bool(self._parent.status(self._name))

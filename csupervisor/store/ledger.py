@@ -296,7 +296,9 @@ def ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
     for match in filter(None, map(_FILE.fullmatch, state.child("owed").standing())):
         job_id, owner = key = int(match[1]), int(match[2], 16)
         if only_job in (None, job_id):
-            found.setdefault(key, Ledger(state, job_id, owner, Observer())).names.add(match[3])
+            if key not in found:
+                found[key] = Ledger(state, job_id, owner, Observer())
+            found[key].names.add(match[3])
     return [found[key] for key in sorted(found)]
 
 
