@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..rules.errors import Problem
 from ..rules.spec import EXTERN, JOB_SOCKET, SOCKETS
-from ..store.ledger import Ending, Head, ledgers
+from ..store.ledger import Ending, ledgers
 from ..store.state import State
 from .context import Context
 from .locks import lock
@@ -68,8 +68,9 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
     counted = {(int(job_id), int(uid)) for _, job_id, uid in announced}
     seen = {context.job_id, *(ledger.job_id for ledger in stored if ledger.keys(Ending))}
     for ledger in (ledger for ledger in stored if ledger.job_id not in seen):
-        if head := ledger.get(Head):  # a dead job is here until its recovery, whose Epilog counts in its turn
-            uids += [] if (ledger.job_id, head.job.user.uid) in counted else [head.job.user.uid]
+        # A dead job is here until its recovery, whose Epilog counts in its turn.
+        if (whose := ledger.uid()) is not None:
+            uids += [] if (ledger.job_id, whose) in counted else [whose]
             seen.add(ledger.job_id)
     # Only root makes that socket.
     seen |= {job_id for job_id, _ in counted if os.path.exists(JOB_SOCKET.format(job_id))}

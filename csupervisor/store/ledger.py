@@ -84,6 +84,20 @@ class Head(Item):
         return None if self.under_craned or not self.cgroup else cgroup.reopen(self.cgroup).parent.parent
 
 
+class _User(NamedTuple):
+    uid: int
+
+
+class _Job(NamedTuple):
+    user: _User
+
+
+class _Whose(NamedTuple):
+    """As much of a head as `Ledger.uid` needs."""
+
+    job: _Job
+
+
 class Note(Item):
     """An empty file, which says all by being there and leaves nothing to undo."""
 
@@ -215,6 +229,13 @@ class Ledger:
         if item:
             item.ids = ids
         return item
+
+    def uid(self) -> int | None:
+        """Returns that of the job's user, if it can be read. This costs far less than the whole head."""
+        with suppress(Problem):
+            if self._owed and (head := self._owed.read(self._prefix + _name(Head.KIND, ()), _Whose)):
+                return head.job.user.uid
+        return None
 
     def entries(self, kinds: Iterable[type[T]]) -> list[T]:
         """Returns all of these kinds that can be read."""
