@@ -36,6 +36,7 @@ RESTART_SECONDS = 10  # for another node's craned that does not answer
 ARRIVAL_SECONDS = 5  # for a new job's main node to have the job too
 STEPS_SECONDS = 300  # for steps that have been told to end to finish their task epilogs
 MOST_CALLS = 32  # to other nodes, at once
+_STEP = re.compile("step_[0-9]+")
 
 
 def supervised_steps(job: CgroupScope | None) -> set[int]:
@@ -43,7 +44,7 @@ def supervised_steps(job: CgroupScope | None) -> set[int]:
     steps = set()
     for name, group in job.group.children().items() if job and not job.lost else ():
         with suppress(CgroupError):  # craned has removed it
-            if re.fullmatch("step_[0-9]+", name) and group.child("system").pids():
+            if _STEP.fullmatch(name) and group.child("system").pids():
                 steps.add(int(name.removeprefix("step_")))
     return steps - {EXTERN}
 

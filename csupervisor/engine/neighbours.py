@@ -20,6 +20,7 @@ from .context import Context
 from .locks import lock
 
 _PRESENCE = re.compile(rb" @(csupervisor-job-([0-9]{1,10})-([0-9]{1,10})-[0-9a-f]+)\n")
+_EXTERN_SOCKET = re.compile(rf"step_([0-9]+)\.{EXTERN}\.sock")
 
 
 def arrive(job_id: int, uid: int) -> socket.socket | None:
@@ -60,7 +61,7 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
     """Returns each job's uid. A job shows in these three places in the reverse order, and leaves the first last."""
     stored, in_cluster = ledgers(state), set[int]()
     with suppress(FileNotFoundError):
-        matches = (re.fullmatch(rf"step_([0-9]+)\.{EXTERN}\.sock", name) for name in os.listdir(SOCKETS))
+        matches = map(_EXTERN_SOCKET.fullmatch, os.listdir(SOCKETS))
         in_cluster = {int(match[1]) for match in matches if match}
     announced = {found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own}
     uids = [int(uid) for _, _, uid in announced]

@@ -16,6 +16,7 @@ from .spec import StepSpec
 from .text import duration
 
 Variables = dict[str, object]  # None is unset, whatever the submitter had
+_NUMBER = re.compile(r"[0-9]{1,6}(\.[0-9]+)?")
 
 
 def with_step_env(
@@ -110,7 +111,7 @@ def _jobs_counts(env: Mapping[str, str]) -> list[int]:
 
     def number(name: str) -> float:
         text = env.get(f"CRANE_{name}", "")
-        return float(text) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) else 0
+        return float(text) if _NUMBER.fullmatch(text) else 0
 
     nodes = max(1, int(number("JOB_NUM_NODES")))
     tasks = max(nodes, int(number("NTASKS")))
