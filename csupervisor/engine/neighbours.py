@@ -10,7 +10,6 @@ import os
 import re
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 from ..rules.errors import Problem
 from ..rules.spec import EXTERN, JOB_SOCKET, SOCKETS
@@ -63,7 +62,8 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
     with suppress(FileNotFoundError):
         matches = map(_EXTERN_SOCKET.fullmatch, os.listdir(SOCKETS))
         in_cluster = {int(match[1]) for match in matches if match}
-    announced = {found for found in _PRESENCE.findall(Path("/proc/net/unix").read_bytes()) if found[0] != own}
+    with open("/proc/net/unix", "rb") as sockets:
+        announced = {found for found in _PRESENCE.findall(sockets.read()) if found[0] != own}
     uids = [int(uid) for _, _, uid in announced]
 
     counted = {(int(job_id), int(uid)) for _, job_id, uid in announced}

@@ -4,7 +4,6 @@ import os
 import signal
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NoReturn
 
 from .launch import Launch
@@ -41,8 +40,9 @@ async def is_shutting_down(reaper: Reaper) -> bool:
 
 
 def _is_last_stage() -> bool:
-    with suppress(OSError):  # hidepid hides it from users, and `systemctl` then has the only word
-        return Path("/proc/1/comm").read_bytes() == LAST_STAGE
+    # hidepid hides it from users, and `systemctl` then has the only word.
+    with suppress(OSError), open("/proc/1/comm", "rb") as file:
+        return file.read() == LAST_STAGE
     return False
 
 
