@@ -84,3 +84,10 @@ def test_a_command_does_not_pay_for_grpc(site, command):
     site.wrapper = [sys.executable, "-X", "importtime"]
     done = site.call(*command.split())
     assert done.status == 0 and done.said("asyncio") and not done.said("grpclib")
+
+
+def test_a_plain_run_imports_neither_tls_nor_what_only_other_kinds_of_task_need(site):
+    site.wrapper = [sys.executable, "-X", "importtime"]
+    done = site.call("run", "--", "true")
+    unneeded = ["_ssl", "csupervisor.containers", "csupervisor.mpi.kind", "csupervisor.craned"]
+    assert (done.status, [name for name in unneeded if done.said(name)]) == (0, [])

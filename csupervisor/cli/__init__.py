@@ -14,6 +14,8 @@ def main() -> None:
     elif words and words[0] in ("--companion", "--companion-unanswered"):
         from ..craned.companion import main as door
     else:
+        if words[:1] in (["run"], ["alloc"]):
+            import_asyncio_without_tls()
         from .commands import main as door
     # Nothing is buffered by now, and tearing the interpreter down costs as much as starting it.
     os._exit(door(words))
@@ -27,3 +29,12 @@ def isolate() -> None:
 
         argv = [sys.executable, "-E", "-Xutf8", *sys.orig_argv[1:]]
         os.execve(sys.executable, argv, environment_of("self"))
+
+
+def import_asyncio_without_tls() -> None:
+    """A local job dials nobody, and loading OpenSSL costs half as much as starting the interpreter."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        import asyncio  # noqa: F401
+
+        del sys.modules["ssl"]
