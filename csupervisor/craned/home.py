@@ -10,6 +10,7 @@ On v1 these are in the memory and pids hierarchies alone.
 
 import os
 from contextlib import suppress
+from functools import cache
 
 import cgroup
 from cgroup import Cgroup, CgroupError, Limits, files
@@ -101,8 +102,9 @@ def leave_as_worker() -> None:
 def remove_dead_workers() -> None:
     """Each v1 hierarchy is looked at, since an earlier try may have got only as far as one."""
     roots = filter(None, (cgroup.locate("", [controller]) for controller in ("memory", "pids")))
+    identity_of = cache(linux.process_identity)
     for name, group in (pair for root in roots for pair in root.child(NAME).children().items()):
         kind, _, pid = name.partition("_")
-        if kind == "worker" and pid.isdecimal() and not linux.process_identity(int(pid)):
+        if kind == "worker" and pid.isdecimal() and not identity_of(int(pid)):
             with suppress(CgroupError):  # a process is still in it
                 group.remove()

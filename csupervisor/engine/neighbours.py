@@ -67,7 +67,7 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
     uids = [int(uid) for _, _, uid in announced]
 
     counted = {(int(job_id), int(uid)) for _, job_id, uid in announced}
-    seen = {context.job_id, *(ledger.job_id for ledger in stored if ledger.keys(Ending))}
+    seen = {context.job_id, *(ledger.job_id for ledger in stored if ledger.has(Ending()))}
     for ledger in (ledger for ledger in stored if ledger.job_id not in seen):
         # A dead job is here until its recovery, whose Epilog counts in its turn.
         if (whose := ledger.uid()) is not None:
