@@ -2,6 +2,7 @@
 
 import calendar
 import os
+import re
 import shutil
 import signal
 import struct
@@ -14,13 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from .standins import BOB, PROBE, alive, cgroups, processes, until
+from .mishaps import mounted
+from .standins import BOB, CSUPERVISOR, PROBE, alive, cgroups, processes, until
 from .standins.tls import Certificate
 
 pytestmark = pytest.mark.native
 
 RUN = Path("/run/csupervisor")
 SOURCE = Path(__file__).parents[1]
+PACKAGED = Path(CSUPERVISOR).parents[1] / "lib/csupervisor/lib"  # there if the program is the packages'
 AT_RANDOM = 25
 
 
@@ -108,7 +111,7 @@ def test_a_job_outlives_its_template_and_the_next_job_starts_another(node, numbe
     assert template_of(node) != template
 
 
-@pytest.mark.parametrize("trouble", ["stuck", "no-socket", "environment", "umask", "limits"])
+@pytest.mark.parametrize("trouble", ["stuck", "no-socket", "environment", "umask", "limits", "nice"])
 def test_a_template_that_will_not_do_means_a_cold_start_and_is_replaced(node, trouble):
     template = template_of(node)
     old = origin(template)
@@ -124,6 +127,8 @@ def test_a_template_that_will_not_do_means_a_cold_start_and_is_replaced(node, tr
             node.craned.popen["umask"] = 0o077
         case "limits":
             node.craned.program = node.script("low", f'ulimit -Sn 777; exec {node.craned.program} "$@"')
+        case "nice":
+            node.craned.program = node.script("nice", f'exec nice {node.craned.program} "$@"')
     assert whole_job(node) != old
     assert template_of(node) != template and not alive(template)
 
@@ -154,7 +159,7 @@ def test_the_first_step_starts_although_its_template_cannot(node, mishap):
 
 
 def test_a_template_is_not_used_once_the_installation_has_changed(node, tmp_path):
-    package = SOURCE / "csupervisor"
+    package = (PACKAGED / "packages" if PACKAGED.exists() else SOURCE) / "csupervisor"
     copy = shutil.copytree(package, tmp_path / "csupervisor")
     old = origin(template_of(node))
     subprocess.run(["mount", "--bind", copy, package], check=True)  # in this node alone
@@ -242,7 +247,7 @@ def test_a_warm_worker_sees_the_time_zone_of_today(node):
 def take_python_away(pid):
     """In that process's mount namespace, as an upgrade in place might."""
     paths = {sysconfig.get_path(name) for name in ("stdlib", "purelib")}
-    for path in [*paths, SOURCE / "csupervisor", SOURCE / "cgroup"]:
+    for path in [PACKAGED] if PACKAGED.exists() else [*paths, SOURCE / "csupervisor", SOURCE / "cgroup"]:
         subprocess.run(["nsenter", f"-t{pid}", "-m", "mount", "-t", "tmpfs", "none", path], check=True)
 
 
@@ -274,3 +279,21 @@ def test_a_running_worker_needs_no_module_from_disk(node, warm):
     assert (job.end(), node.leftovers(), len(node.cranectld.drains)) == (("Completed", 0), [], 4)
     said = node.craned.output + "".join(step.log.read_text() for step in job.steps)
     assert not any(word in said for word in ("Traceback", "No module", "LookupError"))
+
+
+@pytest.mark.skipif(not PACKAGED.exists(), reason="only the packages have front.c")
+def test_a_warm_step_of_the_packages_starts_no_interpreter(node):
+    template = origin(template_of(node))
+    with mounted(PACKAGED.with_name("main.py"), "--bind", node.script("broken", "raise SystemExit(9)")):
+        assert whole_job(node) == template
+
+
+@pytest.mark.skipif(
+    not PACKAGED.exists(), reason="only the packages' Python is sure to have immortal objects"
+)
+def test_an_idle_worker_of_the_packages_shares_most_of_its_memory(node):
+    template_of(node)
+    worker = node.job().start().extern.worker_pid
+    processes.wait_until_idle()
+    fields = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{worker}/smaps_rollup").read_text()))
+    assert int(fields["Private_Dirty"]) < 6 * 1024

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Usage: test.sh [PYTEST-ARGUMENT...]
 # Builds the packages, and tries them in a minimal Debian root on a private node. Needs root.
+# With no arguments it then unpacks the deb, and gives it those tests of craned's door that lean on front.c or on
+# the interpreter.
 # With CSUPERVISOR_TEST_PACKAGES set, it takes them from that directory instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -19,3 +21,10 @@ trap 'rm -rf "$work"' EXIT
 export CSUPERVISOR_TEST_PACKAGES=${CSUPERVISOR_TEST_PACKAGES:-$work}
 PRIVATE_NODE_SHARE=$CSUPERVISOR_TEST_PACKAGES:$cache \
   integration/private-node.sh .venv/bin/python -m pytest -q package/test_packages.py "$@"
+[ $# = 0 ] || exit 0
+
+chmod 755 "$work" # for the jobs' users
+dpkg-deb --extract "$CSUPERVISOR_TEST_PACKAGES"/*.deb "$work/root"
+PRIVATE_NODE_SHARE=$work CSUPERVISOR_TEST_PROGRAM=$work/root/usr/bin/csupervisor \
+  integration/private-node.sh .venv/bin/python -m pytest -q \
+  integration/test_craned_{companions,crun,fallback,recovery,shells,startup,template,worker}.py

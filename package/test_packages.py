@@ -181,16 +181,15 @@ def test_its_python_serves_open_mpi_with_the_systems_libpmix(node):
     """The root has no MPI, so the installed files are run from outside it."""
     (ranks := node.scratch / "ranks").write_bytes(mpi.compiled("openmpi"))
     ranks.chmod(0o755)
-    program = [ROOT / "usr/lib/csupervisor/bin/python3", ROOT / "usr/bin/csupervisor"]
-    printed = call(*program, "run", "--mpi", "pmix", "-n", "2", "--user", "alice", "-D", "/", "--", ranks)
+    program = ROOT / "usr/bin/csupervisor"
+    printed = call(program, "run", "--mpi", "pmix", "-n", "2", "--user", "alice", "-D", "/", "--", ranks)
     assert sorted(printed.splitlines(keepends=True)) == mpi.expected([0, 0])
 
 
 def test_it_is_roots_alone_and_knows_nothing_of_where_it_was_built(node):
     ours = ["/usr/lib/csupervisor", *(f"/usr/bin/{script.name}" for script in (REPOSITORY / "bin").iterdir())]
-    assert (
-        inside("find", *ours, "!", "-user", "root", "-o", "-perm", "/022", "-o", "!", "-perm", "-004") == ""
-    )
+    exposed = ["!", "-user", "root", "-o", "-perm", "/022", "-o", "!", "-perm", "-004"]
+    assert inside("find", "-L", *ours, *exposed) == ""
     search = [
         "grep",
         "-rlE",
