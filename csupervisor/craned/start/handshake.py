@@ -41,7 +41,6 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
         _order(front, protocol.REFUSE, f"bad init frame on --input-fd: {error}")
         return
     os.close(source)
-    home.leave_craneds_unit(linux.peer(front)[0])  # craned moves the front in its own hierarchies alone
     fallback = os.environ.get("CSUPERVISOR_FALLBACK") if frame.is_foreign else None
     # Upstream would know neither of a failed Prolog nor of the site's settings.
     if fallback and (
@@ -66,6 +65,8 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
     with suppress(OSError):  # craned is gone, and its successor will ask for our status or drop the job
         os.write(answer, protocol.READY)
     os.close(answer)
+    # craned moves the front in its own hierarchies alone. A move can take the kernel milliseconds, so it comes last.
+    home.leave_craneds_unit(linux.peer(front)[0])
 
     def become_spare() -> None:
         protocol.ignore_signals()
@@ -123,6 +124,7 @@ async def _may_be_handed_over(frame: Frame) -> bool:
 
 def _hand_over(front: socket.socket, frame: Frame, program: str, data: bytes) -> str:
     """Have the front become upstream's supervisor. Returns why it could not."""
+    home.leave_craneds_unit(linux.peer(front)[0])
     copy = linux.memory_file("init")
     write_all(copy, data)
     os.lseek(copy, 0, os.SEEK_SET)
