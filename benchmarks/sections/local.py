@@ -13,8 +13,8 @@ from pathlib import Path
 
 from integration.standins import PATIENCE, V2
 
-from ..processes import timed
-from ..section import SLURM, WALL, Row, Section, Target, floors
+from ..processes import cpu_seconds, timed
+from ..section import CPU, SLURM, WALL, Row, Section, Target, floors
 from .width import SCALE
 
 # On v2 our own cgroup holds processes, so its children would get no controllers.
@@ -48,7 +48,10 @@ def _with_epilogs(bench, program, tasks: int) -> float:
 
 
 def _run(bench, program):
-    return {"run": _timed_run(bench, program)} if has_run(program) else {}
+    if not has_run(program):
+        return {}
+    cpu = cpu_seconds()
+    return {"run": _timed_run(bench, program), "cpu": cpu_seconds() - cpu}
 
 
 def _wide(bench, program):
@@ -73,7 +76,10 @@ def _slurm_wide(bench, slurm):
 
 
 def _run_rows(_):
-    return [Row("run", "`run -- true`", (floors(9),), floor=WALL)]
+    return [
+        Row("run", "`run -- true`", (floors(9),), floor=WALL),
+        Row("cpu", "CPU time of that run", floor=CPU),
+    ]
 
 
 def _wide_rows(bench):
