@@ -30,6 +30,7 @@ SHARED = [
     "/etc/crane",
     "/var/crane",
     "/var/lib/csupervisor",
+    str(Node.scratch),
 ]
 NEXT = "99.0"
 HOSTILE = {"PYTHONHOME": "/nowhere", "PYTHONPATH": "/tmp/hostile", "PYTHONINSPECT": "1", "LANG": "zh_CN.GBK"}
