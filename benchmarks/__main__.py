@@ -52,7 +52,7 @@ def parse() -> argparse.Namespace:
         "--crane",
         type=Path,
         metavar="PREFIX",
-        help="CraneSched, for `cluster`; its supervisor is the default peer",
+        help="where CraneSched is installed, for `cluster`",
     )
     add("--no-slurm", action="store_true", help="leave Slurm out even if it is installed")
     add("--json", action="store_true", help="print JSON, with every sample")
@@ -69,7 +69,6 @@ def parse() -> argparse.Namespace:
         parser.error("--packages needs benchmarks/run.sh, which builds them")
     if options.crane:
         options.crane = options.crane.resolve()
-        options.peer = options.peer or str(options.crane / "libexec/csupervisor")
     elif any(section.needs_crane and section.name in options.sections for section in SECTIONS):
         parser.error("a real cluster needs --crane, or `make bench CRANE=PREFIX`")
     if not os.path.exists("/run/private-node"):
