@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from integration.cluster.cluster import Cluster, wipe
-from integration.cluster.jobs import accounted
+from integration.cluster.jobs import UNDER_WAY, accounted, poll
 from integration.cluster.seed import make_seed
 from integration.cluster.site import Site
 from integration.standins import until
@@ -70,8 +70,17 @@ def _burst(bench, program):
         cpu, started = cpu_seconds(), time.monotonic()
         _play(bench, cluster, bench.jobs)
         figures = {"burst": time.monotonic() - started, "cpu": cpu_seconds() - cpu}
-        jobs = accounted(cluster.login, "--max-lines", bench.jobs)
-        return figures | {"wrong": bench.jobs - sum(job["status"] == "Completed" for job in jobs)}
+        return figures | {"wrong": sum(status != "Completed" for status in _results(cluster, bench.jobs + 1))}
+
+
+def _results(cluster, count):
+    """A job leaves the queue before it is in the database."""
+
+    def statuses():
+        found = [job["status"] for job in accounted(cluster.login, "--max-lines", count)]
+        return len(found) == count and set(found).isdisjoint(UNDER_WAY) and found
+
+    return poll(statuses, "cacct to have every job's result")
 
 
 def _rows(bench):
