@@ -105,7 +105,7 @@ else
 fi
 
 wanted=.$(IFS=,; echo "${extras[*]:+[${extras[*]}]}")
-stamp="${extras[*]} in $PWD from $(cksum <pyproject.toml)"
+stamp="${extras[*]} in $PWD from $(cat pyproject.toml bin/* | cksum)"
 installed=$(cat .venv/installed 2>/dev/null || true)
 if [[ $installed != "$stamp" && $installed != "dev ${stamp# }" ]]; then
   say "pip install -e '$wanted'"

@@ -14,8 +14,8 @@ from cgroup.bpf import Device
 from ..engine.context import Context
 from ..engine.owed import File
 from ..engine.watch import Watch
-from ..procs import users
-from ..procs.offload import Cancel, NoAnswer, compute
+from ..procs import helper, users
+from ..procs.offload import Cancel, NoAnswer
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope
@@ -110,16 +110,12 @@ def _fit_cores(frame: Frame, log: Log) -> tuple[Frame, Cgroup | None]:
     return frame.unpinned(), cpuset
 
 
-async def look_user_up(
-    worker: Worker, frame: Frame, cancel: Cancel, found: tuple[User | None, User] | None = None
-) -> tuple[Frame, User, Result | None]:
+async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Frame, User, Result | None]:
     """Returns the frame with its user's name and groups, our own account, and why the user is unknown if so."""
     told = frame.spec.job.user
     account = User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
     try:
-        user, account = found or await compute(
-            worker.reaper, partial(users.look_up, told), users.SECONDS, cancel
-        )
+        user, account = await helper.ask(worker.reaper, partial(users.look_up, told), users.SECONDS, cancel)
         if user:
             return frame.with_user(user), account, None
         reason = f"uid {told.uid} is not in this node's user database"

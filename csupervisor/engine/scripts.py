@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..config import companions
 from ..config.scripts import read_head, version_of, why_passed_over
+from ..procs import helper
 from ..procs.launch import Launch
-from ..procs.offload import Cancel, NoAnswer, Seconds, call, compute
+from ..procs.offload import Cancel, NoAnswer, Seconds, call
 from ..procs.scopes import Scope
 from ..procs.spool import Spool
 from ..procs.waiting import Backoff, race
@@ -84,6 +85,13 @@ class PassedOver(NamedTuple):
 Reading = Header | PassedOver | Outcome
 
 
+def _rules_in(script: Script, config_path: str) -> Reading:
+    if why := why_passed_over(script, config_path):
+        return PassedOver(why)
+    version = version_of(script.path)  # first, so that a change in between shows
+    return parse_header(read_head(script.path))._replace(version=version)
+
+
 class PendingRead(NamedTuple):
     due: float  # its timeout, by the loop's clock
     cut_short: asyncio.Future[None]  # has that come now
@@ -103,7 +111,9 @@ class Reader:
         if not (companion := next(filter(companions.is_companion, hooks.scripts), None)):
             return hooks.scripts
         listing = partial(companions.expanded, hooks.scripts, hooks.config_path)
-        found = await self._ask(companion, hooks, lambda limit: compute(self._reaper, listing, limit, cancel))
+        found = await self._ask(
+            companion, hooks, lambda limit: helper.ask(self._reaper, listing, limit, cancel)
+        )
         if isinstance(found, tuple):
             return found
         directory = companion._replace(path=companions.directory(companion.hook, hooks.config_path))
@@ -125,14 +135,7 @@ class Reader:
         if script.from_user:  # theirs is not ours to open
             read = partial(read_head, script.path)
             return parse_header(await call(self._reaper, read, Launch(user=hooks.user), seconds, cancel))
-
-        def look() -> Reading:
-            if why := why_passed_over(script, hooks.config_path):
-                return PassedOver(why)
-            version = version_of(script.path)  # first, so that a change in between shows
-            return parse_header(read_head(script.path))._replace(version=version)
-
-        return await compute(self._reaper, look, seconds, cancel)
+        return await helper.ask(self._reaper, partial(_rules_in, script, hooks.config_path), seconds, cancel)
 
     def _tell_of(self, script: Script, reading: Reading) -> None:
         if isinstance(reading, PassedOver):

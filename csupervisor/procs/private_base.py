@@ -5,7 +5,7 @@ import os
 import stat
 import struct
 from contextlib import suppress
-from pathlib import PurePath
+from itertools import accumulate
 
 from ..rules.errors import Problem
 from ..rules.settings import SHM, PrivateDirs
@@ -19,8 +19,9 @@ class BaseIsFull(Problem):
 
 def check_base(base: str) -> None:
     """Raise Problem if a user could swap what we make in this directory for something of their own."""
-    for path in (PurePath(base), PurePath(os.path.realpath(base))):
-        for place in filter(os.path.lexists, (path, *path.parents)):
+    for path in (base, os.path.realpath(base)):
+        places = accumulate(path.split("/")[1:], os.path.join, initial="/")
+        for place in filter(os.path.lexists, places):
             found = os.lstat(place)
             if found.st_uid not in (0, os.geteuid()):
                 raise Problem(f"{place} belongs to uid {found.st_uid}, who could replace what is in it")

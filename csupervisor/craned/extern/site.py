@@ -7,34 +7,23 @@ from typing import NamedTuple
 
 from ...config import hooks, settings
 from ...config.document import READ_SECONDS, chosen_path, load
-from ...procs import users
-from ...procs.offload import NoAnswer, compute
+from ...procs import helper
 from ...procs.reaper import Reaper
 from ...rules.errors import Problem
 from ...rules.hooks import HookConfig
 from ...rules.settings import Settings
-from ...rules.spec import User
-
-TOGETHER_SECONDS = 2
 
 
 class Site(NamedTuple):
     companions: HookConfig = HookConfig()
     settings: Settings = Settings()
     fault: str = ""  # in the settings
-    users: tuple[User | None, User] | None = None  # as `users.look_up` gives them, if that has been done
 
 
-async def read_site(reaper: Reaper, path: str | None, user: User, *, companions: bool) -> Site:
-    """Raises NoAnswer if a part of the config that is needed cannot be read.
-
-    A child costs more than all that it does here, so one also looks the user up. If that one fails or is slow,
-    each is done apart, with its own time and its own error.
-    """
-    read = partial(_read, path, [settings.SECTION, *([hooks.SECTION] if companions else [])])
-    with suppress(NoAnswer):
-        return await compute(reaper, lambda: read()._replace(users=users.look_up(user)), TOGETHER_SECONDS)
-    return await compute(reaper, read, READ_SECONDS)
+async def read_site(reaper: Reaper, path: str | None, *, companions: bool) -> Site:
+    """Raises NoAnswer if a part of the config that is needed cannot be read."""
+    sections = [settings.SECTION, *([hooks.SECTION] if companions else [])]
+    return await helper.ask(reaper, partial(_read, path, sections), READ_SECONDS)
 
 
 def _read(path: str | None, sections: list[str]) -> Site:

@@ -103,7 +103,7 @@ class ExternSupervisor(Supervisor):
             stack.callback((job_socket := File.just_made(path)).remove)
             refusal = self.no_socket or await self._follow_the_config(stack, listener)
             # A user who is unknown is no fault yet, since a Prolog may add them.
-            self.frame, account, _ = await look_user_up(self.worker, self.frame, None, self._site.users)
+            self.frame, account, _ = await look_user_up(self.worker, self.frame, None)
             context, recorder = self.open_ledger(job_socket, presence=self._presence)
             with context.ledger.if_possible():
                 context.ledger.put(Unannounced())
@@ -137,9 +137,8 @@ class ExternSupervisor(Supervisor):
     async def _follow_the_config(self, stack: ExitStack, listener: socket.socket | OSError) -> Result | None:
         """Take the site's settings, and the companions unless the frame has hooks. Returns why the job cannot run."""
         try:
-            path, user = self._companions.chosen, self.frame.spec.job.user
             has_no_hooks = not any(map(self.frame.hooks.scripts, NODE_HOOKS))
-            self._site = await read_site(self.worker.reaper, path, user, companions=has_no_hooks)
+            self._site = await read_site(self.worker.reaper, self._companions.chosen, companions=has_no_hooks)
             if has_no_hooks:
                 self._companions.take_on(self._site.companions, stack)
                 self.frame = self.frame._replace(hooks=self._companions.hooks)
