@@ -23,7 +23,7 @@ from ..procs.syslog import Syslog
 from ..rules.events import Observers
 from ..rules.outcome import Code, Result, failure
 from ..rules.spec import EXTERN, Inherited, User
-from ..store.ledger import Head, Ledger
+from ..store.ledger import Head, Ledger, Whose
 from ..store.records import Recorder
 from ..store.state import State
 from . import devices, home
@@ -165,7 +165,7 @@ def open_ledger(
         head.spare_parent, head.denied = top.paths if top else None, cgroups.denied
         head.stderr, head.craned, head.craned_socket = frame.batch_stderr, frame.craned, frame.craned_socket
         with ledger.if_possible():
-            for item in (head, *sockets):
+            for item in (head, Whose(spec.job.user.uid), *sockets):
                 ledger.put(item)
     observer = Observers(log, recorder, Syslog(spec.job.id), worker.ctld, watch)
     return Context(worker.reaper, observer, ledger, outside, worker.inherited, presence), recorder

@@ -74,7 +74,9 @@ def _other_users(context: Context, state: State, own: bytes) -> list[int]:
             uids += [] if (ledger.job_id, whose) in counted else [whose]
             seen.add(ledger.job_id)
     # Only root makes that socket.
-    seen |= {job_id for job_id, _ in counted if os.path.exists(JOB_SOCKET.format(job_id))}
+    seen |= {
+        job_id for job_id, _ in counted if job_id not in seen and os.path.exists(JOB_SOCKET.format(job_id))
+    }
     for job_id in in_cluster - seen:
         if os.path.exists(f"{SOCKETS}/step_{job_id}.{EXTERN}.sock"):  # or it has left as we looked
             raise Problem(f"job {job_id} has a supervisor that does not say whose it is")

@@ -122,9 +122,12 @@ class Directory:
                 os.makedirs(RUN, 0o700, exist_ok=True)
                 os.mknod(f"{RUN}/{'kept' if keep else 'struck'}-{name}")
 
-    def standing(self) -> list[str]:
-        """Returns the names that have not been struck out, and removes the others if it now can."""
-        names, marks = self.names(), set(os.listdir(RUN) if os.access(RUN, os.R_OK) else ())
+    def standing(self, prefix: str = "") -> list[str]:
+        """Returns the names with that prefix that have not been struck out, and removes the others if it now can."""
+        names = [name for name in self.names() if name.startswith(prefix)]
+        in_run = os.listdir(RUN) if names and os.access(RUN, os.R_OK) else ()
+        if not (marks := {name for name in in_run if name.startswith(("struck-", "kept-"))}):
+            return names
         for name in (name for name in names if f"struck-{name}" in marks and self.remove(name)):
             with suppress(OSError):
                 os.unlink(f"{RUN}/struck-{name}")

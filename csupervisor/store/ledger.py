@@ -84,20 +84,6 @@ class Head(Item):
         return None if self.under_craned or not self.cgroup else cgroup.reopen(self.cgroup).parent.parent
 
 
-class _User(NamedTuple):
-    uid: int
-
-
-class _Job(NamedTuple):
-    user: _User
-
-
-class _Whose(NamedTuple):
-    """As much of a head as `Ledger.uid` needs."""
-
-    job: _Job
-
-
 class Note(Item):
     """An empty file, which says all by being there and leaves nothing to undo."""
 
@@ -129,8 +115,17 @@ class StartedProlog(Note):
         self.ids = zlib.crc32(os.fsencode(name)), zlib.adler32(os.fsencode(name))
 
 
-# The last is a note of release 0.2.0.
-_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, Unannounced.KIND, StartedProlog.KIND, "user")
+class Whose(Note):
+    """The uid of the job's user. Every job on the node asks for it, and a name costs less to read than a head."""
+
+    KIND = "user"
+
+    def __init__(self, uid: int) -> None:
+        self.ids = (uid,)
+
+
+_NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, Unannounced.KIND, StartedProlog.KIND, Whose.KIND)
+_WHOSE = re.compile(rf"{Whose.KIND}-([0-9]+)\.json")
 
 
 def _name(kind: str, ids: Iterable[int], suffix: str = "json") -> str:
@@ -231,11 +226,10 @@ class Ledger:
         return item
 
     def uid(self) -> int | None:
-        """Returns that of the job's user, if it can be read. This costs far less than the whole head."""
-        with suppress(Problem):
-            if self._owed and (head := self._owed.read(self._prefix + _name(Head.KIND, ()), _Whose)):
-                return head.job.user.uid
-        return None
+        """Returns that of the job's user, if it can be told."""
+        for match in filter(None, map(_WHOSE.fullmatch, self.names)):
+            return int(match[1])
+        return head.job.user.uid if (head := self.get(Head)) else None
 
     def entries(self, kinds: Iterable[type[T]]) -> list[T]:
         """Returns all of these kinds that can be read."""
@@ -301,8 +295,8 @@ class Ledger:
 
     def refresh(self) -> "Ledger":
         """List its files again, since its owner may have worked on after the last look."""
-        names = self._owed.standing() if self._owed else []
-        self.names = {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
+        names = self._owed.standing(self._prefix) if self._owed else []
+        self.names = {name.removeprefix(self._prefix) for name in names}
         self.unreadable.clear()
         return self
 
@@ -314,12 +308,11 @@ def lock_file(state: State) -> int:
 
 def ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
     found: dict[tuple[int, int], Ledger] = {}
-    for match in filter(None, map(_FILE.fullmatch, state.child("owed").standing())):
-        job_id, owner = key = int(match[1]), int(match[2], 16)
-        if only_job in (None, job_id):
-            if key not in found:
-                found[key] = Ledger(state, job_id, owner, Observer())
-            found[key].names.add(match[3])
+    names = state.child("owed").standing("" if only_job is None else f"{only_job}-")
+    for match in filter(None, map(_FILE.fullmatch, names)):
+        if (key := (int(match[1]), int(match[2], 16))) not in found:
+            found[key] = Ledger(state, *key, Observer())
+        found[key].names.add(match[3])
     return [found[key] for key in sorted(found)]
 
 
