@@ -37,6 +37,7 @@ def test_a_cancel_sends_term_and_waits_and_the_user_is_told_once(door):
     assert ended.lines[0].endswith("; sending TERM, and KILL after 200 s")
 
 
+@pytest.mark.kernel
 @pytest.mark.parametrize("cause", ["cancel", "time limit"])
 def test_what_ignores_term_is_killed_after_it(door, cause):
     door.settings(KillWait=SLOWDOWN)

@@ -8,8 +8,6 @@ from .doors import ALL, through
 from .standins import HOME, V2
 from .standins.node import CONFIG
 
-pytestmark = pytest.mark.kernel
-
 ULIMITS = "$(ulimit -Sn) $(ulimit -Hn) $(ulimit -Hc) $(ulimit -s)"
 # It starts children until it is refused, and says how many it has. dash gives up at the first refusal.
 FILL = "sh -c 'n=0; while [ $n -lt 40 ]; do sleep 200 & n=$((n + 1)); echo $n; done' >count 2>/dev/null"
@@ -23,6 +21,7 @@ def test_they_reach_tasks_and_task_hooks_and_not_roots_hooks(door):
     assert door.notes[:3] == ["333 333 0 12288"] * 3 and door.notes[3] != "333"
 
 
+@pytest.mark.kernel
 def test_one_may_be_higher_than_the_callers_where_root_can_raise_it(door):
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     try:
@@ -45,6 +44,7 @@ def test_a_recovered_task_epilog_has_them(door):
     door.site.wait_for_note("333")
 
 
+@pytest.mark.kernel
 def test_pids_bounds_the_job_which_still_has_its_epilogs(door):
     door.settings(Limits="{pids: 20}")
     door.hooks(
@@ -58,6 +58,7 @@ def test_pids_bounds_the_job_which_still_has_its_epilogs(door):
     assert (door.notes[-2:], door.drains) == (["task epilog", "epilog"], [])
 
 
+@pytest.mark.kernel
 def test_pids_is_for_all_of_a_jobs_steps_together(node):
     CONFIG.write_text("ControlMachine: ctld\nCsupervisor: {Limits: {pids: 30}}")
     job, gate = node.job().start(), node.gate()

@@ -14,8 +14,6 @@ from .mishaps import boot_again, halt, tmpfs
 from .standins import HOME, processes, until
 from .standins.node import CONFIG
 
-pytestmark = pytest.mark.kernel
-
 LOOK = "$(echo $(ls -A /tmp) / $(ls -A /dev/shm) / $(ipcs -m | grep -c alice))"
 WRITE = "touch /tmp/t /dev/shm/s; ipcmk -M 4096 >/dev/null"
 
@@ -69,6 +67,7 @@ def test_a_task_and_its_hooks_share_what_the_node_does_not_see(private):
     assert private.notes == ["/ / 0", "t / s / 1 1777 1777", "t / s / 1"]
 
 
+@pytest.mark.kernel
 def test_a_jobs_steps_share_them_and_another_job_of_the_same_user_does_not(node, base):
     gate, first, second = node.gate(), alices_job(node, base), alices_job(node, base)
     first.launch(first.batch(f"{WRITE}; {gate}"))
@@ -185,6 +184,7 @@ def kill_the_tasks_supervisor(door):
     door.process.kill() if door.local else door.step.kill_worker()
 
 
+@pytest.mark.kernel
 def test_a_recovered_task_epilog_has_the_same_ones(private):
     private.hooks(TaskEpilog=f"note {LOOK}")
     private.start(f"{WRITE}; linger task")

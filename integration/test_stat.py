@@ -24,7 +24,7 @@ HOLD = "dd if=/dev/zero bs=40M count=1 status=none | linger holder"
 def on_disk():
     """A file of alice's whose pages are cache, and not shared memory as on the node's own directories."""
     with tempfile.NamedTemporaryFile(dir=Path(__file__).parent) as file:
-        if subprocess.getoutput(f"stat -f -c %T {file.name}") in ("tmpfs", "overlayfs", "v9fs"):
+        if subprocess.getoutput(f"stat -f -c %T {file.name}") == "tmpfs":
             pytest.skip("the checkout is not on a disk")
         os.fchown(file.fileno(), 1000, 1000)
         yield file.name
@@ -37,6 +37,18 @@ def stat_as(user, *words):
 
 
 @pytest.mark.kernel
+def test_it_reads_a_jobs_use_from_its_cgroup(door):
+    door.start(f"({BURN}); {HOLD} & await go")
+    job = until(lambda: [one for one in door.json("stat") if one["memory"] > 40 * MIB], "the memory")[0]
+    assert (job["memory"] < 60 * MIB, job["memory_limit"], job["cpu_seconds"] > 0.05) == (
+        True,
+        256 * MIB,
+        True,
+    )
+    door.site.open_gate("go")
+    door.finish()
+
+
 @through(*ALL)
 def test_it_shows_a_jobs_steps_processes_cpu_and_memory_without_page_cache(door, on_disk, users_can_run_it):
     door.start(f"mark task; ({BURN}); head -c 100M /dev/zero >{on_disk}; {HOLD} & await go")
