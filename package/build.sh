@@ -9,7 +9,7 @@ out=$(readlink -f "${1:-$repository/dist}")
 cd "$repository"
 
 for program in micromamba gcc objdump dpkg-deb rpmbuild; do
-  command -v $program >/dev/null || { echo "build.sh: $program is not installed; see docs/runbook.md" >&2; exit 1; }
+  command -v $program >/dev/null || { echo "build.sh: $program is not installed; see docs/install.md" >&2; exit 1; }
 done
 
 runtime=${XDG_CACHE_HOME:-$HOME/.cache}/csupervisor/runtime-$(cat package/{*.lock,runtime.sh} | sha256sum | cut -c-16)
