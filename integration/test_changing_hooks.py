@@ -85,7 +85,6 @@ def test_a_script_that_goes_while_a_job_is_in_the_one_before_is_passed_over(node
     assert (listing.finish(), node.seen.names) == ((True, []), ["last"])
 
 
-@pytest.mark.parametrize("listing", ["run", "RunInJob"], indirect=True)
 def test_a_script_that_goes_before_its_shell_has_opened_it_is_passed_over(node, listing):
     gate = node.gate()
     shell = node.script("slow-shell", f'{gate}; exec bash "$@"')
@@ -97,6 +96,7 @@ def test_a_script_that_goes_before_its_shell_has_opened_it_is_passed_over(node, 
     assert listing.finish() == (True, [])
 
 
+@pytest.mark.parametrize("listing", ["run", "RunInJob"], indirect=True)
 def test_a_script_that_the_config_also_names_outright_must_be_there(node, listing):
     listing.settings["Prolog"] += f", {node.script('prolog.d/50', 'true', mode=0o644)}"
     listing.start()

@@ -8,6 +8,7 @@ of all the template's anonymous memory, and its PSS a share of the template's. S
 """
 
 import subprocess
+import time
 
 from integration.standins import MIB, until
 
@@ -17,8 +18,14 @@ from ..processes import memory, named, of_root, others, settle, wakeups
 from ..section import Row, Section, Target
 
 JOBS = 25
+HELPER_SECONDS = 1.5  # by which a worker has ended the child that read its scripts
 PRIVATE = "Private_(?:Clean|Dirty)"
 ROLES = {"extern": "an extern step with an Epilog", "step": "another step"}
+
+
+def _come_to_rest():
+    settle()
+    time.sleep(HELPER_SECONDS)
 
 
 def _idle(bench, program):
@@ -28,12 +35,12 @@ def _idle(bench, program):
     with warm_node(program) as node, each_runs(hooks.task_prolog, times=count):
         template = others() - earlier
         jobs = [node.job(**settings).start() for _ in range(count)]
-        settle()
+        _come_to_rest()
         externs = others() - earlier - template
         for job in jobs:
             job.launch(job.batch(f"exec {task.path}"))
         until(lambda: task.runs == count, "the tasks to start")
-        settle()
+        _come_to_rest()
         steps = of_root(others() - earlier - template - externs)
         rates = wakeups([externs, steps, template], bench.idle_seconds)
         shared = memory(template, "Anonymous")
