@@ -10,7 +10,6 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import TypeVar, cast
 
 from ..rules.errors import Problem
@@ -29,10 +28,17 @@ T = TypeVar("T")
 
 async def ask(reaper: Reaper, question: Callable[[], T], timeout: Seconds, cancel: Cancel = None) -> T:
     """Do as `offload.compute` does, for a question that can be pickled."""
-    helper = _helper_of(reaper)
+    helper = _helpers.get(reaper) or _helpers.setdefault(reaper, _Helper(reaper))
     if helper.is_busy:
         return await compute(reaper, question, timeout, cancel)
     return cast(T, await helper.ask(question, timeout, cancel))
+
+
+async def dismiss() -> None:
+    """Call it before exiting, so that none outlives us even for a moment."""
+    for helper in _helpers.values():
+        if child := helper.end():
+            await first(child.ended, timeout=IDLE_SECONDS)
 
 
 class _Helper:
@@ -51,12 +57,12 @@ class _Helper:
         finally:
             self.is_busy = False
             if not answer:
-                self._end()
+                self.end()
         if not answer:
             if child.ended.done():
                 raise NoAnswer("", child.ended.result())
             raise NoAnswer("", CANCELLED if cancel and cancel.done() else TimedOut(timeout or 0))
-        self._idle = self._loop.call_later(IDLE_SECONDS, self._end)
+        self._idle = self._loop.call_later(IDLE_SECONDS, self.end)
         words, value = pickle.loads(answer)
         if words:
             raise NoAnswer(words, Exited(126))
@@ -65,7 +71,7 @@ class _Helper:
     def _start(self) -> tuple[Child, socket.socket]:
         self._reaper.reap()
         if not self._running or self._running[0].ended.done():
-            self._end()
+            self.end()
             try:
                 ours, theirs = socket.socketpair()
             except OSError as error:
@@ -92,14 +98,16 @@ class _Helper:
         await first(child.ended)
         return b""
 
-    def _end(self) -> None:
-        if self._running:
-            (child, connection), self._running = self._running, None
-            send(child.live, signal.SIGKILL)
-            connection.close()
+    def end(self) -> Child | None:
+        if not self._running:
+            return None
+        (child, connection), self._running = self._running, None
+        send(child.live, signal.SIGKILL)
+        connection.close()
+        return child
 
 
-_helper_of = cache(_Helper)
+_helpers: dict[Reaper, _Helper] = {}
 
 
 def _serve() -> None:
