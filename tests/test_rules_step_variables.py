@@ -8,7 +8,7 @@ from csupervisor.rules.step_variables import host_list, rank_env, with_step_env
 
 # As craned gives them on the second node of `-N2 -n5`, placed as one task and four.
 CRANEDS = {
-    "CRANE_JOB_NODELIST": "node1;node2",
+    "CRANE_JOB_NODELIST": "node2;node1",
     "CRANE_JOB_NUM_NODES": "2",
     "CRANE_NODEID": "1",
     "CRANE_NTASKS": "5",

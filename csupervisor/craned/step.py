@@ -86,7 +86,7 @@ class StepSupervisor(Supervisor):
 
     async def work(self) -> None:
         async with owned_tasks() as tasks:
-            grace = tasks.create_task(self._share_the_grace())
+            grace = tasks.create_task(self._share_the_ending())
             if self.frame.kind is StepKind.CRUN:
                 self._crun = Crun(self.worker, self.frame, self._request)
             job_refusal = await self._pass_the_gate()
@@ -200,12 +200,16 @@ class StepSupervisor(Supervisor):
         ending = self._request.ending.result() if self._request.ending.done() else None
         return ending if ending and self.frame.spec.id == PRIMARY and ending.takes_the_job else None
 
-    async def _share_the_grace(self) -> None:
-        """Returns when the job's other steps have had it."""
+    async def _share_the_ending(self) -> None:
+        """Pass a cancel or a time limit on to the job's other steps at once. Returns when they have had their grace."""
         await first(self._request.ending)
         if ending := self._grace_for_all():
             source = Source.JOB_OUT_OF_TIME if ending.is_time_limit else Source.JOB_CANCELLED
             await race(self._peers.end_other_steps(source), timeout=ending.grace)
+        elif self.frame.spec.id == PRIMARY and self._request.ending.result().status is Status.Cancelled:
+            await self._peers.end_other_steps(
+                Source.JOB_OVER
+            )  # before they hear only that their cruns have gone
 
     async def _pass_a_bad_exit_on(self) -> None:
         await first(self._request.ending)

@@ -68,6 +68,9 @@ class Door:
     async def wait_for_epilog_call(self) -> None:
         """Wait until it is time for the Epilog."""
 
+    async def make_drains_known(self) -> None:
+        """Wait until a job that has waited for our Epilog can find out that it has drained the node."""
+
     async def clean_up(self) -> None:
         """Leave nothing of the job."""
 
@@ -298,7 +301,9 @@ class Job:
     async def _epilog(self) -> Result | None:
         self._epilogs.end = self._end(self.main_result or self.failure)
         with self._holding:
-            return await self._settle(self._epilogs)
+            failed = await self._settle(self._epilogs)
+            await self._door.make_drains_known()
+        return failed
 
     async def _clean(self) -> Result | None:
         try:

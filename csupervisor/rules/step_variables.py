@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-from .devices import GPU
+from .devices import GPU, natural_order
 from .directives import changed
 from .environment import UNLIMITED_SECONDS, fit_for_exec, job_env, submitters_own
 from .spec import StepSpec
@@ -78,8 +78,8 @@ def _as_under_srun(step: StepSpec, counts: Counter[str], here: str) -> Variables
         "SLURM_NTASKS": counts.total(),
         **_amounts(list(counts.values())),
     }
-    if names[0] in (of_job := step.job.env.get("CRANE_JOB_NODELIST", "").split(";"))[1:]:
-        # Programs look for rank 0 on the first node of this list.
+    if names[0] in (of_job := natural_order(step.job.env.get("CRANE_JOB_NODELIST", "").split(";")))[1:]:
+        # Programs look for rank 0 on the first node of this list, which craned sorts.
         found["SLURM_NODELIST"] = host_list(list(dict.fromkeys([names[0], *of_job])))
     if cpus := max(limits.cpus for limits in step.tasks.values()):
         found["SLURM_CPUS_PER_TASK"] = math.ceil(cpus)

@@ -132,7 +132,7 @@ def test_the_companion_waits_for_the_epilog_of_an_extern_step_that_was_killed(st
         processes.end(worker)
         held.reached()
     second = cluster.cbatch(f"{PROBE} second; true", "--gres", "gpu:1")
-    until(lambda: node.pids_running("csupervisor-epilog"), "the companion")
+    until(lambda: node.pids_running("csupervisor-epilog") + node.pids_running("--companion"), "the companion")
     assert "second" not in cluster.seen.names
     held.open()
     assert (second.result(), cluster.drains()) == (("Completed", 0), {})

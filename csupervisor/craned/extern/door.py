@@ -148,6 +148,10 @@ class ExternDoor(Door):
         if not self.given_up:
             await self._companions.wait_for_epilog_call(self._job)
 
+    async def make_drains_known(self) -> None:
+        if self._worker.ctld.has_unstored_drains:  # so only cranectld can tell of them
+            await self._worker.ctld.settled()
+
     async def clean_up(self) -> None:
         if self.system:
             # craned gives the same cgroup to the next run of a job that it has given up.

@@ -85,6 +85,10 @@ class Cranectld(Observer):
             self._delivery = self._tasks.create_task(self._deliver())
 
     @property
+    def has_unstored_drains(self) -> bool:
+        return bool(self._owed.unstored)
+
+    @property
     def delivering(self) -> bool:
         return bool(self._delivery and not self._delivery.done())
 
