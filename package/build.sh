@@ -38,7 +38,9 @@ sed 1d bin/csupervisor >"$home/main.py"
 install bin/csupervisor-{prolog,epilog} "$root/usr/bin"
 sysroot=$(echo "$runtime"/tools/*-conda-linux-gnu/sysroot) # of the oldest glibc that the packages run on
 gcc -O2 -s -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -fstack-protector-strong -Wl,-z,relro,-z,now --sysroot "$sysroot" \
-  -B "$sysroot/usr/lib64" -o "$root/usr/bin/csupervisor" package/front.c
+  -B "$sysroot/usr/lib64" -o "$root/usr/bin/csupervisor" package/native/*.c
+# A supervisor finds it here. Under pip there is no such file.
+cp "$root/usr/bin/csupervisor" "$home/lib/packages/csupervisor/procs/csupervisor"
 
 cp package/csupervisor-recover.service "$root/usr/lib/systemd/system"
 ln -s ../csupervisor-recover.service "$root/usr/lib/systemd/system/multi-user.target.wants"

@@ -23,7 +23,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-CSUPERVISOR = str(Path(sys.executable).with_name("csupervisor"))
+CSUPERVISOR = os.environ.get("CSUPERVISOR_TEST_PROGRAM") or str(Path(sys.executable).with_name("csupervisor"))
 EMULATED = os.environ.get("CSUPERVISOR_TEST_EMULATED") == "1"
 PATIENCE = 120 if EMULATED else 45
 POLL_SECONDS = 0.25 if EMULATED else 0.02  # an emulated `sleep` takes longer than that to start

@@ -35,7 +35,6 @@ def expanded(scripts: Iterable[Script], config_path: str) -> tuple[Script, ...]:
 
 
 def _listing(companion: Script, config_path: str) -> list[Script]:
-    """Returns the scripts in the guide's order."""
     path = directory(companion.hook, config_path)
     try:
         # No link is followed yet, or one script on a mount that hangs would cost all the others their turns.
@@ -44,6 +43,11 @@ def _listing(companion: Script, config_path: str) -> list[Script]:
         # One that cannot be listed is run, and so fails by name rather than in silence.
         absent = isinstance(error, FileNotFoundError) and not os.path.islink(path)
         return [] if absent else [companion._replace(path=path)]
+    return list(scripts_among(companion, path, names))
+
+
+def scripts_among(companion: Script, path: str, names: Iterable[str]) -> tuple[Script, ...]:
+    """Returns the scripts of a companion whose directory has these files, in the guide's order."""
     paths = (f"{path}/{name}" for name in names if name[0] != "." and name not in NAMES.values())
     kept = sorted((one for one in paths if not BACKUP.search(one)), key=os.fsencode)
-    return [companion._replace(path=path, may_go=True) for path in reversed(kept)]
+    return tuple(companion._replace(path=path, may_go=True) for path in reversed(kept))

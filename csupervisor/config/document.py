@@ -80,6 +80,10 @@ def load(path: str | None, only: Collection[str] = ()) -> Document:
             return Document(name, Value(1))
         fix = "name a readable file with -C or CSUPERVISOR_CONFIG"
         raise Unreadable(name, None, f"cannot read the config: {error.strerror}", fix) from error
+    return from_bytes(name, data, only)
+
+
+def from_bytes(name: str, data: bytes, only: Collection[str] = ()) -> Document:
     if len(data) > MAX_BYTES:
         raise Unreadable(name, None, f"larger than the limit of {MAX_BYTES >> 20} MiB", _RIGHT_FILE)
     text = _decode(data)

@@ -140,9 +140,9 @@ def is_only_globbed(document: Document, script: Script) -> bool:
     return path not in items and any(_is_glob(item) and fnmatchcase(path, item) for item in items)
 
 
-def globs(document: Document) -> list[str]:
+def globs(document: Document, hooks: Iterable[Hook] = HOOK_KEYS) -> list[str]:
     """Returns those of all the hooks, as they are written."""
-    return [item for hook in HOOK_KEYS for item in _Reader(document).items_of(hook) if _is_glob(item)]
+    return [item for hook in hooks for item in _Reader(document).items_of(hook) if _is_glob(item)]
 
 
 def _is_glob(item: str) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
 from contextlib import suppress
 
 from ..procs import linux
@@ -40,15 +39,15 @@ class Front:
 class SpareFront:
     """The same shell, outside the job and unknown to craned, for a worker whose work outlasts its front."""
 
-    def __init__(self, become: Callable[[], object]) -> None:
-        """`become` makes it of a child whose stdin is the socket."""
-        self._become = become
+    def __init__(self, launch: Launch) -> None:
+        """`launch` is that of the shell, whose stdin is to be the socket."""
+        self._launch = launch
         self._connection: socket.socket | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._released = False
 
     def start(self, worker: Worker) -> None:
-        """The first is forked at once. Until `release`, one that fails to start or ends is replaced."""
+        """The first is started at once. Until `release`, one that fails to start or ends is replaced."""
         if not (self._keeper or self._released):
             self._keeper = worker.tasks.create_task(self._keep(worker, self._spawn(worker)))
 
@@ -68,7 +67,7 @@ class SpareFront:
         except OSError as error:
             return unborn(error)
         hooks = home.child("hooks")  # or the worker's own bound would kill it first
-        launch = Launch(inherited=worker.inherited, detached=True, action=self._become)
+        launch = self._launch._replace(inherited=worker.inherited, detached=True)
         with theirs:
             stdio, join = (theirs.fileno(), None, None), hooks.join_files() if hooks else ()
             return worker.reaper.spawn(launch._replace(streams=stdio, join=join))

@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import cgroup
@@ -14,7 +13,7 @@ from cgroup.bpf import Device
 from ..engine.context import Context
 from ..engine.owed import File
 from ..engine.watch import Watch
-from ..procs import helper, users
+from ..procs import users
 from ..procs.offload import Cancel, NoAnswer
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
@@ -115,7 +114,7 @@ async def look_user_up(worker: Worker, frame: Frame, cancel: Cancel) -> tuple[Fr
     told = frame.spec.job.user
     account = User("root", os.geteuid(), os.getegid(), tuple(os.getgroups()), "/root")
     try:
-        user, account = await helper.ask(worker.reaper, partial(users.look_up, told), users.SECONDS, cancel)
+        user, account = await users.look_up(worker.reaper, told, cancel)
         if user:
             return frame.with_user(user), account, None
         reason = f"uid {told.uid} is not in this node's user database"

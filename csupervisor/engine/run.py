@@ -13,7 +13,7 @@ from contextlib import suppress
 import cgroup
 from cgroup import CgroupError, LimitHits
 
-from ..procs import linux, marks
+from ..procs import marks, native
 from ..procs.capture import Capture
 from ..procs.ending import EndRequest, end
 from ..procs.launch import Launch
@@ -80,7 +80,7 @@ class Run:
         self._context.reaper.reap()
         if ended.done() and not self.cut_short.done():
             return ended.result()
-        self._stuck_in_its_directory = self._launch.cwd != "/" and linux.is_before_exec(self._child.pid)
+        self._stuck_in_its_directory = self._launch.cwd != "/" and native.is_before_exec(self._child.pid)
         self._scope.thaw()
         kill = self._scope.kill if is_epilog and self.beside_leftovers else None  # it may be stuck on one
         hurry, pids = request.hurry if request else None, self._lineage.pids
@@ -97,7 +97,7 @@ class Run:
         target = cgroup.reopen((cgroup.current() or outside.home).paths | outside.home.paths)
         self._lineage.leaving = True
         async for _ in Backoff(CARRY_SECONDS):
-            entering = any(map(linux.is_before_exec, self._child.live))  # it may not have joined the job yet
+            entering = any(map(native.is_before_exec, self._child.live))  # it may not have joined the job yet
             if not (pids := self._lineage.in_cgroup() & inside.pids()) and not entering:
                 break
             for pid in pids:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..config import companions
 from ..config.scripts import read_head, version_of, why_passed_over
-from ..procs import helper
+from ..procs import helper, shortcuts
 from ..procs.launch import Launch
 from ..procs.offload import Cancel, NoAnswer, Seconds, call
 from ..procs.scopes import Scope
 from ..procs.spool import Spool
 from ..procs.waiting import Backoff, race
 from ..rules.environment import node_hook_env
-from ..rules.header import parse_header
+from ..rules.header import MAX_HEADER_BYTES, parse_header
 from ..rules.hooks import (
     DEFAULT_MAX_OUTPUT,
     NODE_HOOKS,
@@ -92,6 +92,11 @@ def _rules_in(script: Script, config_path: str) -> Reading:
     return parse_header(read_head(script.path))._replace(version=version)
 
 
+def _rules_of_program(file: shortcuts.RegularFile) -> Reading | None:
+    is_program = file.mode & 0o111
+    return parse_header(file.head)._replace(version=(file.size, file.modified_ns)) if is_program else None
+
+
 class PendingRead(NamedTuple):
     due: float  # its timeout, by the loop's clock
     cut_short: asyncio.Future[None]  # has that come now
@@ -111,12 +116,15 @@ class Reader:
         if not (companion := next(filter(companions.is_companion, hooks.scripts), None)):
             return hooks.scripts
         listing = partial(companions.expanded, hooks.scripts, hooks.config_path)
+        path = companions.directory(companion.hook, hooks.config_path)
+        among = shortcuts.directory(path, partial(companions.scripts_among, companion, path))
+        shortcut = among if hooks.scripts == (companion,) else None
         found = await self._ask(
-            companion, hooks, lambda limit: helper.ask(self._reaper, listing, limit, cancel)
+            companion, hooks, lambda limit: helper.ask(self._reaper, listing, limit, cancel, shortcut)
         )
         if isinstance(found, tuple):
             return found
-        directory = companion._replace(path=companions.directory(companion.hook, hooks.config_path))
+        directory = companion._replace(path=path)
         self._headers[directory] = found  # it then fails by name
         return tuple(directory if script is companion else script for script in hooks.scripts)
 
@@ -135,7 +143,9 @@ class Reader:
         if script.from_user:  # theirs is not ours to open
             read = partial(read_head, script.path)
             return parse_header(await call(self._reaper, read, Launch(user=hooks.user), seconds, cancel))
-        return await helper.ask(self._reaper, partial(_rules_in, script, hooks.config_path), seconds, cancel)
+        question = partial(_rules_in, script, hooks.config_path)
+        shortcut = shortcuts.file(script.path, MAX_HEADER_BYTES, _rules_of_program)
+        return await helper.ask(self._reaper, question, seconds, cancel, shortcut)
 
     def _tell_of(self, script: Script, reading: Reading) -> None:
         if isinstance(reading, PassedOver):

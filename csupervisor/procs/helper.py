@@ -1,10 +1,11 @@
-"""A child that answers several questions in turn, since a fork costs more than most answers do.
+"""A child that answers several questions in turn, since starting one costs more than most answers do.
 
 A short job asks for its config, its user, and each directory and script of its hooks. The child goes soon after
-its last answer, so that an idle supervisor has none.
+its last answer, so that an idle supervisor has none. It is a fork of us or, for a `Shortcut`, the packages' C program.
 """
 
 import asyncio
+import os
 import pickle
 import signal
 import socket
@@ -12,12 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, cast
 
-from ..rules.errors import Problem
-from ..rules.outcome import CANCELLED, Exited, TimedOut
+from ..rules.outcome import Exited
+from . import native
 from .ending import send
 from .launch import Launch, write_all
-from .offload import Cancel, NoAnswer, Seconds, compute
+from .offload import FAULTS, Cancel, NoAnswer, Seconds, compute, in_words, unanswered
 from .reaper import Child, Reaper, unborn
+from .shortcuts import Shortcut
 from .waiting import first, race
 
 IDLE_SECONDS = 0.5
@@ -26,12 +28,24 @@ SIZE_BYTES = 4
 T = TypeVar("T")
 
 
-async def ask(reaper: Reaper, question: Callable[[], T], timeout: Seconds, cancel: Cancel = None) -> T:
+async def ask(
+    reaper: Reaper,
+    question: Callable[[], T],
+    timeout: Seconds,
+    cancel: Cancel = None,
+    shortcut: Shortcut[T] | None = None,
+) -> T:
     """Do as `offload.compute` does, for a question that can be pickled."""
-    helper = _helpers.get(reaper) or _helpers.setdefault(reaper, _Helper(reaper))
-    if helper.is_busy:
+    if shortcut and native.is_present() and not (helper := _helper(reaper, is_native=True)).is_busy:
+        answer = await helper.ask(shortcut.question, timeout, cancel)
+        if answer and (value := shortcut.meaning(answer)) is not None:
+            return value
+    if (helper := _helper(reaper, is_native=False)).is_busy:
         return await compute(reaper, question, timeout, cancel)
-    return cast(T, await helper.ask(question, timeout, cancel))
+    words, value = pickle.loads(await helper.ask(pickle.dumps(question), timeout, cancel))
+    if words:
+        raise NoAnswer(words, Exited(126))
+    return cast(T, value)
 
 
 async def dismiss() -> None:
@@ -42,12 +56,13 @@ async def dismiss() -> None:
 
 
 class _Helper:
-    def __init__(self, reaper: Reaper) -> None:
-        self._reaper, self._loop, self.is_busy = reaper, asyncio.get_running_loop(), False
+    def __init__(self, reaper: Reaper, is_native: bool) -> None:
+        self._reaper, self._is_native, self._loop = reaper, is_native, asyncio.get_running_loop()
+        self.is_busy = False
         self._running: tuple[Child, socket.socket] | None = None
         self._idle: asyncio.TimerHandle | None = None
 
-    async def ask(self, question: Callable[[], object], timeout: Seconds, cancel: Cancel) -> object:
+    async def ask(self, question: bytes, timeout: Seconds, cancel: Cancel) -> bytes:
         if self._idle:
             self._idle.cancel()
         child, connection = self._start()
@@ -56,47 +71,43 @@ class _Helper:
             answer = await race(self._exchange(child, connection, question), cancel, timeout=timeout)
         finally:
             self.is_busy = False
-            if not answer:
+            if answer is None:
                 self.end()
-        if not answer:
-            if child.ended.done():
-                raise NoAnswer("", child.ended.result())
-            raise NoAnswer("", CANCELLED if cancel and cancel.done() else TimedOut(timeout or 0))
+        if answer is None:
+            raise NoAnswer("", child.ended.result() if child.ended.done() else unanswered(timeout, cancel))
         self._idle = self._loop.call_later(IDLE_SECONDS, self.end)
-        words, value = pickle.loads(answer)
-        if words:
-            raise NoAnswer(words, Exited(126))
-        return value
+        return answer
 
     def _start(self) -> tuple[Child, socket.socket]:
         self._reaper.reap()
-        if not self._running or self._running[0].ended.done():
-            self.end()
-            try:
-                ours, theirs = socket.socketpair()
-            except OSError as error:
-                raise NoAnswer("", unborn(error).ended.result()) from error
-            with theirs:
-                ours.setblocking(False)
-                self._running = (
-                    self._reaper.spawn(Launch(streams=(theirs.fileno(), None, None), action=_serve)),
-                    ours,
-                )
+        if self._running and not self._running[0].ended.done():
+            return self._running
+        self.end()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise NoAnswer("", unborn(error).ended.result()) from error
+        with theirs:
+            action = _answer_nothing if self._is_native else _serve
+            launch = Launch(
+                streams=(theirs.fileno(), None, None), action=action, is_native_helper=self._is_native
+            )
+            child = self._reaper.spawn(launch)
+        ours.setblocking(False)
+        self._running = child, ours
         return self._running
 
-    async def _exchange(
-        self, child: Child, connection: socket.socket, question: Callable[[], object]
-    ) -> bytes:
-        """Returns nothing if the child has ended."""
+    async def _exchange(self, child: Child, connection: socket.socket, question: bytes) -> bytes | None:
+        """Returns None if the child has ended."""
         received = bytearray()
         with suppress(ConnectionError):
-            await self._loop.sock_sendall(connection, pickle.dumps(question))
+            await self._loop.sock_sendall(connection, question)
             while part := await self._loop.sock_recv(connection, 1 << 16):
                 received += part
                 if len(received) == SIZE_BYTES + int.from_bytes(received[:SIZE_BYTES]):
                     return bytes(received[SIZE_BYTES:])
         await first(child.ended)
-        return b""
+        return None
 
     def end(self) -> Child | None:
         if not self._running:
@@ -107,7 +118,19 @@ class _Helper:
         return child
 
 
-_helpers: dict[Reaper, _Helper] = {}
+_helpers: dict[tuple[Reaper, bool], _Helper] = {}
+
+
+def _helper(reaper: Reaper, *, is_native: bool) -> _Helper:
+    if (reaper, is_native) not in _helpers:
+        _helpers[reaper, is_native] = _Helper(reaper, is_native)
+    return _helpers[reaper, is_native]
+
+
+def _answer_nothing() -> None:
+    """Stand in for the C program, which could not be started."""
+    while questions := os.read(0, 1 << 16):
+        write_all(0, bytes(SIZE_BYTES) * questions.count(0))
 
 
 def _serve() -> None:
@@ -116,6 +139,6 @@ def _serve() -> None:
             question = pickle.load(questions)
             try:
                 answer = pickle.dumps(("", question()))
-            except (OSError, Problem, ValueError) as error:
-                answer = pickle.dumps((getattr(error, "strerror", None) or str(error) or repr(error), None))
+            except FAULTS as error:
+                answer = pickle.dumps((in_words(error), None))
             write_all(0, len(answer).to_bytes(SIZE_BYTES) + answer)

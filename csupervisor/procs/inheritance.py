@@ -28,18 +28,20 @@ def take() -> Inherited:
     return Inherited(os.umask(0o022) or 0o022, limits, tuple(os.sched_getaffinity(0)), os.nice(0))
 
 
-def shed() -> None:
-    """In a new process, drop what is ours alone. All signals are blocked until this returns."""
+def reset_signals(ignored: Sequence[int]) -> None:
+    """In a new process, drop the handling that is ours alone. All signals are blocked until this returns."""
     _signal.set_wakeup_fd(-1)
     for number in ALL_SIGNALS:
         if _signal.getsignal(number) != _signal.SIG_DFL:
             _signal.signal(number, _signal.SIG_DFL)
+    for number in ignored:
+        _signal.signal(number, _signal.SIG_IGN)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
 
-def shed_oom_score() -> None:
+def set_oom_score(score: int) -> None:
     with suppress(OSError):  # lowering it takes a privilege, and then there is no immunity to shed
-        write_file("/proc/self/oom_score_adj", b"0")
+        write_file("/proc/self/oom_score_adj", b"%d" % score)
 
 
 def allow(limit: Rlimit) -> None:
@@ -67,7 +69,12 @@ def apply(inherited: Inherited, *, pinned: bool, site: Sequence[Rlimit] = ()) ->
     with suppress(OSError, OverflowError):
         if inherited.nice is not None:
             os.setpriority(os.PRIO_PROCESS, 0, inherited.nice)
-    for number, soft, hard in inherited.limits:
+    for number, soft, hard in limits_beside(inherited, site):
         with suppress(OSError, ValueError, OverflowError):
-            if number not in (RLIMIT_LOCKS, *(limit.resource for limit in site)):
-                resource.setrlimit(number, (soft, hard))
+            resource.setrlimit(number, (soft, hard))
+
+
+def limits_beside(inherited: Inherited, site: Sequence[Rlimit]) -> list[Rlimit]:
+    """Returns the inherited limits that neither the site nor the mark takes the place of."""
+    taken = {RLIMIT_LOCKS, *(limit.resource for limit in site)}
+    return [limit for limit in inherited.limits if limit.resource not in taken]

@@ -1,7 +1,7 @@
 """What a new process is to be, and the code that makes it so between fork and exec.
 
 The order is the contract: join the cgroup and the job's namespaces, reset what was inherited, become the user, and
-only then touch anything that the user named.
+only then touch anything that the user named. In the packages, `native` has a C program do the same for most launches.
 """
 
 import _signal
@@ -57,7 +57,11 @@ class Launch(NamedTuple):
     preamble: Sequence[tuple[int, bytes]] = ()  # written to those descriptors before the exec
     search: bool = False  # look for argv[0] in PATH
     detached: bool = False  # outlives us
+    title: str = ""  # what `ps` shows in place of argv[0]
+    oom_score: int = 0
+    ignored_signals: Sequence[int] = ()
     action: Callable[[], object] | None = None  # run in place of argv
+    is_native_helper: bool = False  # the C program's helper runs in place of `action`
     last_look: "Callable[[Launch], Launch] | None" = None  # run as the user, just before the exec
 
 
@@ -79,7 +83,7 @@ def become(launch: Launch, parent: int, report: int, fd_bound: int) -> NoReturn:
         _enter(launch)
         site_limits = _confine(launch, launch.user) if launch.user else ()
         _drop_privileges(launch, parent)
-        _open_files(launch.streams)
+        _open_files(launch)
         for fd, data in launch.preamble:
             with suppress(OSError):
                 write_all(fd, data)
@@ -131,7 +135,7 @@ def _enter(launch: Launch) -> None:
     if launch.cpu_ids:
         with _doing(Stage.AFFINITY, ",".join(map(str, launch.cpu_ids))):
             os.sched_setaffinity(0, launch.cpu_ids)
-    inheritance.shed_oom_score()
+    inheritance.set_oom_score(launch.oom_score)
     os.umask(launch.inherited.umask)
     with _doing(Stage.TERMINAL):
         if isinstance(launch.session, Session):
@@ -164,10 +168,19 @@ def _forget_group_signals() -> None:
             os.kill(os.getpid(), number)
 
 
+def user_to_become(launch: Launch) -> User | None:
+    return user if (user := launch.user) and (os.geteuid() == 0 or os.geteuid() != user.uid) else None
+
+
+def has_other_groups(user: User) -> bool:
+    """Only then are they set, since a user namespace refuses even a needless call."""
+    return set(os.getgroups()) != set(user.groups)
+
+
 def _drop_privileges(launch: Launch, parent: int) -> None:
-    if (user := launch.user) and (os.geteuid() == 0 or os.geteuid() != user.uid):
+    if user := user_to_become(launch):
         with _doing(Stage.IDENTITY, f"uid {user.uid}"):
-            if set(os.getgroups()) != set(user.groups):  # a user namespace refuses even a needless call
+            if has_other_groups(user):
                 os.setgroups(user.groups)
             os.setresgid(user.gid, user.gid, user.gid)
             os.setresuid(user.uid, user.uid, user.uid)
@@ -177,36 +190,47 @@ def _drop_privileges(launch: Launch, parent: int) -> None:
         linux.set_parent_death_signal(_signal.SIGKILL)  # only now: setuid clears it
         if os.getppid() != parent:
             os._exit(126)
-    inheritance.shed()
+    inheritance.reset_signals(launch.ignored_signals)
 
 
-def _open_files(streams: Sequence[Stream]) -> None:
-    for target in (2, 1, 0):  # stderr first, so that it can tell of the others
-        stream = streams[target]
-        if target == 1 and isinstance(stream, File) and stream == streams[2]:
-            os.dup2(2, 1)
-        elif isinstance(stream, File):
-            with _doing(Stage.OPEN, stream.path):
-                fd = os.open(stream.path, stream.flags | os.O_NOCTTY, 0o644)
+def files_to_open(launch: Launch) -> list[tuple[int, File | None]]:
+    """Returns each with its descriptor. stderr is first, so that it can tell of the others; None is the same again."""
+    files = [(fd, stream) for fd in (2, 1, 0) if isinstance(stream := launch.streams[fd], File)]
+    return [(fd, None if fd == 1 and file == launch.streams[2] else file) for fd, file in files]
+
+
+def _open_files(launch: Launch) -> None:
+    for target, file in files_to_open(launch):
+        if file:
+            with _doing(Stage.OPEN, file.path):
+                fd = os.open(file.path, file.flags | os.O_NOCTTY, 0o644)
             os.dup2(fd, target)
             os.close(fd)
+        else:
+            os.dup2(2, target)
+
+
+def paths_to_try(launch: Launch) -> list[str]:
+    """Returns where its program may be, by the new environment's PATH."""
+    if not (launch.argv and (name := launch.argv[0])):
+        return []
+    if launch.search and "/" not in name:
+        return [os.path.join(place, name) for place in launch.env.get("PATH", DEFAULT_PATH).split(":")]
+    return [name]
 
 
 def _execute(launch: Launch) -> NoReturn:
-    """Do as execvp(3) does, with the new environment's PATH."""
-    name = launch.argv[0]
+    """Do as execvp(3) does."""
+    name, *arguments = launch.argv
     if launch.version and ((found := os.stat(name)).st_size, found.st_mtime_ns) != launch.version:
         raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
-    paths = [name]
-    if launch.search and "/" not in name:
-        paths = [os.path.join(place, name) for place in launch.env.get("PATH", DEFAULT_PATH).split(":")]
-    code = errno.ENOENT
-    for path in paths if name else ():
+    paths, code = paths_to_try(launch), errno.ENOENT
+    for path in paths:
         try:
-            os.execve(path, list(launch.argv), launch.env)
+            os.execve(path, [launch.title or name, *arguments], launch.env)
         except OSError as error:
             if error.errno == errno.ENOEXEC and _is_text(path):
-                os.execve("/bin/sh", ["/bin/sh", path, *launch.argv[1:]], launch.env)
+                os.execve("/bin/sh", ["/bin/sh", path, *arguments], launch.env)
             if len(paths) == 1 or error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES):
                 raise
             if error.errno == errno.EACCES and os.path.isfile(path):

@@ -17,6 +17,7 @@ from .waiting import Backoff, first
 
 BRIEF_SECONDS = 0.5
 MAX_ANSWER_BYTES = 64 << 20
+FAULTS = (OSError, Problem, ValueError)  # of a child's work, which it tells in words
 
 T = TypeVar("T")
 Seconds = float | None  # None is no limit
@@ -31,6 +32,15 @@ class NoAnswer(OSError, Problem):
         self.words, self.outcome = words, outcome
 
 
+def in_words(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or repr(error)
+
+
+def unanswered(timeout: Seconds, cancel: Cancel) -> Outcome:
+    """Returns why we have stopped waiting for a child."""
+    return CANCELLED if cancel and cancel.done() else TimedOut(timeout or 0)
+
+
 async def output_of(reaper: Reaper, launch: Launch, timeout: float | None, cancel: Cancel = None) -> bytes:
     """Run a child to its end, and return its stdout. It is killed at the timeout or the cancel."""
     capture = Capture(reaper, launch, keep=MAX_ANSWER_BYTES)
@@ -42,7 +52,7 @@ async def output_of(reaper: Reaper, launch: Launch, timeout: float | None, cance
         send(child.live, signal.SIGKILL)
         capture.finish(Launch(user=launch.user) if child.ended.done() else None)
     if not child.ended.done():
-        raise NoAnswer("", CANCELLED if cancel and cancel.done() else TimedOut(timeout or 0))
+        raise NoAnswer("", unanswered(timeout, cancel))
     if child.ended.result() != OK:
         raise NoAnswer(os.fsdecode(capture.stdout() or capture.errors).strip(), child.ended.result())
     return capture.stdout()
@@ -56,8 +66,8 @@ async def call(
     def action() -> None:
         try:
             write_all(1, work() or b"")
-        except (OSError, Problem, ValueError) as error:
-            write_all(1, os.fsencode(getattr(error, "strerror", None) or str(error)))
+        except FAULTS as error:
+            write_all(1, os.fsencode(in_words(error)))
             raise
 
     return await output_of(reaper, launch._replace(action=action), timeout, cancel)

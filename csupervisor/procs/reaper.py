@@ -16,7 +16,7 @@ from typing import Any
 
 from ..rules.outcome import Exited, NotStarted, Outcome, Signalled, Stage
 from ..rules.spec import User
-from . import linux, marks
+from . import linux, marks, native
 from .ending import send
 from .inheritance import ALL_SIGNALS
 from .launch import Launch, become
@@ -83,7 +83,7 @@ class Reaper:
             async for _ in Backoff(longest=0.5):
                 if len(self._unstarted) < MOST_UNSTARTED:
                     break
-                self._unstarted = set(filter(linux.is_before_exec, self._unstarted))
+                self._unstarted = set(filter(native.is_before_exec, self._unstarted))
             await self.turn()
 
     def pipe(self, user: User | None, *, leaving: int = 0) -> tuple[int, int]:
@@ -100,21 +100,25 @@ class Reaper:
 
     def spawn(self, launch: Launch) -> Child:
         """Start a process. This never raises or waits: failing to start is one of the outcomes."""
+        try:
+            pid = native.spawn(launch, self._report_end) or self._fork(launch)
+        except OSError as error:
+            return unborn(error)
+        self._unstarted.add(pid)
+        child = self._children[pid] = Child(pid)
+        return child
+
+    def _fork(self, launch: Launch) -> int:
         parent = os.getpid()
         mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ALL_SIGNALS)
         try:
             # Above every open descriptor. Closing up to the file limit is slow without close_range(2).
             bound = int(linux.own_status(b"FDSize"))
-            pid = os.fork()
-            if pid == 0:
+            if (pid := os.fork()) == 0:
                 become(launch, parent, self._report_end, bound)
-        except OSError as error:
-            return unborn(error)
+            return pid
         finally:
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._unstarted.add(pid)
-        child = self._children[pid] = Child(pid)
-        return child
 
     def orphans(self) -> set[int]:
         """Returns our children that we did not start."""

@@ -6,12 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ...config import hooks, settings
-from ...config.document import READ_SECONDS, chosen_path, load
-from ...procs import helper
+from ...config.document import DEFAULT_PATH, READ_SECONDS, Document, chosen_path, from_bytes, load
+from ...procs import helper, shortcuts
 from ...procs.reaper import Reaper
 from ...rules.errors import Problem
-from ...rules.hooks import HookConfig
+from ...rules.hooks import NODE_HOOKS, HookConfig
 from ...rules.settings import Settings
+
+BRIEF_CONFIG_BYTES = 32 << 10  # parsing so much does not hold the event loop up
 
 
 class Site(NamedTuple):
@@ -23,11 +25,24 @@ class Site(NamedTuple):
 async def read_site(reaper: Reaper, path: str | None, *, companions: bool) -> Site:
     """Raises NoAnswer if a part of the config that is needed cannot be read."""
     sections = [settings.SECTION, *([hooks.SECTION] if companions else [])]
-    return await helper.ask(reaper, partial(_read, path, sections), READ_SECONDS)
+
+    def from_file(file: shortcuts.RegularFile) -> Site | None:
+        """A fork sees to a long config, a glob and a fault."""
+        with suppress(Problem):
+            if len(file.head) < BRIEF_CONFIG_BYTES:
+                document = from_bytes(path or DEFAULT_PATH, file.head, only=sections)
+                return None if hooks.globs(document, NODE_HOOKS) else _site_in(document)
+        return None
+
+    shortcut = shortcuts.file(path or DEFAULT_PATH, BRIEF_CONFIG_BYTES, from_file)
+    return await helper.ask(reaper, partial(_read, path, sections), READ_SECONDS, None, shortcut)
 
 
 def _read(path: str | None, sections: list[str]) -> Site:
-    document = load(path, only=sections)
+    return _site_in(load(path, only=sections))
+
+
+def _site_in(document: Document) -> Site:
     site = Site(hooks.companions_in(document))
     try:
         return site._replace(settings=settings.settings_in(document))

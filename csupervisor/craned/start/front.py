@@ -1,7 +1,7 @@
 """The process that craned spawns: it finds a worker, gives it craned's pipes, and becomes `front.sh`.
 
 Every step pays for this module's imports, and craned holds a node-wide lock meanwhile. In the packages,
-`package/front.c` does the same for a warm start, and leaves all else to this.
+`package/native/front.c` does the same for a warm start, and leaves all else to this.
 """
 
 import _signal

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ...engine import neighbours
 from ...procs import linux
-from ...procs.launch import write_all
+from ...procs.launch import Launch, write_all
 from ...procs.loop import run
 from ...procs.waiting import race
 from ...rules.settings import Settings
@@ -68,12 +68,15 @@ def serve(front: socket.socket, fingerprint: bytes, inherited: Inherited, notes:
     # craned moves the front in its own hierarchies alone. A move can take the kernel milliseconds, so it comes last.
     home.leave_craneds_unit(linux.peer(front)[0])
 
-    def become_spare() -> None:
-        protocol.ignore_signals()
-        protocol.wait(0, _argument(f"{frame.title} spare front"), [*map(_argument, recovery)])
+    spare = Launch(
+        ["/bin/sh", *protocol.shell_arguments(), *(os.fsdecode(_argument(one)) for one in recovery)],
+        title=f"{frame.title} spare front",
+        oom_score=protocol.OOM_SCORE,
+        ignored_signals=protocol.IGNORED_SIGNALS,
+    )
 
     async def main() -> int:
-        fronts = Front(front), SpareFront(become_spare)
+        fronts = Front(front), SpareFront(spare)
         await supervise(Handshake(frame, *fronts, listener, presence, inherited, notes))
         return 0
 

@@ -17,6 +17,7 @@ WAIT = b"wait"  # the title, and the recovery command's arguments
 REFUSE = b"refuse"  # why
 HAND_OVER = b"hand over"  # the title and a program, with a copy of the frame; answered only if the exec fails
 READY, NOT_READY = b"\x02\x08\x01", b"\x00"  # SupervisorReady, for craned
+OOM_SCORE = -1000  # a front is never the OOM killer's choice
 _IGNORED = ("INT", "TERM", "HUP", "QUIT", "TSTP", "PIPE", "USR1", "USR2", "ALRM")
 IGNORED_SIGNALS = [getattr(_signal, f"SIG{name}") for name in _IGNORED]
 
@@ -33,15 +34,21 @@ def wait(worker: int, title: bytes, recovery: list[bytes]) -> None:
         os.setsid()  # craned's sweep signals groups, and should reach us
     try:
         with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"-1000")
+            file.write(b"%d" % OOM_SCORE)
     except OSError:  # the worker meets the same refusal, and logs it
         pass
     null = os.open(os.devnull, os.O_RDWR)
     for fd, target in ((worker, 0), (null, 1), (null, 2)):
         os.dup2(fd, target)
     os.chdir("/")
+    arguments = [*map(os.fsencode, shell_arguments()), *recovery]
+    os.execve("/bin/sh", [title, *arguments], {})
+
+
+def shell_arguments() -> list[str]:
+    """Returns those that make a front of /bin/sh, but for the arguments of `craned.recover` at their end."""
     script = os.path.join(os.path.dirname(__file__), "front.sh")
     python = [sys.executable, "-E", "-P", "-Xutf8", "-m", "csupervisor.craned.recover"]
     names = (name for name in os.environ if name.startswith(("CSUPERVISOR_", "LD_LIBRARY_")) or name == "TZ")
     variables = [f"{name}={os.environ[name]}" for name in names if name.isidentifier()]
-    os.execve("/bin/sh", [title, *map(os.fsencode, [script, *variables, *python]), *recovery], {})
+    return [script, *variables, *python]

@@ -1,10 +1,11 @@
-/* /usr/bin/csupervisor in the packages: csupervisor/craned/start/front.py for a step that starts warm.
+/* csupervisor/craned/start/front.py, for a step that starts warm.
  *
  * An interpreter's start is a fifth of a step's CPU time, and craned holds a node-wide lock meanwhile. This does
  * only what nearly every step needs. At anything else, and for every other command, it becomes Python, which then
  * has the arguments, environment and descriptors that we had. The messages are those of start/protocol.py.
  */
-#define _GNU_SOURCE
+#include "native.h"
+
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
@@ -189,6 +190,7 @@ static void become_shell(int worker, int null, char *order) {
 }
 
 int main(int argc, char **argv) {
+  if (argc == 3 && !strcmp(argv[1], "--launch-fd") && descriptor(argv[2]) >= 0) launch(descriptor(argv[2]));
   find_prefix();
   if (argc != 5 || strcmp(argv[1], "--input-fd") || strcmp(argv[3], "--output-fd")) become_python(argc, argv, -1);
   ignore_signals();
