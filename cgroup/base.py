@@ -69,10 +69,13 @@ class Cgroup(ABC):
     def child(self, name: str) -> Self:
         return type(self)({key: f"{path}/{name}" for key, path in self.paths.items()})
 
-    def children(self) -> dict[str, Self]:
+    def names_of_children(self) -> list[str]:
         with suppress(FileNotFoundError), os.scandir(self.directory) as entries:
-            return {entry.name: self.child(entry.name) for entry in entries if entry.is_dir()}
-        return {}
+            return [entry.name for entry in entries if entry.is_dir()]
+        return []
+
+    def children(self) -> dict[str, Self]:
+        return {name: self.child(name) for name in self.names_of_children()}
 
     def inode(self) -> int | None:
         """Returns the inode of `directory`, if that exists."""

@@ -2,6 +2,9 @@
 
 import errno
 import os
+from functools import partial
+
+PAGE_BYTES = 4096
 
 
 class CgroupError(Exception):
@@ -22,8 +25,11 @@ def failure(action: str, error: OSError) -> CgroupError:
 def read(path: str) -> str:
     """Returns the file's text; empty if the kernel lacks the file or the cgroup is gone."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.read())
+        fd = os.open(path, os.O_RDONLY)  # a file object would add three system calls
+        try:
+            return os.fsdecode(b"".join(iter(partial(os.read, fd, PAGE_BYTES), b"")))
+        finally:
+            os.close(fd)
     except OSError as error:
         problem = failure(f"read {path}", error)
         if problem.absent:

@@ -102,9 +102,10 @@ def leave_as_worker() -> None:
 def remove_dead_workers() -> None:
     """Each v1 hierarchy is looked at, since an earlier try may have got only as far as one."""
     roots = filter(None, (cgroup.locate("", [controller]) for controller in ("memory", "pids")))
-    identity_of = cache(linux.process_identity)
-    for name, group in (pair for root in roots for pair in root.child(NAME).children().items()):
-        kind, _, pid = name.partition("_")
-        if kind == "worker" and pid.isdecimal() and not identity_of(int(pid)):
-            with suppress(CgroupError):  # a process is still in it
-                group.remove()
+    is_running = cache(linux.is_running)
+    for parent in (root.child(NAME) for root in roots):
+        for name in parent.names_of_children():
+            kind, _, pid = name.partition("_")
+            if kind == "worker" and pid.isdecimal() and not is_running(int(pid)):
+                with suppress(CgroupError):  # a process is still in it
+                    parent.child(name).remove()

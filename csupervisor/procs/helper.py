@@ -22,7 +22,8 @@ from .reaper import Child, Reaper, unborn
 from .shortcuts import Shortcut
 from .waiting import first, race
 
-IDLE_SECONDS = 0.5
+IDLE_SECONDS = 2
+EXIT_SECONDS = 0.5
 SIZE_BYTES = 4
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ async def dismiss() -> None:
     """Call it before exiting, so that none outlives us even for a moment."""
     for helper in _helpers.values():
         if child := helper.end():
-            await first(child.ended, timeout=IDLE_SECONDS)
+            await first(child.ended, timeout=EXIT_SECONDS)
 
 
 class _Helper:

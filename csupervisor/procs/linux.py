@@ -138,6 +138,14 @@ def process_identity(pid: int) -> str:
     return "" if int(fields[6]) & PF_EXITING else f"{pid}/{int(fields[19])}/{boot_id()}"
 
 
+def is_running(pid: int) -> bool:
+    """Returns whether some process that has not exited has this pid. It costs far less than an identity."""
+    try:
+        return bool(os.readlink(f"/proc/{pid}/exe"))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
 def is_alive(identity: str) -> bool:
     pid = identity.partition("/")[0]
     return pid.isdecimal() and process_identity(int(pid)) == identity

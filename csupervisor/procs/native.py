@@ -4,8 +4,10 @@ A fork copies the interpreter's page tables, and both sides then fault their pag
 neither. A launch that the program cannot make, and every launch under pip, is left to a fork.
 """
 
+import fcntl
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, count
 
 from . import inheritance, linux
@@ -24,8 +26,16 @@ PROGRAM = os.path.join(os.path.dirname(__file__), "csupervisor")
 SESSIONS = {Session.NEW: -1, Session.TERMINAL: -2}
 IDS = range((1 << 32) - 1)
 
-# It is held open from the import on, so that an upgrade cannot give this release's words to the next one's program.
-_program = os.open(PROGRAM, os.O_RDONLY) if os.path.exists(PROGRAM) else None
+
+def _open_program() -> int | None:
+    """It is never one of the three streams, which our caller may have closed."""
+    with suppress(OSError), open(PROGRAM, "rb", buffering=0) as file:
+        return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, REPORT_FD)
+    return None
+
+
+# It is held from the import on, so that an upgrade cannot give this release's words to the next one's program.
+_program = _open_program()
 
 
 def is_present() -> bool:

@@ -18,6 +18,7 @@ from .directory import Blank, Damaged, Directory, decode, encode
 BUCKET_SECONDS = (0.01, 0.05, 0.1, 0.5, 1, 5, 10, 30, 60, 300)
 USER_SCRIPT, OTHER_SCRIPT = "user", "other"
 MAX_FILES, MAX_FILE_BYTES = 256, 256 << 10
+TAIL_BYTES = 8 << 10  # in which the last line nearly always lies
 MAX_SCRIPTS = 200  # in one file; any more count as OTHER_SCRIPT
 
 
@@ -68,18 +69,19 @@ class Counters:
         directory = state.child("counters")
         for number in range(MAX_FILES):
             with directory.locked(f"{number}.lock") as held:
+                if not held:
+                    continue
                 try:
                     stored, size = _read(directory, file := f"{number}.lines")
                 except Problem:  # it is kept, and `totals` names it
                     continue
-                if held:
-                    line = encode(self._added_to(stored))
-                    if size < MAX_FILE_BYTES:
-                        directory.append(file, b"\n" + line)
-                    else:
-                        directory.write_bytes(file, line, durable=True)
-                    self.runs, self.jobs, self.drains = {}, Counter(), 0
-                    return
+                line = encode(self._added_to(stored))
+                if size < MAX_FILE_BYTES:
+                    directory.append(file, b"\n" + line)
+                else:
+                    directory.write_bytes(file, line, durable=True)
+                self.runs, self.jobs, self.drains = {}, Counter(), 0
+                return
 
     def _added_to(self, stored: Stored) -> Stored:
         total = Counters()
@@ -92,6 +94,12 @@ class Counters:
 
 def _read(directory: Directory, file: str) -> tuple[Stored, int]:
     """Returns the file's totals and its size."""
+    found = directory.status(file)
+    if found and (start := found.st_size - TAIL_BYTES) > 0:
+        _, newline, last = (directory.read_bytes(file, start) or b"").rpartition(b"\n")
+        with suppress(Damaged):
+            if newline:
+                return decode(f"{directory.path}/{file}", last, Stored), found.st_size
     content = directory.read_bytes(file) or b""
     first, *appended = content.split(b"\n") if file.endswith(".lines") else [content]
     for line in reversed(appended):

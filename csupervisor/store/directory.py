@@ -18,7 +18,8 @@ from ..rules.errors import Problem
 from . import schema
 
 FORMAT = 1
-RUN = "/run/csupervisor"  # see `strike`
+RUN = "/run/csupervisor"
+MARKS = f"{RUN}/struck"  # see `strike`
 
 T = TypeVar("T")
 
@@ -77,9 +78,10 @@ class Directory:
     def _open(self, name: str, flags: int) -> int:
         return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self.fd)
 
-    def names(self) -> list[str]:
+    def names(self, prefix: str = "") -> list[str]:
         with self._doing("list", ""):
-            return sorted(os.listdir(self.fd)) if self._exists() else []
+            names = os.listdir(self.fd) if self._exists() else []
+        return sorted([name for name in names if name.startswith(prefix)] if prefix else names)
 
     def status(self, name: str) -> os.stat_result | None:
         """Returns None if there is no such file."""
@@ -119,18 +121,18 @@ class Directory:
         """Remove a file whose name is never used again, or else hide it from `standing` until the next boot."""
         if keep or not self.remove(name):
             with suppress(OSError):
-                os.makedirs(RUN, 0o700, exist_ok=True)
-                os.mknod(f"{RUN}/{'kept' if keep else 'struck'}-{name}")
+                for directory in (RUN, MARKS):
+                    os.makedirs(directory, 0o700, exist_ok=True)
+                os.mknod(f"{MARKS}/{'kept' if keep else 'struck'}-{name}")
 
     def standing(self, prefix: str = "") -> list[str]:
         """Returns the names with that prefix that have not been struck out, and removes the others if it now can."""
-        names = [name for name in self.names() if name.startswith(prefix)]
-        in_run = os.listdir(RUN) if names and os.access(RUN, os.R_OK) else ()
-        if not (marks := {name for name in in_run if name.startswith(("struck-", "kept-"))}):
+        names = self.names(prefix)
+        if not (marks := set(os.listdir(MARKS) if names and os.access(MARKS, os.R_OK) else ())):
             return names
         for name in (name for name in names if f"struck-{name}" in marks and self.remove(name)):
             with suppress(OSError):
-                os.unlink(f"{RUN}/struck-{name}")
+                os.unlink(f"{MARKS}/struck-{name}")
         return [name for name in names if marks.isdisjoint((f"struck-{name}", f"kept-{name}"))]
 
     def sync(self, name: str = ".") -> None:
@@ -167,13 +169,14 @@ class Directory:
         with self._doing("write", name), open(self._open(name, flags), "ab") as file:
             file.write(data if file.tell() else header + data)
 
-    def read_bytes(self, name: str) -> bytes | None:
+    def read_bytes(self, name: str, start: int = 0) -> bytes | None:
         """Returns None if there is no such file."""
         if not self._exists():
             return None
         with self._doing("read", name), suppress(FileNotFoundError):
-            with open(self._open(name, os.O_RDONLY), "rb") as file:
+            with open(self._open(name, os.O_RDONLY), "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_uid == os.geteuid():
+                    file.seek(start)
                     return file.read()
             raise Problem(f"{self.path}/{name} belongs to another user and is not trusted; move it away")
         return None

@@ -10,10 +10,12 @@ import os
 import re
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import ClassVar, NamedTuple, TypeVar
 
 import cgroup
@@ -27,7 +29,7 @@ from .directory import FORMAT, Blank, Damaged
 from .state import State
 
 EXPORTS_HEADER = b"format %d\0" % FORMAT
-_FILE = re.compile(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})\.(.*)")
+_LEDGER = re.compile(r"([0-9]+)-([0-7]?[0-9a-f]{1,15})")
 _KEY = re.compile(r"([A-Za-z]+)((?:-[0-9]+)*)\.json")
 
 
@@ -125,11 +127,11 @@ class Whose(Note):
 
 
 _NOT_OWED = (Head.KIND, Ending.KIND, BeforeProlog.KIND, Unannounced.KIND, StartedProlog.KIND, Whose.KIND)
-_WHOSE = re.compile(rf"{Whose.KIND}-([0-9]+)\.json")
+_WHOSE = re.compile(rf"/{Whose.KIND}-([0-9]+)\.json/")
 
 
-def _name(kind: str, ids: Iterable[int], suffix: str = "json") -> str:
-    return "-".join([kind, *map(str, ids)]) + f".{suffix}"
+def _name(kind: str, ids: tuple[int, ...], suffix: str = "json") -> str:
+    return "-".join([kind, *map(str, ids)]) + f".{suffix}" if ids else f"{kind}.{suffix}"
 
 
 class Ledger:
@@ -227,7 +229,7 @@ class Ledger:
 
     def uid(self) -> int | None:
         """Returns that of the job's user, if it can be told."""
-        for match in filter(None, map(_WHOSE.fullmatch, self.names)):
+        if match := _WHOSE.search("/".join(["", *self.names, ""])):
             return int(match[1])
         return head.job.user.uid if (head := self.get(Head)) else None
 
@@ -307,13 +309,16 @@ def lock_file(state: State) -> int:
 
 
 def ledgers(state: State, only_job: int | None = None) -> list[Ledger]:
-    found: dict[tuple[int, int], Ledger] = {}
-    names = state.child("owed").standing("" if only_job is None else f"{only_job}-")
-    for match in filter(None, map(_FILE.fullmatch, names)):
-        if (key := (int(match[1]), int(match[2], 16))) not in found:
-            found[key] = Ledger(state, *key, Observer())
-        found[key].names.add(match[3])
-    return [found[key] for key in sorted(found)]
+    """Every job asks for this as it starts and ends, so it does little for each file."""
+    files: defaultdict[str, set[str]] = defaultdict(set)
+    for name in state.child("owed").standing("" if only_job is None else f"{only_job}-"):
+        whose, _, rest = name.partition(".")
+        files[whose].add(rest)
+    found, silent = [], Observer()
+    for match in filter(None, map(_LEDGER.fullmatch, files)):
+        found.append(ledger := Ledger(state, int(match[1]), int(match[2], 16), silent))
+        ledger.names = files[match[0]]
+    return sorted(found, key=attrgetter("job_id", "owner"))
 
 
 def others(state: State, only_job: int | None = None) -> list[Ledger]:
