@@ -281,7 +281,7 @@ def test_a_running_worker_needs_no_module_from_disk(node, warm):
     assert not any(word in said for word in ("Traceback", "No module", "LookupError"))
 
 
-@pytest.mark.skipif(not PACKAGED.exists(), reason="only the packages have front.c")
+@pytest.mark.skipif(not PACKAGED.exists(), reason="only the packages have the C program")
 def test_a_warm_step_of_the_packages_starts_no_interpreter(node):
     template = origin(template_of(node))
     with mounted(PACKAGED.with_name("main.py"), "--bind", node.script("broken", "raise SystemExit(9)")):

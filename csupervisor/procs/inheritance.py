@@ -48,7 +48,7 @@ def allow(limit: Rlimit) -> None:
     """Raise the hard limit as far as this one of the site's needs, while we still have the right."""
     soft, hard = resource.getrlimit(limit.resource)
     if hard != UNLIMITED and not 0 <= limit.hard <= hard:
-        resource.setrlimit(limit.resource, (soft, limit.hard))
+        resource.prlimit(0, limit.resource, (soft, limit.hard))  # unlike setrlimit, it keeps EPERM
 
 
 def why_not(limit: Rlimit) -> str:
