@@ -1,8 +1,7 @@
 #!/bin/bash
 # Usage: test.sh [PYTEST-ARGUMENT...]
 # Builds the packages, and tries them in a minimal Debian root on a private node. Needs root.
-# With no arguments it then unpacks the deb, and gives it those tests of craned's door that lean on front.c or on
-# the interpreter.
+# With no arguments it then unpacks the deb, and gives it the tests that lean on its C program or on its interpreter.
 # With CSUPERVISOR_TEST_PACKAGES set, it takes them from that directory instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -25,6 +24,16 @@ PRIVATE_NODE_SHARE=$CSUPERVISOR_TEST_PACKAGES:$cache \
 
 chmod 755 "$work" # for the jobs' users
 dpkg-deb --extract "$CSUPERVISOR_TEST_PACKAGES"/*.deb "$work/root"
-PRIVATE_NODE_SHARE=$work CSUPERVISOR_TEST_PROGRAM=$work/root/usr/bin/csupervisor \
-  integration/private-node.sh .venv/bin/python -m pytest -q \
-  integration/test_craned_{companions,crun,fallback,recovery,shells,startup,template,worker}.py
+tests=(integration/test_craned_{companions,crun,fallback,recovery,shells,startup,task_hooks,tasks,template,worker}.py)
+tests+=(integration/test_{changing_hooks,hung_mounts,inheritance}.py tests/test_run_{cancel,terminal}.py)
+mkdir "$work/claims"
+nodes=()
+for _ in 1 2 3; do # which share the tests
+  PRIVATE_NODE_SHARE=$work CSUPERVISOR_TEST_CLAIMS=$work/claims CSUPERVISOR_TEST_PROGRAM=$work/root/usr/bin/csupervisor \
+    integration/private-node.sh .venv/bin/python -m pytest -q "${tests[@]}" >"$work/log.${#nodes[@]}" 2>&1 &
+  nodes+=($!)
+done
+status=0
+for node in "${nodes[@]}"; do wait "$node" || status=1; done
+cat "$work"/log.*
+exit $status
