@@ -85,6 +85,18 @@ def test_a_shared_v2_cgroup_gives_containment_and_refuses_a_limit(site):
     assert (site.survivors(), site.tree.below()) == ([], [])
 
 
+@pytest.mark.skipif(not V2, reason="needs cgroup v2")
+def test_a_run_that_has_just_recovered_a_job_can_still_take_its_own_cgroup(site):
+    site.hooks(Epilog="note Epilog")
+    killed = site.start_job("linger task")
+    site.process("task")
+    killed.kill()
+    with closing(Tree()) as own:
+        site.wrapper = own.entering()
+        assert site.run("true", "--mem", "100M").status == 0
+    assert site.notes == ["Epilog", "Epilog"]
+
+
 def test_the_commands_of_an_allocation_stay_outside_and_its_steps_go_inside(site):
     task = site.script(where("task"))
     site.alloc(f"{where('command')}; csupervisor run -- {task}", "--job-id", 7)

@@ -39,6 +39,7 @@ HUGE = {
     "long-glob": (f"{HEAD} Epilog: /{'[a]*' * 200_000}\n", "4095 bytes"),
     "long-path": (f"{HEAD} Epilog: /{'a' * 900_000}\n", "4095 bytes"),
     "wide-glob": (f"{HEAD} Prolog: {'/usr/bin/*,' * 999}\n", "limit of 10000 files"),
+    "tag-that-is-no-text": ("A: !%C0%80 x\n", "broken YAML"),
     "misspellings": ("JobLifecycleHoo: 1\n" * 20_000, "too many faults"),
 }
 

@@ -234,6 +234,21 @@ def test_a_child_is_before_its_exec_while_it_opens_a_file(place, program):
     assert in_supervisor(work, program) == (True, False)
 
 
+@needs_root
+def test_a_users_child_is_before_its_exec_also_to_a_root_that_may_not_trace_it(place, program):
+    os.mkfifo(fifo := str(place / "fifo"))
+
+    async def work(reaper):
+        child = reaper.spawn(Launch(["/bin/cat"], user=NOBODY, streams=(File(fifo, os.O_RDONLY), None, None)))
+        until(lambda: "Uid:\t65534" in Path(f"/proc/{child.pid}/status").read_text())
+        os.seteuid(1)
+        answer = native.is_before_exec(child.pid)
+        os.seteuid(0)
+        return answer
+
+    assert in_supervisor(work, program) is True
+
+
 def asked(program, ask):
     """Returns whether the answer took a fork, and the answer."""
 

@@ -132,6 +132,10 @@ def parse(name: str, text: str) -> Value:
         at = max(0, text.find(chr(getattr(error, "character", 0))))
         fault = f"broken YAML: the character {text[at : at + 1]!r} is not allowed"
         raise Unreadable(name, len(f"{text[:at]}.".splitlines()), fault, "delete it") from error
+    except UnicodeDecodeError as error:  # only a tag's %-escapes are decoded by now
+        raise Unreadable(
+            name, None, "broken YAML: a tag is not UTF-8", "quote a value that begins with !"
+        ) from error
     if len(documents) > 1:
         raise Unreadable(name, documents[1].line, "a second YAML document", "remove the `---` before it")
     return documents[0] if documents else Value(1)

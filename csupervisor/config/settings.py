@@ -71,13 +71,15 @@ class _Reader:
         return Settings(**values)
 
     def _section(self) -> Value:
-        sections = []
+        sections, seen = [], set[int]()
         for name, value in self._document.root.pairs:
             if name.text.lower() == SECTION.lower():
                 sections.append(value._replace(line=name.line))
                 continue
             self._stray(name, value, "")
-            for pair in value.pairs[:MAX_KEYS]:
+            is_new = id(value.pairs) not in seen  # an alias counts once
+            seen.add(id(value.pairs))
+            for pair in value.pairs[:MAX_KEYS] if is_new else ():
                 self._stray(*pair, name.text)
         for repeated in sections[1:]:
             self._error(repeated, f"duplicate key {SECTION}", "merge the two sections")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import cgroup
 from cgroup import Cgroup, CgroupError
 
-from ..procs import base
+from ..procs import base, helper
 from ..procs.outside import Outside
 from ..procs.reaper import Reaper
 from ..procs.scopes import CgroupScope, Scope
@@ -118,6 +118,7 @@ class Recovery(NamedTuple):
             observer = Observers(self.log, recorder, Syslog(head.job.id), node)
         same_boot = head.boot == self.state.owner.boot
         scope = self._scope(head) if same_boot else Scope(self.reaper)
+        await helper.dismiss()  # making the spare parent may take a cgroup in which we are alone
         with base.spare_parent(head.spare_parent, self.home) as spare_parent:
             outside = Outside(self.reaper, self.home, spare_parent, head.denied)
             context = Context(self.reaper, observer, ledger, outside, self.inherited)

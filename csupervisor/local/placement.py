@@ -8,7 +8,7 @@ import cgroup
 from cgroup import Cgroup, CgroupError
 from cgroup.v2 import CgroupV2
 
-from ..procs import systemd
+from ..procs import helper, systemd
 from ..procs.base import JOBS, leave_base, vacate
 from ..procs.offload import NoAnswer
 from ..procs.reaper import Reaper
@@ -59,6 +59,7 @@ async def find(reaper: Reaper, option: str, *, devices: bool, pids: bool) -> Pla
     own = cgroup.current(controllers)
     # Inside a job, leaving for a scope would shed that job's limits.
     if isinstance(own, CgroupV2) and not (own.delegated() or re.search(r"/crane/.*job_\d+/", own.directory)):
+        await helper.dismiss()
         if placement := _vacate(own):
             return placement
         if systemd.is_running() and (scope := await _scope_from_systemd(reaper)):

@@ -9,6 +9,7 @@ import os
 import pickle
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, cast
@@ -38,9 +39,13 @@ async def ask(
 ) -> T:
     """Do as `offload.compute` does, for a question that can be pickled."""
     if shortcut and native.is_present() and not (helper := _helper(reaper, is_native=True)).is_busy:
+        began = time.monotonic()
         answer = await helper.ask(shortcut.question, timeout, cancel)
-        if answer and (value := shortcut.meaning(answer)) is not None:
-            return value
+        with suppress(*FAULTS):  # the fork meets it too, and puts it in words
+            if answer and (value := shortcut.meaning(answer)) is not None:
+                return value
+        helper.end()
+        timeout = timeout and timeout - int(time.monotonic() - began)
     if (helper := _helper(reaper, is_native=False)).is_busy:
         return await compute(reaper, question, timeout, cancel)
     words, value = pickle.loads(await helper.ask(pickle.dumps(question), timeout, cancel))
@@ -50,9 +55,9 @@ async def ask(
 
 
 async def dismiss() -> None:
-    """Call it before exiting, so that none outlives us even for a moment."""
-    for helper in _helpers.values():
-        if child := helper.end():
+    """Call it before exiting, so that none outlives us, and where we must be alone in our cgroup."""
+    for helper in list(_helpers.values()):
+        if not helper.is_busy and (child := helper.end()):
             await first(child.ended, timeout=EXIT_SECONDS)
 
 

@@ -61,7 +61,7 @@ class Launch(NamedTuple):
     oom_score: int = 0
     ignored_signals: Sequence[int] = ()
     action: Callable[[], object] | None = None  # run in place of argv
-    is_native_helper: bool = False  # the C program's helper runs in place of `action`
+    is_native_helper: bool = False  # with no argv: the C program's helper runs in place of `action`
     last_look: "Callable[[Launch], Launch] | None" = None  # run as the user, just before the exec
 
 

@@ -23,6 +23,7 @@ from .launch import (
 )
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "csupervisor")
+COMMAND = b"csupervisor-new"  # the name that it gives itself
 SESSIONS = {Session.NEW: -1, Session.TERMINAL: -2}
 IDS = range((1 << 32) - 1)
 
@@ -70,14 +71,16 @@ def spawn(launch: Launch, report: int) -> int | None:
 
 def is_before_exec(pid: int) -> bool:
     """Returns whether a live child has not yet run the program of its launch."""
+    if linux.is_before_exec(pid):  # first, since it may be just about to become the C program
+        return True
     try:
-        if _program is not None and os.readlink(f"/proc/{pid}/exe") == os.readlink(
+        return _program is not None and os.readlink(f"/proc/{pid}/exe") == os.readlink(
             f"/proc/self/fd/{_program}"
-        ):
-            return True
-    except OSError:  # it has ended, or is another user's
-        pass
-    return linux.is_before_exec(pid)
+        )
+    except PermissionError:  # it has become a user, and we lack CAP_SYS_PTRACE
+        return linux.command_of(pid) == COMMAND
+    except OSError:
+        return False
 
 
 def _moves(wanted: dict[int, int]) -> list[tuple[int | str, ...]]:
@@ -115,7 +118,7 @@ def _identity(launch: Launch) -> list[object]:
 
 
 def _describe(launch: Launch) -> bytes:
-    """Returns the launch as `launch.c` reads it. Each line here is one of the steps there."""
+    """Returns the launch as `launch.c` reads it. The comments name the functions there."""
     if "" in launch.env or "=" in "".join(launch.env):
         raise ValueError("an impossible name for a variable")
     inherited, site = launch.inherited, launch.user.confinement.limits if launch.user else ()
@@ -124,25 +127,22 @@ def _describe(launch: Launch) -> bytes:
     session = SESSIONS[launch.session] if isinstance(launch.session, Session) else launch.session
     limits = [(*limit, "") for limit in inheritance.limits_beside(inherited, site)]
     preamble = b"".join(data for _, data in launch.preamble)
+    files = [(fd, file.flags, file.path) if file else (fd, -1, "") for fd, file in files_to_open(launch)]
+    cpus, nice = () if launch.cpu_ids else inherited.cpus, "" if inherited.nice is None else inherited.nice
     words = [
-        *(launch.argv[0] if launch.argv else "", launch.cwd),
+        *(launch.argv[0] if launch.argv else "", launch.cwd),  # launch
         *(len(paths), *paths, len(argv), *argv, len(env), *env),
-        *(launch.mark, len(launch.join), *launch.join, _commas(launch.cpu_ids)),
-        *(launch.oom_score, inherited.umask, session),
-        *_listed([(limit.resource, limit.hard, limit) for limit in site]),
-        *_identity(launch),
-        0 if launch.detached else os.getpid(),
-        *(len(launch.ignored_signals), *launch.ignored_signals),
-        *_listed(
-            [(fd, file.flags, file.path) if file else (fd, -1, "") for fd, file in files_to_open(launch)]
-        ),
-        *(len(preamble), *_listed([(fd, len(data)) for fd, data in launch.preamble])),
-        *(
-            "" if launch.cpu_ids else _commas(inherited.cpus),
-            "" if inherited.nice is None else inherited.nice,
-        ),
-        *_listed([*limits, *((*limit, limit) for limit in site)]),
-        *(launch.version or (-1, 0)),
+        *(launch.mark, len(launch.join), *launch.join, _commas(launch.cpu_ids)),  # enter
+        *(launch.oom_score, inherited.umask),
+        session,  # take_session
+        *_listed([(limit.resource, limit.hard, limit) for limit in site]),  # allow_limits
+        *_identity(launch),  # become_user
+        0 if launch.detached else os.getpid(),  # die_with_parent
+        *(len(launch.ignored_signals), *launch.ignored_signals),  # reset_signals
+        *_listed(files),  # open_files
+        *(len(preamble), *_listed([(fd, len(data)) for fd, data in launch.preamble])),  # write_preamble
+        *(_commas(cpus), nice, *_listed([*limits, *((*limit, limit) for limit in site)])),  # apply_inherited
+        *(launch.version or (-1, 0)),  # check_version
     ]
     text = os.fsencode("\0".join(map(str, words)) + "\0")
     if text.count(b"\0") != len(words):

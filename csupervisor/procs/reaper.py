@@ -1,4 +1,4 @@
-"""The one place that forks and the one that waits.
+"""The one place that starts children and the one that waits.
 
 We are a subreaper with a single waitpid loop. Anything else that waited, `subprocess` above all, could take
 a status from it or lose one to it.
@@ -23,7 +23,7 @@ from .launch import Launch, become
 from .signals import Signals
 from .waiting import Backoff, first
 
-# A child that has not yet run its program, as while it opens a FIFO or is frozen, holds a copy of our pages.
+# A child that has not yet run its program, as while it opens a FIFO or is frozen, may hold a copy of our pages.
 MOST_UNSTARTED, UNSTARTED_MEMORY = 512, 4 << 20
 FORK_SLACK = 4 << 20  # what a child may add to our pages before its program starts
 FDS_PER_HOOK = 2
@@ -149,7 +149,7 @@ class Reaper:
 
 
 def if_measurable(peak_resident: int) -> int | None:
-    """The kernel counts the copy of us that a child begins as, which hides any smaller peak."""
+    """The kernel counts our memory, in which a child begins, and that hides any smaller peak."""
     return peak_resident if peak_resident > (int(linux.own_status(b"VmHWM")) << 10) + FORK_SLACK else None
 
 

@@ -1,7 +1,7 @@
 """The questions that the packages' C program answers, in `package/native/helper.c`, so that no fork has to.
 
 It knows only the plain cases. `meaning` makes an answer into the value that the fork would have given, or into
-None if that takes the fork after all.
+None if that takes the fork after all. So does an error in it.
 """
 
 import os

@@ -31,7 +31,7 @@ def rule_lines(head: bytes) -> dict[int, list[str]]:
             break
         if words[:1] == [KEYWORD]:
             text = " ".join(words[1:]).partition("#")[0]
-            found[number] = re.sub(r"(--[\w-]+) ?=", r"\1 ", text).split()
+            found[number] = re.sub(r"(?<![\w-])(--[\w-]+) ?=", r"\1 ", text).split()
     return found
 
 

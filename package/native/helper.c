@@ -62,7 +62,8 @@ static struct passwd *write_entry(FILE *answer, uid_t uid) {
 static bool look_user_up(FILE *answer, long long uid) {
   static gid_t groups[MOST_GROUPS];
   int count = MOST_GROUPS;
-  struct passwd *entry = write_entry(answer, geteuid()) ? write_entry(answer, uid) : NULL;
+  if (!write_entry(answer, geteuid())) return false;
+  struct passwd *entry = write_entry(answer, uid);
   if (!entry || entry->pw_uid != uid) return false;
   fprintf(answer, "%u", entry->pw_gid);
   if (getgrouplist(entry->pw_name, entry->pw_gid, groups, &count) < 0) return false;
@@ -86,7 +87,7 @@ _Noreturn void serve_questions(void) {
   while (getdelim(&question, &room, '\0', stdin) > 0) {
     FILE *answer = open_memstream(&data, &size);
     if (!answer) _exit(1);
-    fwrite("size", 1, sizeof(uint32_t), answer);
+    fwrite("size", 1, sizeof(uint32_t), answer); /* its place, until it is known */
     bool is_known = write_answer(answer, question) && !ferror(answer);
     if (fclose(answer) != 0) _exit(1);
     if (!is_known) size = sizeof(uint32_t);

@@ -38,9 +38,12 @@ static _Noreturn void fail(const char *stage, const char *subject) {
   _exit(NOT_STARTED);
 }
 
+/* To the supervisor this is a process that could not be made, for which an epilog may wait. */
+static _Noreturn void fail_to_begin(void) { fail("fork", ""); }
+
 static void *allocate(size_t count, size_t size) {
   void *memory = calloc(count + 1, size);
-  if (!memory) fail("fork", "");
+  if (!memory) fail_to_begin();
   return memory;
 }
 
@@ -64,16 +67,16 @@ static char **words(void) {
 
 static void read_description(int fd) {
   struct stat file;
-  if (fstat(fd, &file) < 0) fail("fork", "");
+  if (fstat(fd, &file) < 0) fail_to_begin();
   end = next = allocate(file.st_size, 1);
-  for (ssize_t size; (size = pread(fd, end, file.st_size - (end - next), end - next)) > 0;) end += size;
-  if (end - next != file.st_size) fail("fork", "");
+  for (ssize_t size; end - next < file.st_size; end += size)
+    if ((size = pread(fd, end, file.st_size - (end - next), end - next)) <= 0) fail_to_begin();
 }
 
 static void close_from(int lowest) {
   if (syscall(CLOSE_RANGE, lowest, ~0U, 0) == 0) return;
   DIR *listing = opendir("/proc/self/fd"); /* before Linux 5.9 */
-  if (!listing) fail("fork", "");
+  if (!listing) fail_to_begin();
   for (struct dirent *entry; (entry = readdir(listing));)
     if (atoi(entry->d_name) >= lowest && atoi(entry->d_name) != dirfd(listing)) close(atoi(entry->d_name));
   closedir(listing);
@@ -110,8 +113,9 @@ static void forget_group_signals(void) {
 
 static void enter(void) {
   struct rlimit locks;
+  rlim_t mark = number();
   getrlimit(RLIMIT_LOCKS, &locks);
-  if ((locks.rlim_cur = number()) && setrlimit(RLIMIT_LOCKS, &locks) < 0) _exit(NOT_STARTED); /* the mark */
+  if (mark && setrlimit(RLIMIT_LOCKS, &(struct rlimit){mark, locks.rlim_max}) < 0) _exit(NOT_STARTED);
   for (char **path = words(); *path; path++)
     if (write_file(*path, "0") < 0) fail("join cgroup", *path);
   char *cpus = word();
@@ -121,10 +125,16 @@ static void enter(void) {
   (void)!write(score, value, strlen(value)); /* lowering it takes a privilege */
   close(score);
   umask(number());
+}
 
+static void take_session(void) {
   pid_t group = number();
-  if (group >= 0 ? group != getpgrp() && setpgid(0, group) < 0 : setsid() < 0) fail("take the terminal", "");
-  if (group < 0) forget_group_signals();
+  if (group != NEW_SESSION && group != NEW_TERMINAL) {
+    if (group != getpgrp() && setpgid(0, group) < 0) fail("take the terminal", "");
+    return;
+  }
+  if (setsid() < 0) fail("take the terminal", "");
+  forget_group_signals();
   if (group == NEW_TERMINAL && ioctl(0, TIOCSCTTY, 0) < 0) fail("take the terminal", "");
 }
 
@@ -229,7 +239,8 @@ static _Noreturn void execute(const char *name, char **paths, char **argv, char 
     execve(*path, argv, env);
     int error = errno;
     if (error == ENOEXEC && is_text(*path, name)) {
-      argv[-1] = "/bin/sh", argv[0] = *path;
+      argv[-1] = "/bin/sh"; /* `words` has left this place free */
+      argv[0] = *path;
       execve(argv[-1], argv - 1, env);
       fail("execute", name);
     }
@@ -241,13 +252,14 @@ static _Noreturn void execute(const char *name, char **paths, char **argv, char 
 }
 
 _Noreturn void launch(int description) {
-  prctl(PR_SET_NAME, "csupervisor"); /* or `ps` would show the number of the descriptor that we were run by */
+  prctl(PR_SET_NAME, "csupervisor-new"); /* `native.is_before_exec` may go by this */
   fcntl(REPORT_FD, F_SETFD, FD_CLOEXEC);
   read_description(description);
   close_from(description); /* now, not at exec: opening the user's files may block for ever */
   const char *name = word(), *cwd = word();
   char **paths = words(), **argv = words(), **env = words(); /* before any limit on our memory */
   enter();
+  take_session();
   allow_limits();
   become_user();
   die_with_parent(); /* only now: setuid clears it */
@@ -256,7 +268,7 @@ _Noreturn void launch(int description) {
   write_preamble();
   if (chdir(cwd) < 0) fail("change to", cwd);
   apply_inherited();
-  if (!*argv) serve_questions();
+  if (!*argv) serve_questions(); /* only the helper has no program */
   check_version(name);
   execute(name, paths, argv, env);
 }

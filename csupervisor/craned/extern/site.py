@@ -27,12 +27,11 @@ async def read_site(reaper: Reaper, path: str | None, *, companions: bool) -> Si
     sections = [settings.SECTION, *([hooks.SECTION] if companions else [])]
 
     def from_file(file: shortcuts.RegularFile) -> Site | None:
-        """A fork sees to a long config, a glob and a fault."""
-        with suppress(Problem):
-            if len(file.head) < BRIEF_CONFIG_BYTES:
-                document = from_bytes(path or DEFAULT_PATH, file.head, only=sections)
-                return None if hooks.globs(document, NODE_HOOKS) else _site_in(document)
-        return None
+        """Returns None, so that a fork reads it, if it is long or if a glob would have to be expanded."""
+        if len(file.head) == BRIEF_CONFIG_BYTES:
+            return None
+        document = from_bytes(path or DEFAULT_PATH, file.head, only=sections)
+        return None if hooks.globs(document, NODE_HOOKS) else _site_in(document)
 
     shortcut = shortcuts.file(path or DEFAULT_PATH, BRIEF_CONFIG_BYTES, from_file)
     return await helper.ask(reaper, partial(_read, path, sections), READ_SECONDS, None, shortcut)
