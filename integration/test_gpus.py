@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from .doors import where
+from .mishaps import STATE, boot_again, halt_node
 from .standins import BOB, HOME, MIB, V2, cgroups, resources, until
 from .standins.node import CONFIG
 from .test_craned_devices import deny  # noqa: F401
@@ -68,26 +70,78 @@ def test_under_craned_a_script_sees_the_jobs_gpus_or_all_and_never_a_wrong_count
     ]
 
 
-@pytest.mark.skipif(V2, reason="on v2 the job's rules are copied, and so outlast its cgroup")
-def test_a_task_epilog_that_has_lost_the_jobs_device_rules_gets_no_count(node):
+def configure_three_gpus(more=""):
+    gres = '[{name: gpu, type: a100, EnvInjector: nvidia, DeviceFileRegex: "/run/gpus/nvidia[2,10,3]"}]'
+    CONFIG.write_text(f"ControlMachine: ctld\nNodes: [{{name: node1, gres: {gres}}}]\n{more}")
+
+
+def late_looker(node):
+    """It also notes its memory limit."""
+    limit = f"$(cat /sys/fs/cgroup/memory/{where()}/memory.limit_in_bytes)"
+    return node.script("late", f"echo $({LOOK}) {limit} >>{node.scratch}/looks")
+
+
+only_v1 = pytest.mark.skipif(V2, reason="on v2 the job's rules are copied, and so outlast its cgroup")
+
+
+@only_v1
+@pytest.mark.parametrize("loss", ["craned removes it", "a reboot"])
+@pytest.mark.parametrize(("own", "seen"), [((), "2 10 [0,1]"), ((10,), "10 [0]")], ids=["all", "a part"])
+def test_a_task_epilog_has_only_its_steps_gpus_after_the_jobs_cgroup_has_gone(node, loss, own, seen):
+    configure_three_gpus()
     start_looks(node)
     gate, env = node.gate(), {"CRANE_JOB_ID": "42", "CUDA_VISIBLE_DEVICES": "0,1"}
-    epilogs = [node.script("early", str(gate)), looker(node, "late")]
+    epilogs = [node.script("z-early", str(gate)), late_looker(node)]
     job = node.job(res=with_gpus(10, 2), task_epilogs=epilogs, init={"env": env}).start()
-    job.launch(job.batch("true"))
+    job.launch(job.batch("true", res=with_gpus(*own)))
     gate.reached()
+    if loss == "a reboot":
+        halt_node(node)
+        boot_again(STATE)
+        gate.open()
+        assert node.command("recover").returncode == 0
+    else:
+        job.drop()
+        gate.open()
+    until(lambda: looks(node), "the epilog")
+    assert (node.leftovers(), looks(node)) == ([], [f"{seen} {64 * MIB}"])
+
+
+@only_v1
+def test_a_task_epilog_that_has_lost_the_jobs_device_rules_runs_with_no_count_if_nodes_has_a_fault(node):
+    start_looks(node)
+    gate, env = node.gate(), {"CRANE_JOB_ID": "42", "CUDA_VISIBLE_DEVICES": "0,1"}
+    epilogs = [node.script("z-early", str(gate)), late_looker(node)]
+    job = node.job(res=with_gpus(10, 2), task_epilogs=epilogs, init={"env": env}).start()
+    step = job.launch(job.batch("true"))
+    gate.reached()
+    CONFIG.write_text('Nodes: [{name: "node[1"}]')
     job.drop()
     gate.open()
     until(lambda: looks(node), "the epilog")
-    assert (node.leftovers(), looks(node)[-1]) == ([], "late 2 3 10 []")
+    assert (node.leftovers(), looks(node)) == ([], [f"2 3 10 [] {64 * MIB}"])
+    assert "can reach other jobs' devices" in step.log.read_text()
+
+
+@only_v1
+def test_a_rehearsals_task_epilog_has_only_its_gpus_after_a_reboot(node):
+    start_looks(node)
+    configure_three_gpus(f"JobLifecycleHook: {{TaskEpilog: {late_looker(node)}}}")
+    gate = node.gate()
+    argv = [node.craned.program, "run", "--gres", "gpu:2", "--", node.script("task", str(gate))]
+    run = node.bystander(*argv, env=node.craned.env)
+    gate.reached()
+    run.kill()
+    run.wait()
+    halt_node(node)
+    boot_again(STATE)
+    assert node.command("recover").returncode == 0
+    assert (node.leftovers(), looks(node)) == ([], [f"2 10 [0,1] {64 * MIB}"])
 
 
 def test_a_rehearsal_keeps_its_job_from_the_nodes_other_gpus(node):
     prologs = ",".join(start_looks(node))
-    gres = '[{name: gpu, type: a100, EnvInjector: nvidia, DeviceFileRegex: "/run/gpus/nvidia[2,10,3]"}]'
-    CONFIG.write_text(
-        f"Nodes: [{{name: node1, gres: {gres}}}]\nJobLifecycleHook: {{PrologFlags: RunInJob, Prolog: '{prologs}'}}"
-    )
+    configure_three_gpus(f"JobLifecycleHook: {{PrologFlags: RunInJob, Prolog: '{prologs}'}}")
     done = node.command("run", "--gres", "gpu:2", "--user", "alice", "-D", "/", "--", looker(node, "task"))
     assert (done.returncode, done.stderr) == (0, "")
     assert looks(node) == ["z-outside 2 3 10 []", "inside 2 10 [0,1]", "task 2 10 [0,1]"]

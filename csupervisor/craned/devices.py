@@ -9,8 +9,8 @@ import struct
 from cgroup import Cgroup, CgroupError, bpf, version
 
 from ..config import gres
-from ..config.document import READ_SECONDS, chosen_path, load
-from ..engine.devices import StepDevices, numbers
+from ..config.document import READ_SECONDS
+from ..engine.devices import StepDevices, numbers, on_node
 from ..procs.offload import compute
 from ..procs.reaper import Reaper
 from ..rules.devices import Devices
@@ -56,7 +56,7 @@ async def hold_to_its_own(
         return share.told(frame.spec, ()), ()
 
     def look() -> tuple[list[gres.Device], tuple[bpf.Device, ...]]:
-        node = gres.devices(load(chosen_path(None, os.environ), only=["Nodes"]), frame.node.craned_id)
+        node = on_node(frame.node.craned_id)
         return node, numbers(share.files_to_deny(node))
 
     node, denied = await compute(reaper, look, READ_SECONDS)

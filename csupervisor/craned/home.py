@@ -5,7 +5,7 @@
     csupervisor/hooks         root's hooks outside a job, their daemons, and recovery
     csupervisor/epilog_*      see procs.outside
 
-On v1 these are in the memory and pids hierarchies alone.
+On v1 these are in the memory and pids hierarchies alone, and an epilog's is in that of devices too.
 """
 
 import os
@@ -34,8 +34,8 @@ def leave_craneds_unit(pid: int) -> None:
                 own.adopt(pid)
 
 
-def top() -> Cgroup | None:
-    root = cgroup.locate("", ["memory", "pids"])
+def top(*more_controllers: str) -> Cgroup | None:
+    root = cgroup.locate("", ["memory", "pids", *more_controllers])
     return root and root.child(NAME)
 
 

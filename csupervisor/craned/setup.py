@@ -12,6 +12,7 @@ from cgroup import Cgroup, CgroupError
 from cgroup.bpf import Device
 
 from ..engine.context import Context
+from ..engine.devices import of_others
 from ..engine.owed import File
 from ..engine.watch import Watch
 from ..procs import helper, users
@@ -155,7 +156,8 @@ def open_ledger(
     """Begin the step's ledger and its record."""
     spec, state, log = frame.spec, worker.state, worker.log
     recorder = Recorder.begin(state, spec.job, str(spec.id), log)
-    outside = Outside(worker.reaper, home.child("hooks"), top := home.top(), cgroups.denied)
+    top, others = home.top("devices"), of_others(worker.reaper, spec.job.devices, frame.node.craned_id, log)
+    outside = Outside(worker.reaper, home.child("hooks"), top, cgroups.denied, others)
     ledger = Ledger(None, spec.job.id, 0, log)
     with ledger.if_possible():
         ledger = Ledger.begin(state, spec.job.id, log) if state else ledger

@@ -4,10 +4,15 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 
-from cgroup import bpf
+from cgroup import bpf, version
 
-from ..config.gres import Device
+from ..config.document import READ_SECONDS, chosen_path, load
+from ..config.gres import Device, devices
+from ..procs.offload import NoAnswer, compute
+from ..procs.outside import OthersDevices
+from ..procs.reaper import Reaper
 from ..rules.devices import GPU, Devices, gpu_numbers, natural_order
+from ..rules.events import Observer
 from ..rules.spec import StepSpec
 
 BLOCK, CHARACTER, ANY_ACCESS = 1, 2, 7  # as the kernel's device programs number them
@@ -17,8 +22,38 @@ def numbers(paths: Iterable[str]) -> tuple[bpf.Device, ...]:
     """Returns how the kernel knows those of these files that are devices. It can block."""
     kinds = {stat.S_IFBLK: BLOCK, stat.S_IFCHR: CHARACTER}
     found = (os.stat(path) for path in sorted(paths) if os.path.exists(path))
-    devices = ((kind, one.st_rdev) for one in found if (kind := kinds.get(stat.S_IFMT(one.st_mode))))
-    return tuple(bpf.Device(kind, os.major(number), os.minor(number), ANY_ACCESS) for kind, number in devices)
+    known = ((kind, one.st_rdev) for one in found if (kind := kinds.get(stat.S_IFMT(one.st_mode))))
+    return tuple(bpf.Device(kind, os.major(number), os.minor(number), ANY_ACCESS) for kind, number in known)
+
+
+def on_node(name: str) -> list[Device]:
+    """Returns the devices that the config gives a cluster's node. It can block."""
+    return devices(load(chosen_path(None, os.environ), only=["Nodes"]), name)
+
+
+def _files_of(some: Devices, node: Sequence[Device]) -> set[str]:
+    """`node` has the further files of each device, some of which all may share."""
+    files = {device.path: device.files for device in node}
+    return {file for paths in some.values() for path in paths for file in files.get(path, [path])}
+
+
+def of_others(reaper: Reaper, of_job: Devices, node_name: str, log: Observer) -> OthersDevices | None:
+    """Returns a way to work out what craned denies a job on v1, where its rules cannot be read. v2 needs none."""
+    found: tuple[bpf.Device, ...] | None = None
+
+    def look() -> tuple[bpf.Device, ...]:
+        node = on_node(node_name)
+        return numbers({file for device in node for file in device.files} - _files_of(of_job, node))
+
+    async def find() -> tuple[bpf.Device, ...]:
+        nonlocal found
+        try:
+            found = await compute(reaper, look, READ_SECONDS) if found is None else found
+        except NoAnswer as error:  # the epilog is owed all the same
+            log.notice(f"a task epilog can reach other jobs' devices, since Nodes cannot be read: {error}")
+        return found or ()
+
+    return find if version() == 1 else None
 
 
 class StepDevices:
@@ -30,13 +65,7 @@ class StepDevices:
         self.is_a_part = self._own != self._of_job
 
     def files_to_deny(self, node: Sequence[Device]) -> set[str]:
-        """`node` has the further files of each device, some of which all may share."""
-        files = {device.path: device.files for device in node}
-
-        def all_of(devices: Devices) -> set[str]:
-            return {file for paths in devices.values() for path in paths for file in files.get(path, [path])}
-
-        return all_of(self._of_job) - all_of(self._own)
+        return _files_of(self._of_job, node) - _files_of(self._own, node)
 
     def told(self, step: StepSpec, node: Sequence[Device], *, hidden: bool = True) -> StepSpec:
         """Returns the step with variables for its own devices. Drivers number them from 0 if the rest are `hidden`."""

@@ -28,6 +28,7 @@ from ..store.ledger import Head, Ledger, dead_ledgers
 from ..store.records import NOT_SEEN, WHOLE_JOB, Recorder, main_record
 from ..store.state import State
 from .context import Context
+from .devices import of_others
 from .epilogs import CrunEpilog, CtldEpilog, Epilog, StepEpilogs, TaskEpilogs
 from .locks import holding_the_node, wait_for_steps
 from .owed import DeadOwner, Entry, File, JobCgroup, JobProcesses, Order, RunningHook, Scratch, settle
@@ -119,7 +120,8 @@ class Recovery(NamedTuple):
         same_boot = head.boot == self.state.owner.boot
         scope = self._scope(head) if same_boot else Scope(self.reaper)
         with base.spare_parent(head.spare_parent, self.home) as spare_parent:
-            outside = Outside(self.reaper, self.home, spare_parent, head.denied)
+            others = of_others(self.reaper, head.job.devices, head.node, self.log) if head.node else None
+            outside = Outside(self.reaper, self.home, spare_parent, head.denied, others)
             context = Context(self.reaper, observer, ledger, outside, self.inherited)
             entries = [JobProcesses(), _LastWords(), JobCgroup(scope, head if same_boot else None)]
             entries += [*ledger.entries(self.kinds), *(File(*file) for file in head.files)]

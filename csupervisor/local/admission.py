@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from cgroup import Cgroup, CgroupError
 from cgroup.bpf import Device
-from cgroup.v2 import CgroupV2
 
 from ..config.hooks import Config
 from ..procs.reaper import Reaper
@@ -76,7 +75,7 @@ async def admit(process: Process, placement: Placement | None, request: Request,
             if not (placement and group):
                 break
             head.vacated, head.spare_parent = placement.vacated, group.parent.paths
-            head.denied = share.denied if isinstance(group, CgroupV2) else ()
+            head.denied = share.denied
             if _make_cgroup(placement, group, ledger, head):
                 break
         else:

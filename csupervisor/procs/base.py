@@ -33,7 +33,8 @@ def spare_parent(stored: dict[str, str] | None, home: Cgroup | None) -> Iterator
     """Lend a recovery the parent of its spare cgroups. After a reboot it is made again, if need be beneath us."""
     parent = cgroup.reopen(stored) if stored else home and home.parent
     if not (parent and parent.parent.inode()):
-        parent = own.child(JOBS) if (own := cgroup.current(["memory"])) else None
+        own = cgroup.current(["memory", *{"devices"}.intersection(stored or ())])
+        parent = own and own.child(JOBS)
     if not parent or parent.inode():
         yield parent
         return

@@ -1,7 +1,7 @@
 """Where hooks run when they are not inside their job."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from copy import copy
 from itertools import count
@@ -16,6 +16,8 @@ from .scopes import CgroupScope, Scope
 
 MOST_SPARE_CGROUPS = 8  # at once
 
+OthersDevices = Callable[[], Awaitable[Sequence[bpf.Device]]]
+
 
 class Outside(Scope):
     """This scope is not the job's: what a hook leaves here lives on."""
@@ -23,17 +25,26 @@ class Outside(Scope):
     has_all_devices = True
 
     def __init__(
-        self, reaper: Reaper, home: Cgroup | None, spare_parent: Cgroup | None, denied: Sequence[bpf.Device]
+        self,
+        reaper: Reaper,
+        home: Cgroup | None,
+        spare_parent: Cgroup | None,
+        denied: Sequence[bpf.Device],
+        others_devices: OthersDevices | None = None,
     ) -> None:
-        """Hooks run in `home`, or else beside us. Spare cgroups go in `spare_parent`, without `denied` devices."""
+        """Hooks run in `home`, or else beside us. Spare cgroups go in `spare_parent`, without `denied` devices.
+
+        `others_devices` finds more to deny, for a job whose own rules went with its cgroup.
+        """
         super().__init__(reaper)
         self.home, self.spare_parent, self.denied = home, spare_parent, tuple(denied)
+        self._others_devices = others_devices
         self._serials, self._room = count(), asyncio.Semaphore(MOST_SPARE_CGROUPS)
 
     def without(self, devices: Sequence[bpf.Device]) -> "Outside":
-        """Returns it for a step whose spare cgroups lack these too. On v1 they join the task's, and so do already."""
+        """Returns it for a step whose spare cgroups lack these too."""
         narrower = copy(self)
-        narrower.denied = (*self.denied, *devices) if cgroup.version() == 2 else self.denied
+        narrower.denied = (*self.denied, *devices)
         return narrower
 
     def place(self, launch: Launch) -> Launch:
@@ -48,26 +59,31 @@ class Outside(Scope):
             scope = Scope(self._reaper)
             scope.has_all_devices = True
             with suppress(CgroupError):  # an epilog is owed even where no cgroup can be made
-                scope = self._make_spare(self.spare_parent, task) if self.spare_parent else scope
+                scope = await self._make_spare(self.spare_parent, task) if self.spare_parent else scope
             try:
                 yield scope
             finally:
                 left_behind(await scope.destroy())
 
-    def _make_spare(self, parent: Cgroup, task: Scope | None) -> Scope:
+    async def _make_spare(self, parent: Cgroup, task: Scope | None) -> Scope:
         group = parent.child(f"epilog_{self._reaper.marks.owner:x}_{next(self._serials)}")
+        # On v1 it joins the task's devices cgroup, for as long as there is one.
         devices = task.group.paths.get("devices") if task and task.group and not task.lost else None
+        denied: Sequence[bpf.Device] = ()
+        if not devices and group.has_devices():
+            denied = (*self.denied, *(await self._others_devices() if self._others_devices else ()))
+        parent.create(exist_ok=True)  # in the devices hierarchy, nothing else needs it
         group.create()
         try:
             group.limit(Limits(memory=SPARE_MEMORY, memory_and_swap=SPARE_MEMORY))
-            if self.denied:
-                bpf.deny(group.directory, self.denied)
+            if denied:
+                group.deny(denied)
         except CgroupError:
             group.remove()
             raise
         beside = cgroup.reopen({"devices": devices}) if devices else None
         scope = CgroupScope(self._reaper, group, beside=beside, swept=bool(beside))
-        scope.has_all_devices = not (beside or self.denied)
+        scope.has_all_devices = not (beside or denied)
         return scope
 
     def spare_cgroups_of(self, owners: Sequence[int]) -> list[Scope]:
