@@ -3,7 +3,7 @@
 import os
 import shutil
 import socket
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from .doors import TIMEOUT, through
 from .hung_mount import HungMount
 from .local import Tree
 from .mishaps import empty
-from .standins import BOB, HOME, V2, cgroups, processes, until
+from .standins import BOB, CSUPERVISOR, HOME, V2, cgroups, processes, until
 
 TASKS_MAX = 40
 # Where nothing refuses it, it stops by itself. It then waits for the lock, which takes no process.
@@ -32,6 +32,35 @@ if os.fork() == 0:
     while select.select([device], [], []):
         os.read(device, 1 << 17)
 """
+# It leaves a process whose request the mount's daemon has taken.
+STUCK = "ls {} </dev/null &>/dev/null & until grep -q request_wait /proc/$!/wchan; do sleep 0.05; done"
+
+
+@contextmanager
+def stalled_daemon(site):
+    """Yields a mount, a command that starts its daemon, and a function that hands the mount over to that."""
+    with HungMount(site.directory / "mount") as mount, socket.socket(socket.AF_UNIX) as server:
+        server.bind(address := str(site.directory / "socket"))
+        os.chmod(address, 0o666)
+        server.listen()
+        server.settimeout(PATIENCE)
+
+        def hand_over():
+            with server.accept()[0] as connection:
+                socket.send_fds(connection, [b"."], [mount.device])
+            mount.leave()
+
+        yield (
+            mount,
+            f"/usr/bin/python3 {site.write('daemon.py', STALLED_DAEMON)} {address} &>/dev/null",
+            hand_over,
+        )
+
+
+def leave_a_stuck_process(job, mount):
+    step = job.launch(job.crun(STUCK.format(mount.path)))
+    assert step.finish() == ("Completed", 0)
+    until(lambda: step.leftovers, "craned to find the cgroups that the process keeps busy").clear()
 
 
 def forks_until_refused(site, gate):
@@ -105,20 +134,60 @@ def test_an_epilog_that_another_run_has_left_no_process_runs_when_there_is_room(
 @pytest.mark.native
 def test_a_stalled_mount_that_a_task_leaves_for_its_own_epilog_drains_nothing(door):
     site = door.site
-    with HungMount(site.directory / "mount") as mount, socket.socket(socket.AF_UNIX) as server:
-        server.bind(address := str(site.directory / "socket"))
-        os.chmod(address, 0o666)
-        server.listen()
-        server.settimeout(PATIENCE)
+    with stalled_daemon(site) as (mount, daemon, hand_over):
         lists = f"#CHOOK --timeout {TIMEOUT / 2:.0f}\nexec ls {mount.path}"
         door.hooks(task_epilog=lists, TaskEpilog="note TaskEpilog", Epilog="note Epilog")
-        daemon = f"/usr/bin/python3 {site.write('daemon.py', STALLED_DAEMON)} {address}"
-        door.start(f"{daemon} &>/dev/null; await gate")
-        with server.accept()[0] as connection:
-            socket.send_fds(connection, [b"."], [mount.device])
-        mount.leave()
+        door.start(f"{daemon}; await gate")
+        hand_over()
         site.open_gate("gate")
         assert (door.finish().status, door.notes, door.drains) == ("Completed", ["TaskEpilog", "Epilog"], [])
+
+
+@pytest.mark.native
+@through("batch")
+@pytest.mark.parametrize("stuck_on", ["that mount", "one of the node's"])
+def test_a_process_that_is_stuck_beside_another_steps_fuse_daemon_is_judged_at_the_jobs_end(door, stuck_on):
+    site, is_healthy = door.site, stuck_on == "that mount"
+    with stalled_daemon(site) as (mount, daemon, hand_over), HungMount(site.directory / "node") as nodes:
+        door.start(f"{daemon}; await gate")
+        hand_over()
+        nodes.hang(killable=False)
+        leave_a_stuck_process(door.job, mount if is_healthy else nodes)
+        assert door.drains == []
+        site.open_gate("gate")
+        door.step.finish()
+        door.job.end()
+        if not is_healthy:
+            (reason,) = until(lambda: door.drains, "the drain")
+            assert "left behind" in reason and "(ls, state" in reason
+            nodes.answer()
+        found = [] if is_healthy else [f"process {reason.split('pid ')[1].split()[0]} in job_42"]  # by craned
+        assert (door.node.leftovers(), len(door.drains)) == (found, len(found))
+
+
+@pytest.mark.native
+@through("batch")
+def test_a_stuck_process_drains_the_node_at_its_steps_end_if_its_job_has_no_fuse_daemon(door):
+    with HungMount(door.site.directory / "node") as mount:
+        door.start("await gate")
+        mount.hang(killable=False)
+        leave_a_stuck_process(door.job, mount)
+        (reason,) = door.drains
+    door.site.open_gate("gate")
+    assert door.finish().status == "Completed" and "(ls, state" in reason
+
+
+@pytest.mark.native
+@through("run")
+def test_a_process_that_is_stuck_on_another_steps_fuse_daemon_drains_no_local_node(door):
+    site = door.site
+    with stalled_daemon(site) as (mount, daemon, hand_over):
+        serves, stuck = site.script(f"{daemon}; await over"), site.script(STUCK.format(mount.path))
+        steps = f"{CSUPERVISOR} run -- {serves} & await gate; {CSUPERVISOR} run -- {stuck}"
+        alloc = site.start("alloc", f"--cgroup-root={site.tree.path}", "--", site.script(steps))
+        hand_over()
+        site.open_gate("gate")
+        assert (alloc.wait().status, door.drains, site.tree.below()) == (0, [], [])
 
 
 @pytest.mark.native

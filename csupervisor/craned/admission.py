@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from ..engine.survivors import Survivor
 from ..procs.waiting import Backoff
 from ..rules.hooks import Hook
 from ..rules.outcome import Code, Result, Status, failure
@@ -34,6 +35,7 @@ class Message(NamedTuple):
     hook: Hook | None = None
     cpu_seconds_elsewhere: float = 0.0  # the part of `cpu_seconds` that the job's cgroup has not counted
     wants_use: bool = False  # it asks what the job has used, for its report
+    survivors: tuple[Survivor, ...] = ()  # of the step, to be judged at the job's end
 
 
 class Answer(NamedTuple):
@@ -46,6 +48,7 @@ class Answer(NamedTuple):
     pids_cgroup: str = ""  # for its processes to join, on v1
     asked: Asked = Asked()
     used: Used | None = None
+    takes_survivors: bool = False
 
 
 def _line(value: Message | Answer) -> bytes:

@@ -14,6 +14,7 @@ from cgroup import Usage
 
 from ..engine.context import Context
 from ..engine.step import Step
+from ..engine.survivors import outlasting
 from ..engine.watch import Sight, step_sight
 from ..procs.ending import EndRequest
 from ..procs.scopes import Scope
@@ -107,7 +108,7 @@ class StepSupervisor(Supervisor):
                 await self._peers.refuse_job()
             if self._step and self._step.bad_exit:
                 await first(passing_on, self.lost)
-            await self._record(recorder, result)
+            await self._record(context, recorder, result)
             self.cgroups.remove_own()
             context.ledger.close()
             await self.worker.ctld.settled()  # a drain comes before the release
@@ -158,7 +159,8 @@ class StepSupervisor(Supervisor):
             )
             spec, streams, kind = await preparation.prepare(stack, context, refusal)
             self._relay = preparation.relay
-            step = Step(context, spec, self.cgroups.step or Scope(context.reaper), self._request)
+            tree = Scope(context.reaper)
+            step = Step(context, spec, self.cgroups.step or tree, self.cgroups.job or tree, self._request)
             if self.no_socket:  # no ExecuteStep can come, and the user is to be told why
                 self._tell(StepEvent.EXECUTE)
             self._tell(StepEvent.PASS)
@@ -180,7 +182,7 @@ class StepSupervisor(Supervisor):
             result = ending.result()._replace(status=ending.result().status or Status.Failed).judge(result)
         return result
 
-    async def _record(self, recorder: Recorder, result: Result) -> None:
+    async def _record(self, context: Context, recorder: Recorder, result: Result) -> None:
         """Store the result, and tell the extern step of it."""
         spec = self.frame.spec
         usage, peak = (self._step.usage, self._step.peak) if self._step else (Usage(), None)
@@ -193,7 +195,10 @@ class StepSupervisor(Supervisor):
         recorder.finish(result, usage)
         self._is_recorded = True
         message = admission.Message(spec.id, result, usage.cpu_seconds, peak, cpu_seconds_elsewhere=elsewhere)
-        await race(admission.send(spec.job.id, message), timeout=TELL_SECONDS)
+        message = message._replace(survivors=self._step.survivors if self._step else ())
+        answer = await race(admission.send(spec.job.id, message), timeout=TELL_SECONDS)
+        if message.survivors and not (answer and answer.takes_survivors):
+            context.left_behind(await outlasting(message.survivors))
 
     def _grace_for_all(self) -> Ending | None:
         """Returns the step's ending if that is its whole job's, and the job's other steps have its grace too."""

@@ -28,6 +28,7 @@ from .kinds import TaskKind
 from .owed import settle
 from .own_files import let_files_through
 from .streams import Streams
+from .survivors import Survivor, excused
 from .task import StepResources, Task
 from .watch import StepSight, step_sight
 
@@ -47,10 +48,12 @@ def after_bad_exit(result: Result, kill_wait: float | None) -> Ending:
 
 
 class Step:
-    def __init__(self, context: Context, spec: StepSpec, scope: Scope, request: EndRequest) -> None:
+    def __init__(
+        self, context: Context, spec: StepSpec, scope: Scope, job: Scope, request: EndRequest
+    ) -> None:
         """`scope` is the step's own, which exists. The door writes `epilogs` down, and sets the clock."""
         self._context, self.spec, self._request = context, spec, request
-        self._scope, self._user = scope, scope.child("user")
+        self._job, self._scope, self._user = job, scope, scope.child("user")
         self.epilogs = StepEpilogs.of(context, spec, scope)
         self._scope_of = cache(lambda task_id: self._user.child(f"task_{task_id}"))
         self._made: dict[int, Result | None] = {}  # by task, with why its cgroup could not be
@@ -61,6 +64,7 @@ class Step:
         self.peak: StepPeak | None = None
         self.began = 0.0  # its launch, by the monotonic clock
         self.bad_exit: Result | None = None  # of the task here that has ended the step
+        self.survivors: tuple[Survivor, ...] = ()  # that the door is to judge at the job's end
 
     def make_cgroups(self, task_id: int) -> Result | None:
         """Returns why a task cannot have its cgroup. A door that waits before the launch can make the first's."""
@@ -149,7 +153,14 @@ class Step:
 
     async def destroy(self) -> None:
         """Only now do survivors count against the node: a process of one task can be stuck on another's."""
-        self._context.left_behind(await self._user.destroy())
+        if not (left := await self._user.destroy()):
+            return
+        self.survivors = await excused(self._context.reaper, self._user, self._job)
+        if self.survivors:
+            line = f"step {self._context.job_id}.{self.spec.id} left behind: {left}"
+            self._context.observer.notice(f"{line}; the job's own FUSE mount may be the cause")
+        else:
+            self._context.left_behind(left)
 
     async def _prepare(self, stack: AsyncExitStack, kind: TaskKind) -> Result | None:
         if no_cgroup := self.make_cgroups(min(self.spec.tasks)):

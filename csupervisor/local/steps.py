@@ -106,8 +106,10 @@ class LocalStep:
             return refusal if refusal and (job.failure or not stop.ending.done()) else stop.judge(None)
         async with self._local.gpus.lend(self._request.gres, stop.ending, self._context.observer) as gpus:
             spec = await self._prepare(planned, scope, gpus)
-            result = await self._run_tasks(spec, planned, scope, streams)
-            self._context.left_behind(await scope.destroy())
+            step = Step(self._context, spec, scope, self._local.scope, stop)
+            result = await self._run_tasks(step, planned, streams)
+            if not step.survivors:  # or it goes with the job, whose end judges them
+                self._context.left_behind(await scope.destroy())
         return result
 
     async def _prepare(self, planned: StepSpec, scope: Scope, gpus: list[Device]) -> StepSpec:
@@ -129,9 +131,8 @@ class LocalStep:
         refusal = stop.ending.result().judge(None) if stop.ending.done() else refusal
         return spec._replace(job=spec.job._replace(user=user), refusal=refusal).provided(local.job.provision)
 
-    async def _run_tasks(self, spec: StepSpec, planned: StepSpec, scope: Scope, streams: Streams) -> Result:
-        local, context, stop = self._local, self._context, self._stop
-        step = Step(context, spec, scope, stop)
+    async def _run_tasks(self, step: Step, planned: StepSpec, streams: Streams) -> Result:
+        local, context, stop, spec = self._local, self._context, self._stop, step.spec
         if spec.epilogs and (spec.env, spec.job) != (planned.env, planned.job):
             with context.ledger.if_possible():
                 context.ledger.put(step.epilogs)

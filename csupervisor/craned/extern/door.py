@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...engine.job import Door
 from ...engine.locks import wait_for_epilogs, wait_for_owner, wait_for_steps
 from ...engine.owed import settle
 from ...engine.recovery import Recovery
+from ...engine.survivors import Survivor, outlasting
 from ...procs.waiting import Backoff, race
 from ...rules.errors import Problem
 from ...rules.outcome import Code, Refusal, failure
@@ -54,6 +55,13 @@ class ExternDoor(Door):
         self.given_up = False  # by a restarted craned
         self.steps_cpu_seconds: dict[int, float] = {}
         self.cpu_seconds_elsewhere = 0.0  # of containers outside the job's cgroup
+        self._survivors: list[Survivor] | None = []  # of its steps; None once they have been judged
+
+    def take_survivors(self, survivors: Iterable[Survivor]) -> bool:
+        """Returns False if it is too late."""
+        if self._survivors is not None:
+            self._survivors += survivors
+        return self._survivors is not None
 
     @contextmanager
     def _using_the_state(self, doing: str) -> Iterator[None]:
@@ -143,6 +151,9 @@ class ExternDoor(Door):
         await race(self._wait_for_ledgers(), timeout=patience.left)
         if self.pod:
             await self.pod.remove()
+        survivors, self._survivors = self._survivors, None
+        if survivors:
+            self._context.left_behind(await outlasting(survivors))
 
     async def wait_for_epilog_call(self) -> None:
         if not self.given_up:

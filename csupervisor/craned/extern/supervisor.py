@@ -211,7 +211,7 @@ class ExternSupervisor(Supervisor):
             job.main_result = message.result
         door.steps_cpu_seconds[message.step_id] = message.cpu_seconds or 0.0
         door.cpu_seconds_elsewhere += message.cpu_seconds_elsewhere
-        return admission.Answer()
+        return admission.Answer(takes_survivors=door.take_survivors(message.survivors))
 
     def left_alone(self, connected_for: float) -> None:
         """A restarted craned that has no answer in time unlinks our socket and hangs up.
