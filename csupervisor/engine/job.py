@@ -29,6 +29,7 @@ from ..rules.spec import JobSpec, Provision
 from ..rules.usage import StepPeak, without_hooks
 from ..store.ledger import BeforeProlog
 from ..store.records import NOT_SEEN, Recorder
+from ..store.state import State
 from . import neighbours
 from .confinement import Confiner
 from .context import Context
@@ -48,6 +49,7 @@ class Door:
 
     needs_ledger = False  # a job whose epilogs cannot be written down fails, before any hook has run
     gives_the_result = False  # so an epilog can still change that
+    state: State | None  # even where the ledger cannot use it, as on a read-only disk
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         """See that earlier jobs have had their epilogs. A Refusal fails the job."""
@@ -280,7 +282,7 @@ class Job:
         await self._door.wait_for_steps()
 
     async def _complete(self) -> None:
-        state, log = self._context.ledger.state, self._context.observer
+        state, log = self._door.state, self._context.observer
         if self._epilogs in self._owed and self._epilogs.holds_node:
             self._holding.enter_context(holding_the_node(state, self._context.job_id, log))
         self._usage = self._door.usage()  # the cgroup may not outlast the steps

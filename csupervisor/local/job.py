@@ -33,6 +33,7 @@ from ..rules.lifecycle import Event
 from ..rules.outcome import Result
 from ..rules.report import Asked, report
 from ..rules.spec import EXTERN, Inherited
+from ..store.state import State
 from . import plan
 from .admission import Admitted, Process
 from .request import Request
@@ -40,6 +41,7 @@ from .request import Request
 
 class LocalJob(Door):
     needs_ledger = gives_the_result = True
+    state: State
 
     def __init__(self, process: Process, config: Config, admitted: Admitted, trial: Trial | None) -> None:
         reaper, state, inherited, console = process

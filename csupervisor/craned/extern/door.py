@@ -43,7 +43,7 @@ class ExternDoor(Door):
         most_processes: int,
         drain_if_sick: Callable[[str, Exception], None],
     ) -> None:
-        self._drain_if_sick = drain_if_sick
+        self.state, self._drain_if_sick = worker.state, drain_if_sick
         self._worker, self._frame, self._job, self._context = worker, frame, cgroups.job, context
         self._companions, self._epilog_drains = companions, Drains(worker.state, BY_EPILOGS, worker.log)
         self.system = cgroups.step and cgroups.step.child("system")  # RunInJob's hooks, beside the front
