@@ -4,12 +4,16 @@ import json
 import math
 import os
 import shutil
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
 
-from .mishaps import STATE, halt, halt_node, read_only, tmpfs
+from .doors import through
+from .mishaps import STATE, full, halt, halt_node, read_only, tmpfs
 from .standins import PROBE, until
+from .standins.node import RUN
 
 
 def owed_drain(node):
@@ -47,6 +51,79 @@ def test_a_node_with_no_inode_for_a_steps_script_drains(node, job):
         assert (job.run(job.batch(f"{PROBE} task; true"))[0], node.seen.names) == ("Failed", [])
     (reason,) = until(lambda: node.cranectld.drains, "a drain")
     assert "/var/crane/craned/scripts" in reason and "No space left" in reason
+
+
+@contextmanager
+def spoilt_state(node, how):
+    """A state disk that one job has used, and that then takes no more."""
+    with tmpfs(STATE, "size=1m,nr_inodes=200,mode=700"):
+        node.job(41).start().end()
+        assert node.leftovers() == []
+        if how == "no inode":
+            with suppress(OSError):
+                for number in count():
+                    (STATE / f"filler-{number}").touch()
+        with {"no block": full, "no inode": nullcontext, "read-only": read_only}[how](STATE):
+            yield
+
+
+@pytest.mark.parametrize("how", ["no block", "no inode", "read-only"])
+def test_a_job_waits_for_a_long_epilog_whatever_the_state_disk_lacks(node, how):
+    gate = node.gate()
+    with spoilt_state(node, how):
+        node.job(42, epilogs=[node.script("held", gate)]).start().end()
+        gate.reached()
+        job = node.job(43).start(wait=False)
+        until(lambda: job.extern.log.exists() and "waiting for the Epilog" in job.extern.log.read_text())
+        assert job.extern.sequence == []
+        gate.open()
+        job.extern.wait_for("Running")
+        job.end()
+        assert node.leftovers() == []
+
+
+@through("batch")
+@pytest.mark.parametrize("how", ["no block", "no inode"])
+def test_epilogs_that_a_full_state_disk_did_not_take_are_recovered(door, how):
+    door.hooks(TaskProlog="echo export SCRATCH=/scratch", TaskEpilog="note TaskEpilog $SCRATCH")
+    door.hooks(Epilog="note Epilog")
+    with spoilt_state(door.node, how):
+        door.start("linger task")
+        door.site.process("task")
+        door.step.kill_both()
+        door.job.extern.kill_both()
+        assert (door.command("recover"), door.notes) == (0, ["TaskEpilog /scratch", "Epilog"])
+        door.job.drop()
+        assert (door.node.leftovers(), list(STATE.glob("owed/*"))) == ([], [])
+
+
+@through("batch")
+def test_exports_from_before_and_after_the_state_disk_filled_are_recovered(door):
+    site, node = door.site, door.node
+    first = site.script("echo export A=a", "z-first.sh")
+    second = site.script("mark prolog; await gate; printf 'export B=%05000d\\n' 0", "second.sh")
+    hooks = {"task_prologs": [str(first), str(second)], "task_epilogs": [str(site.script("note $A ${#B}"))]}
+    with tmpfs(STATE, "size=1m,mode=700"):
+        job = node.job(**hooks).start()
+        step = job.launch(job.batch(f"exec {site.script('linger task')}"))
+        site.process("prolog")
+        with full(STATE):
+            site.open_gate("gate")
+            site.process("task")
+            step.kill_both()
+            job.end()
+            assert (node.leftovers(), door.notes) == ([], ["a 5000"])
+
+
+def test_a_full_state_disk_takes_no_room_that_run_is_short_of(node):
+    node.end_template()
+    with tmpfs(RUN, "size=1m,mode=700"), spoilt_state(node, "no block"):
+        (RUN / "filler").write_bytes(bytes(600 << 10))
+        job = node.job(epilogs=[node.probed("Epilog")]).start()
+        assert [path for path in RUN.glob("overflow-*/*") if path.stat().st_size] == []
+        job.end()
+        assert (node.leftovers(), node.seen.names) == ([], ["Epilog"])
+        node.end_template()
 
 
 def test_a_drain_that_cannot_be_struck_out_is_sent_once(node):

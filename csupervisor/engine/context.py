@@ -13,8 +13,10 @@ from ..store.ledger import Ledger
 from ..store.state import State, state_path
 
 
-def open_state(option: str | None, env: Mapping[str, str], owner: Owner | None = None) -> State:
-    return State(state_path(option, env), owner or marks.new_owner(), linux.is_alive)
+def open_state(
+    option: str | None, env: Mapping[str, str], owner: Owner | None = None, *, overflows: bool = True
+) -> State:
+    return State(state_path(option, env), owner or marks.new_owner(), linux.is_alive, overflows=overflows)
 
 
 class Context(NamedTuple):

@@ -64,7 +64,7 @@ async def play_job(request: Request, *, hold: bool) -> int:
 
 async def _play(request: Request, console: Console, hold: bool) -> int:
     request = plan.as_user(request, plan.job_user(request.user))
-    state = open_state(request.state_dir, request.env)
+    state = open_state(request.state_dir, request.env, overflows=False)  # a full disk refuses the job
 
     reaper, caller = Reaper(state.owner.id), plan.Caller(os.getpid())
     process = Process(reaper, state, request.inherited, console)

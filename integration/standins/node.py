@@ -152,7 +152,7 @@ class Node:
                 self.craned.leaked.pop(0).rmdir()
         found = [f"process {pid}: {processes.describe(pid)}" for pid in sorted(strangers())]
         found += [f"cgroup {path}" for path in cgroups.transient()]
-        found += [f"file {path}" for path in RUN.glob("job_*")]
+        found += [f"file {path}" for path in (*RUN.glob("job_*"), *RUN.glob("overflow-*/*"))]
         found += [f"cgroup {path}" for path in cgroups.subtree("") if path.name.startswith("job_")]
         for directory in ("/tmp/crane", "/var/crane/craned/scripts"):
             found += [f"file {path}" for path in Path(directory).glob("*")]
@@ -168,7 +168,7 @@ class Node:
 
 
 def _wipe():
-    for path in (SCRATCH, "/tmp/crane", "/var/lib/csupervisor", *RUN.glob("job_*")):
+    for path in (SCRATCH, "/tmp/crane", "/var/lib/csupervisor", *RUN.glob("job_*"), *RUN.glob("overflow-*")):
         _remove(Path(path))
     for path in (*Path("/etc/crane").iterdir(), *Path("/var/crane").iterdir()):
         _remove(path)
