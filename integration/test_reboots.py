@@ -99,7 +99,33 @@ def test_after_a_power_cut_every_epilog_runs_and_earlier_jobs_are_still_known(do
     assert 'csupervisor_jobs_total{status="Failed"} 2\n' in metrics
     assert "csupervisor_damaged_files 0\n" in metrics
     assert site.run("true", "--state-dir", state).status == 0
-    Path(f"/var/crane/craned/scripts/Crane-{JOB}.1.sh").unlink(missing_ok=True)  # no sync is spent on it
+    if not door.local:  # no sync is spent on the script, so it waits for the next job
+        door.node.job(JOB + 1).start().end()
+        assert door.node.leftovers() == []
+
+
+def test_the_first_job_after_a_power_cut_removes_the_scripts_that_no_ledger_names(node):
+    gate = node.gate()
+    lost = node.job(41).start()
+    script = lost.launch(lost.batch(str(gate))).script
+    gate.reached()
+    halt_node(node)
+    for path in (*STATE.glob("owed/*"), *Path("/tmp/crane").iterdir()):
+        path.unlink()
+    (other := script.with_name("notes.sh")).touch()
+
+    live = node.job(43).start()
+    step = live.launch(live.batch(str(gate)))
+    gate.reached(2)
+    node.job(44).start().end()
+    until(lambda: not script.exists(), "the script to go")
+    processes.wait_until_idle()
+    assert set(script.parent.iterdir()) == {step.script, other}
+    other.unlink()
+    gate.open()
+    step.finish()
+    live.end()
+    assert node.leftovers() == []
 
 
 @pytest.mark.kernel

@@ -67,7 +67,10 @@ def remove_leftovers(state: State | None, ended_job: int | None = None, script_d
     with suppress(Problem):  # then only the job that has ended is known to be over
         live = live_jobs(state) if state else None
     home.remove_dead_workers()
-    return sockets.remove_dead(live, ended_job, script_dir)
+    removed = sockets.remove_dead(live, ended_job, script_dir)
+    if script_dir and live is not None:
+        sockets.remove_scripts_of_earlier_boots(live, script_dir)
+    return removed
 
 
 class ClusterNode:

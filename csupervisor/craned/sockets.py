@@ -1,4 +1,4 @@
-"""Where supervisors listen, and removing the sockets of dead ones."""
+"""Where supervisors listen, and removing the sockets and scripts of dead ones."""
 
 import os
 import re
@@ -10,8 +10,10 @@ from ..rules.spec import EXTERN, SOCKETS
 from . import files
 
 RUN_DIRECTORY = "/run/csupervisor"
+SCRIPTS_SWEPT = f"{RUN_DIRECTORY}/scripts-swept"  # since the boot
 BIND_TO_LISTEN_SECONDS = 1
 _SOCKET = re.compile(r"/(?:step|job)_([0-9]+)(?:\.([0-9]+))?\.sock$")
+_SCRIPT = re.compile(r"/Crane-([0-9]+)\.[0-9]+\.sh$")
 
 
 def path_of(job_id: int, step_id: int) -> str:
@@ -53,6 +55,22 @@ def remove_dead(live_jobs: set[int] | None, ended_job: int | None, script_dir: s
                 if script_dir:
                     files.remove(script_path(script_dir, job_id, int(match[2] or EXTERN)))
     return removed
+
+
+def remove_scripts_of_earlier_boots(live_jobs: set[int], script_dir: str) -> None:
+    """A script is not worth a sync, so after a power cut no ledger may name it. This looks once in each boot."""
+    if os.path.exists(SCRIPTS_SWEPT):
+        return
+    for path in _ours_in(os.path.realpath(script_dir)):
+        # A step has its socket before it has its script, whether the supervisor is ours or upstream's.
+        if (
+            (match := _SCRIPT.search(path))
+            and (job_id := int(match[1])) not in live_jobs
+            and not steps_of(job_id)
+        ):
+            files.remove(path)
+    with suppress(OSError):  # we then look again after the next job
+        os.mknod(SCRIPTS_SWEPT)
 
 
 def _ours_in(directory: str) -> list[str]:
