@@ -40,9 +40,10 @@ def is_from_peer(source: int) -> bool:
 
 
 def for_source(source: int, frame: Frame) -> Ending:
-    ending, kill_wait = _without_kill_wait(source, frame), frame.spec.kill_wait
+    kill_wait = frame.spec.kill_wait
     if source > Source.BAD_EXIT:
         return after_bad_exit(_failed_elsewhere(source), kill_wait)
+    ending = _without_kill_wait(source, frame)
     if source == Source.NORMAL_COMPLETION:
         return ending.after(kill_wait) if frame.kind is StepKind.CRUN and not frame.io.pty else ending
     is_cancel = ending.status is Status.Cancelled and source != Source.JOB_OVER

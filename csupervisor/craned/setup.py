@@ -84,13 +84,12 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
 
 def _own_cpuset(frame: Frame, of_job: Cgroup) -> Cgroup | None:
     """Returns a cpuset for a step or tasks with only some of the job's cores. A program can undo mere affinity."""
-    asked = [
-        set(limits.cpu_ids) for limits in (frame.spec.limits, *frame.spec.tasks.values()) if limits.cpu_ids
-    ]
-    cores, is_shared = of_job.cores(), not frame.step_cgroup.startswith(f"{frame.cpuset_cgroup}/")
-    if frame.spec.id == EXTERN or is_shared or not asked or all(one == cores for one in asked):
+    asked = [set(one.cpu_ids) for one in (frame.spec.limits, *frame.spec.tasks.values()) if one.cpu_ids]
+    is_shared = not frame.step_cgroup.startswith(f"{frame.cpuset_cgroup}/")
+    if frame.spec.id == EXTERN or is_shared or not asked:
         return None
-    if not all(one <= cores for one in asked):
+    cores = of_job.cores()
+    if all(one == cores for one in asked) or not all(one <= cores for one in asked):
         return None
     (own := of_job.child(os.path.basename(frame.step_cgroup))).create(exist_ok=True)
     return own
