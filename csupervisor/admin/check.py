@@ -14,9 +14,9 @@ from typing import Any
 
 from ..config import document as siteconfig
 from ..config.companions import NAMES, advice, directory, expanded, is_companion
-from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, interpret, nearest
+from ..config.hooks import HOOK_KEYS, Config, Finding, Flag, nearest
 from ..config.scripts import read_head, why_passed_over
-from ..config.settings import with_settings
+from ..config.settings import interpret_all
 from ..rules.header import OPTIONS, parse_header, rule_lines
 from ..rules.hooks import NODE_HOOKS, ROOT_HOOKS, TRAITS, Header, Hook, Script, misplaced, policy
 from ..rules.text import printable
@@ -30,7 +30,7 @@ def check(arguments: Namespace, env: Mapping[str, str]) -> int:
     name = path or siteconfig.DEFAULT_PATH
     try:
         document = siteconfig.load(path)
-        config = with_settings(interpret(document))
+        config = interpret_all(document)
         scripts = [pair for hook in HOOK_KEYS for pair in config.scripts(hook)]
         # Crane's own programs pass over nothing.
         idle = {

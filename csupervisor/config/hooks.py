@@ -80,7 +80,7 @@ class Config(NamedTuple):
     partition: str
     lines: dict[str, int]  # of each key that is set
     findings: list[Finding]
-    settings: Settings = Settings()  # see `settings.with_settings`
+    settings: Settings = Settings()  # see `settings.interpret_all`
 
     @property
     def path(self) -> str:

@@ -14,7 +14,7 @@ from ..rules.errors import Problem
 from ..rules.hooks import parse_seconds
 from ..rules.settings import RLIMITS, UNLIMITED, Rlimit, Settings
 from .document import TRUTH, UNREADABLE, Document, Value
-from .hooks import Config, Finding, InRun, nearest
+from .hooks import Config, Finding, InRun, interpret, nearest
 
 SECTION = "Csupervisor"
 MAX_KEYS = 100
@@ -32,8 +32,9 @@ class _Fault(Exception):
         self.node, self.message, self.fix = node, message, fix
 
 
-def with_settings(config: Config) -> Config:
-    reader = _Reader(config.document)
+def interpret_all(document: Document) -> Config:
+    """Returns the hooks and the settings."""
+    config, reader = interpret(document), _Reader(document)
     return config._replace(settings=reader.settings(), findings=config.findings + reader.findings)
 
 

@@ -4,7 +4,6 @@ It sends two reports: `Starting` once it has passed the gate, and `Completing` w
 """
 
 import asyncio
-import resource
 import signal
 import time
 from contextlib import AsyncExitStack
@@ -13,7 +12,7 @@ from typing import Any
 from cgroup import Usage
 
 from ..engine.context import Context
-from ..engine.step import Step
+from ..engine.step import Step, cpu_seconds_of_children
 from ..engine.survivors import outlasting
 from ..engine.watch import Sight, step_sight
 from ..procs.ending import EndRequest
@@ -38,11 +37,6 @@ TELL_SECONDS = 5
 CALM_SECONDS = 1  # in which the calls that end a job's several steps have all come
 NEVER_STARTED = Result(Status.Cancelled, 0, 128 + signal.SIGKILL, "cancelled before it started")
 LOST = Ending(Status.Failed, signal.SIGKILL, 0, "its supervisor was killed, or craned gave it up")
-
-
-def _cpu_seconds_of_children() -> float:
-    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return reaped.ru_utime + reaped.ru_stime
 
 
 class StepSupervisor(Supervisor):
@@ -77,7 +71,7 @@ class StepSupervisor(Supervisor):
 
     def sight(self) -> Sight:
         step = self._step.sight() if self._step else step_sight(self.frame.spec, "starting")
-        ended = 0.0 if self._is_recorded else _cpu_seconds_of_children()
+        ended = 0.0 if self._is_recorded else cpu_seconds_of_children()
         return super().sight()._replace(steps=(step,), ended_cpu_seconds=ended)
 
     def _tell(self, event: StepEvent) -> None:
@@ -188,7 +182,7 @@ class StepSupervisor(Supervisor):
         usage, peak = (self._step.usage, self._step.peak) if self._step else (Usage(), None)
         cpu, elsewhere = usage.cpu_seconds, self._step.cpu_seconds_elsewhere if self._step else 0.0
         if cpu is None:  # craned makes no cpuacct cgroup where that is mounted apart from cpu
-            cpu = _cpu_seconds_of_children()
+            cpu = cpu_seconds_of_children()
         usage = usage._replace(cpu_seconds=cpu + elsewhere)
         only_a_part = spec.id == PRIMARY and len(self.frame.nodes) > 1 and result.status is Status.Completed
         result = result._replace(reason=NOT_SEEN) if only_a_part else result
@@ -212,9 +206,8 @@ class StepSupervisor(Supervisor):
             source = Source.JOB_OUT_OF_TIME if ending.is_time_limit else Source.JOB_CANCELLED
             await race(self._peers.end_other_steps(source), timeout=ending.grace)
         elif self.frame.spec.id == PRIMARY and self._request.ending.result().status is Status.Cancelled:
-            await self._peers.end_other_steps(
-                Source.JOB_OVER
-            )  # before they hear only that their cruns have gone
+            # Before they hear only that their cruns have gone.
+            await self._peers.end_other_steps(Source.JOB_OVER)
 
     async def _pass_a_bad_exit_on(self) -> None:
         await first(self._request.ending)

@@ -64,6 +64,9 @@ class Process:
     def _pids(self) -> set[int]:
         return self._scope.pids(self._child.live)
 
+    def _cruns(self) -> set[int]:
+        return {pid for pid in self._pids() if linux.command_of(pid) == b"crun"}
+
     def _kill(self) -> None:
         send(self._child.live, signal.SIGKILL)  # it may not have joined yet
         self._scope.kill()
@@ -75,9 +78,7 @@ class Process:
     async def end(self, ending: Ending, hurry: asyncio.Future[None]) -> None:
         if self._scope.group:  # without cgroups, tasks that end together share one scan of the machine
             await self._reaper.turn()
-        spared = (
-            {pid for pid in self._pids() if linux.command_of(pid) == b"crun"} if ending.spares_crun else set()
-        )
+        spared = self._cruns() if ending.spares_crun else set()
         grace = ending.signal, ending.grace
         await end(self._pids, *grace, spared=spared, hurry=hurry, leader=self.ended, kill=self._kill)
 

@@ -148,12 +148,8 @@ class Recovery(NamedTuple):
             if head.step == EXTERN and (main := main_record(self.state, head.record)) and main.ended:
                 if main.reason == NOT_SEEN:
                     return JobEnd(reason=NOT_SEEN)
-                was_lost = main.reason == LOST.reason  # its end is then only the time of its recovery
-                return (
-                    lost
-                    if was_lost
-                    else JobEnd(main.status, main.exit_code, main.reason, main.ended - main.started)
-                )
+                if main.reason != LOST.reason:  # or its end is only the time of its recovery
+                    return JobEnd(main.status, main.exit_code, main.reason, main.ended - main.started)
         return lost
 
     def _scope(self, head: Head) -> Scope:

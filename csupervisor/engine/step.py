@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import resource
 import signal
 import time
 from contextlib import AsyncExitStack, closing, suppress
@@ -45,6 +46,12 @@ def after_bad_exit(result: Result, kill_wait: float | None) -> Ending:
     """Returns the ending of a step whose task has failed under CRANE_KILL_ON_BAD_EXIT."""
     ending = Ending(result.status, signal.SIGTERM, GRACE_SECONDS, result.reason, result=result)
     return ending.after(kill_wait)
+
+
+def cpu_seconds_of_children() -> float:
+    """Returns that of the processes which we have reaped."""
+    reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return reaped.ru_utime + reaped.ru_stime
 
 
 class Step:

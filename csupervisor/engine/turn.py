@@ -237,9 +237,8 @@ class Turn:
         """A script can be removed after its exec and before its interpreter has opened it."""
         if self._script.from_user:
             return False
-        return isinstance(
-            await self._reader.read(self._script, self._hooks, self._cancel, again=True), PassedOver
-        )
+        reading = await self._reader.read(self._script, self._hooks, self._cancel, again=True)
+        return isinstance(reading, PassedOver)
 
     async def _run_once(self, scope: Scope, cwd: str, version: tuple[int, int] | None) -> Verdict:
         context, script, hooks = self._context, self._script, self._hooks

@@ -53,7 +53,9 @@ def refuse_if_drained(state: State, request: Request) -> None:
         raise Problem(f"the node is drained: {'; '.join(reasons)}. {advice}")
 
 
-async def admit(process: Process, placement: Placement | None, request: Request, config: Config) -> Admitted:
+async def admit(
+    process: Process, placement: Placement | None, request: Request, config: Config, here: gpus.NodeDevices
+) -> Admitted:
     """Either the job is admitted, with its limits in force, or nothing of it remains."""
     (reaper, state, _, log), user = process, plan.job_user(request.user)
     limits = plan.limits(request)
@@ -64,7 +66,7 @@ async def admit(process: Process, placement: Placement | None, request: Request,
         raise Problem(f"{config.path}: Limits: pids cannot be enforced: {NO_CGROUPS}")
     with Node(state).locked():
         refuse_if_drained(state, request)
-        share = gpus.choose(request.gres, config.document, state, placement.base if placement else None, log)
+        share = gpus.choose(request.gres, here, state, placement.base if placement else None, log)
         for job_id in _free_ids(state, request.job_id):
             group = placement.job(job_id) if placement else None
             job = plan.job(job_id, request, config, user, group.directory if group else None, share)

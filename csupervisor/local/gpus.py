@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from cgroup import Cgroup, CgroupError, bpf
@@ -36,23 +36,40 @@ class Share(NamedTuple):
             raise Problem(f"cannot keep the job from the node's other GPUs: {error}") from error
 
 
-def node_has_devices(config: Document) -> bool:
-    """If so, even a job that asks for none needs a cgroup that can deny them."""
-    with suppress(Problem):  # `choose` tells of it
-        return bool(devices(config, os.uname().nodename))
-    return False
+class NodeDevices(NamedTuple):
+    """What the config gives this host. With any, even a job that asks for none needs a cgroup to deny them."""
+
+    config_path: str
+    devices: Sequence[Device] = ()
+    fault: Problem | None = None  # in `Nodes`
+
+    @classmethod
+    def of(cls, config: Document) -> "NodeDevices":
+        try:
+            return cls(config.path, devices(config, os.uname().nodename))
+        except Problem as problem:
+            return cls(config.path, fault=problem)
 
 
-def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: Observer) -> Share:
-    """`gres` is `gpu:N`, `gpu:TYPE:N` or empty. `base` is where the job's cgroup goes."""
-    try:
-        node = devices(config, os.uname().nodename)
-    except Problem as problem:
+def _asked(gres: str) -> tuple[str, int]:
+    """Returns the type, if any, and the count of `gpu:N` or `gpu:TYPE:N`."""
+    _, *kind, count = gres.split(":")
+    return ":".join(kind), int(count)
+
+
+def choose(gres: str, here: NodeDevices, state: State, base: Cgroup | None, log: Observer) -> Share:
+    """`gres` may be empty. `base` is where the job's cgroup goes."""
+    config_path, node, fault = here
+    if fault:
         if gres:
-            raise
-        log.notice(f"rehearsal: the job is kept from none of the node's GPUs: {problem}")
+            raise fault
+        log.notice(f"rehearsal: the job is kept from none of the node's GPUs: {fault}")
         return Share()
-    own = _pick(gres, [device for device in node if device.gres == GPU], config, state, log) if gres else []
+    own = (
+        _pick(gres, [device for device in node if device.gres == GPU], config_path, state, log)
+        if gres
+        else []
+    )
     own_files = {path for gpu in own for path in gpu.files}
     denied = numbers({path for device in node for path in device.files} - own_files)
     confined = bool(base and base.has_devices() and os.geteuid() == 0)
@@ -66,24 +83,23 @@ def choose(gres: str, config: Document, state: State, base: Cgroup | None, log: 
     return Share(tuple(own), denied if confined else (), env, confined and all(gpu in node for gpu in own))
 
 
-def _pick(gres: str, gpus: list[Device], config: Document, state: State, log: Observer) -> list[Device]:
+def _pick(gres: str, gpus: list[Device], config_path: str, state: State, log: Observer) -> list[Device]:
     """Returns the first of the node's `gpus` that are free, or pretended ones if it has none."""
-    _, *kind, wanted = gres.split(":")
-    host, count = os.uname().nodename, int(wanted)
+    host, (kind, count) = os.uname().nodename, _asked(gres)
     if gpus:
         held = _held(state)
-        fit = [gpu for gpu in gpus if kind in ([], [gpu.type])]
+        fit = [gpu for gpu in gpus if kind in ("", gpu.type)]
         if len(own := [gpu for gpu in fit if gpu.path not in held][:count]) < count:
             found = f"{len(fit)} of those, with {len(own)} free"
-            raise Problem(f"--gres {gres}: {config.path} gives {host} {found}")
+            raise Problem(f"--gres {gres}: {config_path} gives {host} {found}")
         return own
     own = [Device(GPU, "", (f"/dev/nvidia{n}",), VISIBLE_VARIABLES["nvidia"]) for n in range(count)]
     if real := sorted(_held(state, only_clusters=True).intersection(gpu.path for gpu in own)):
         raise Problem(
             f"--gres {gres}: cannot pretend {real[0]}, which a job of the cluster has; "
-            f"copy the cluster's Nodes to {config.path}"
+            f"copy the cluster's Nodes to {config_path}"
         )
-    log.notice(f"rehearsal: {config.path} gives {host} no GPU, so the job's are pretended, numbered from 0")
+    log.notice(f"rehearsal: {config_path} gives {host} no GPU, so the job's are pretended, numbered from 0")
     return own
 
 
@@ -102,8 +118,8 @@ class Lender:
         self._returned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def _fit(self, gres: str) -> tuple[list[Device], int]:
-        _, *kind, wanted = gres.split(":")
-        return [gpu for gpu in self._share.own if not gpu.type or kind in ([], [gpu.type])], int(wanted)
+        kind, count = _asked(gres)
+        return [gpu for gpu in self._share.own if not gpu.type or kind in ("", gpu.type)], count
 
     def check(self, gres: str) -> None:
         fit, count = self._fit(gres) if gres else ([], 0)

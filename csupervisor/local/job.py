@@ -1,7 +1,6 @@
 """A local job: what cranectld and craned would give the engine, and do for it."""
 
 import asyncio
-import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -17,7 +16,7 @@ from ..engine.context import Context
 from ..engine.job import Door, Job
 from ..engine.node import LocalNode
 from ..engine.scripts import HookList
-from ..engine.step import Step
+from ..engine.step import Step, cpu_seconds_of_children
 from ..engine.streams import append_as
 from ..engine.trial import Trial
 from ..engine.watch import Sight, Watch
@@ -75,7 +74,7 @@ class LocalJob(Door):
 
     def _sight(self) -> Sight:
         seen = self.job.sight()._replace(steps=tuple(step.sight() for step in self.steps))
-        ended = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        ended = cpu_seconds_of_children()
         if self.scope.group:
             return seen._replace(cgroup=self.scope.group.paths, ended_cpu_seconds=ended)
         return seen._replace(pids=tuple(self.scope.whole_tree()), ended_cpu_seconds=ended)

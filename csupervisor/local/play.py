@@ -5,9 +5,9 @@ import re
 from contextlib import closing, suppress
 from functools import partial
 
-from ..config.document import DEFAULT_PATH, READ_SECONDS, Document, chosen_path, load
-from ..config.hooks import Config, InRun, globs, interpret
-from ..config.settings import with_settings
+from ..config.document import DEFAULT_PATH, READ_SECONDS, chosen_path, load
+from ..config.hooks import Config, InRun, globs
+from ..config.settings import interpret_all
 from ..engine.console import Console, Stderr
 from ..engine.context import open_state
 from ..engine.node import LocalNode, recover_local_jobs
@@ -30,10 +30,6 @@ from .terminal import foreground_kept
 ADVICE_SECONDS = 2
 
 
-def _interpret(document: Document) -> Config:
-    return with_settings(interpret(document))
-
-
 async def _load_config(process: Process, request: Request) -> Config:
     reaper, state, _, console = process
     path, document = chosen_path(request.config, request.env), None
@@ -41,7 +37,7 @@ async def _load_config(process: Process, request: Request) -> Config:
         if re.match("/dev/stdin$|/dev/fd/|/proc/self/fd/", path or ""):  # which a child would not have
             document = load(path)
         document = document or await compute(reaper, lambda: load(path), READ_SECONDS)
-        config = await compute(reaper, partial(_interpret, document), READ_SECONDS)
+        config = await compute(reaper, partial(interpret_all, document), READ_SECONDS)
     except NoAnswer as error:
         what = f"list the scripts ({', '.join(globs(document))}) of" if document else "read"
         reason = error.words or f"cannot {what} {path or DEFAULT_PATH}: {error}"
@@ -81,13 +77,14 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
         advice = differences(config, verbose=request.verbose)
         for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
             console.notice(f"rehearsal: {line}")
-    guards_devices = bool(request.gres) or gpus.node_has_devices(config.document)
+    here = gpus.NodeDevices.of(config.document)
+    guards_devices = bool(request.gres or here.devices)
     place = await placement.find(
         reaper, request.cgroup_root, devices=guards_devices, pids=bool(config.settings.pids)
     )
     trial = Trial() if request.trial else None
     try:
-        local = LocalJob(process, config, await admit(process, place, request, config), trial)
+        local = LocalJob(process, config, await admit(process, place, request, config, here), trial)
         async with local.life(cancellation) as job:
             job.main_result = failure(Code.SPAWN, "internal error")
             if not place:
