@@ -110,9 +110,15 @@ def test_a_job_behind_a_failed_epilog_runs_no_task_though_the_state_disk_is_full
     cluster.resume("node1")
 
 
-def test_an_epilog_that_a_full_state_disk_did_not_take_runs_although_its_worker_is_killed(start, gate):
+@pytest.mark.parametrize("disk", ["full", "read-only"])
+def test_an_epilog_that_the_state_disk_did_not_take_runs_although_its_worker_is_killed(start, gate, disk):
+    """Recovery finds it in /run if the disk is full. Otherwise the companion runs it."""
     running, cluster = gate(), start(epilog="")
-    fill(node := cluster["node1"], "/var/lib/csupervisor")
+    node = cluster["node1"]
+    if disk == "full":
+        fill(node, "/var/lib/csupervisor")
+    else:
+        node.run("mount", "-o", "remount,ro", "/var/lib/csupervisor")
     job = cluster.cbatch(str(running), "--no-requeue")
     running.reached()
     cluster.disputed.add(job.id)
