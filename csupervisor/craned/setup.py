@@ -11,6 +11,7 @@ from cgroup import Cgroup, CgroupError
 from cgroup.bpf import Device
 
 from ..engine.context import Context
+from ..engine.devices import of_others
 from ..engine.owed import File
 from ..engine.watch import Watch
 from ..procs import users
@@ -82,13 +83,12 @@ def find_cgroups(worker: Worker, frame: Frame, front: int) -> tuple[Frame, Cgrou
 
 def _own_cpuset(frame: Frame, of_job: Cgroup) -> Cgroup | None:
     """Returns a cpuset for a step or tasks with only some of the job's cores. A program can undo mere affinity."""
-    asked = [
-        set(limits.cpu_ids) for limits in (frame.spec.limits, *frame.spec.tasks.values()) if limits.cpu_ids
-    ]
-    cores, is_shared = of_job.cores(), not frame.step_cgroup.startswith(f"{frame.cpuset_cgroup}/")
-    if frame.spec.id == EXTERN or is_shared or not asked or all(one == cores for one in asked):
+    asked = [set(one.cpu_ids) for one in (frame.spec.limits, *frame.spec.tasks.values()) if one.cpu_ids]
+    is_shared = not frame.step_cgroup.startswith(f"{frame.cpuset_cgroup}/")
+    if frame.spec.id == EXTERN or is_shared or not asked:
         return None
-    if not all(one <= cores for one in asked):
+    cores = of_job.cores()
+    if all(one == cores for one in asked) or not all(one <= cores for one in asked):
         return None
     (own := of_job.child(os.path.basename(frame.step_cgroup))).create(exist_ok=True)
     return own
@@ -154,7 +154,8 @@ def open_ledger(
     """Begin the step's ledger and its record."""
     spec, state, log = frame.spec, worker.state, worker.log
     recorder = Recorder.begin(state, spec.job, str(spec.id), log)
-    outside = Outside(worker.reaper, home.child("hooks"), top := home.top(), cgroups.denied)
+    top, others = home.top("devices"), of_others(worker.reaper, spec.job.devices, frame.node.craned_id, log)
+    outside = Outside(worker.reaper, home.child("hooks"), top, cgroups.denied, others)
     ledger = Ledger(None, spec.job.id, 0, log)
     with ledger.if_possible():
         ledger = Ledger.begin(state, spec.job.id, log) if state else ledger

@@ -1,7 +1,6 @@
 """A local job: what cranectld and craned would give the engine, and do for it."""
 
 import asyncio
-import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -17,7 +16,7 @@ from ..engine.context import Context
 from ..engine.job import Door, Job
 from ..engine.node import LocalNode
 from ..engine.scripts import HookList
-from ..engine.step import Step
+from ..engine.step import Step, cpu_seconds_of_children
 from ..engine.streams import append_as
 from ..engine.trial import Trial
 from ..engine.watch import Sight, Watch
@@ -33,6 +32,7 @@ from ..rules.lifecycle import Event
 from ..rules.outcome import Result
 from ..rules.report import Asked, report
 from ..rules.spec import EXTERN, Inherited
+from ..store.state import State
 from . import plan
 from .admission import Admitted, Process
 from .request import Request
@@ -40,6 +40,7 @@ from .request import Request
 
 class LocalJob(Door):
     needs_ledger = gives_the_result = True
+    state: State
 
     def __init__(self, process: Process, config: Config, admitted: Admitted, trial: Trial | None) -> None:
         reaper, state, inherited, console = process
@@ -73,7 +74,7 @@ class LocalJob(Door):
 
     def _sight(self) -> Sight:
         seen = self.job.sight()._replace(steps=tuple(step.sight() for step in self.steps))
-        ended = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        ended = cpu_seconds_of_children()
         if self.scope.group:
             return seen._replace(cgroup=self.scope.group.paths, ended_cpu_seconds=ended)
         return seen._replace(pids=tuple(self.scope.whole_tree()), ended_cpu_seconds=ended)
