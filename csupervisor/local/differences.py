@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 
 from ..config.companions import advice
 from ..config.hooks import HOOK_KEYS, Config
@@ -12,8 +11,9 @@ from ..rules.header import KEYWORD, rule_lines
 from ..rules.hooks import NODE_HOOKS
 
 
-def differences(config: Config, *, verbose: bool) -> Iterator[str]:
+def differences(config: Config, *, verbose: bool) -> list[str]:
     """Unless `verbose`, a script is named only if its text shows that it relies on the difference. It can block."""
+    lines = []
     for hook in HOOK_KEYS:
         for script, runner in config.scripts(hook):
             if runner == "csupervisor" or why_passed_over(script):
@@ -26,6 +26,9 @@ def differences(config: Config, *, verbose: bool) -> Iterator[str]:
             if uses or (verbose and runner in lost):
                 what = ", ".join(uses) or "csupervisor's variables"
                 fix = f"; {advice(hook)}" if runner == "craned" else ""
-                yield f"in the cluster {runner} runs {hook} {script.path}, without {what}{fix}"
+                lines.append(f"in the cluster {runner} runs {hook} {script.path}, without {what}{fix}")
     if os.geteuid() and any(map(config.scripts, NODE_HOOKS)):
-        yield f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"
+        lines.append(
+            f"the Prolog and Epilog run as you (uid {os.geteuid()}); in the cluster they run as root"
+        )
+    return lines

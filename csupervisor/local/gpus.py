@@ -65,11 +65,8 @@ def choose(gres: str, here: NodeDevices, state: State, base: Cgroup | None, log:
             raise fault
         log.notice(f"rehearsal: the job is kept from none of the node's GPUs: {fault}")
         return Share()
-    own = (
-        _pick(gres, [device for device in node if device.gres == GPU], config_path, state, log)
-        if gres
-        else []
-    )
+    gpus = [device for device in node if device.gres == GPU]
+    own = _pick(gres, gpus, config_path, state, log) if gres else []
     own_files = {path for gpu in own for path in gpu.files}
     denied = numbers({path for device in node for path in device.files} - own_files)
     confined = bool(base and base.has_devices() and os.geteuid() == 0)

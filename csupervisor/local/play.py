@@ -13,7 +13,8 @@ from ..engine.context import open_state
 from ..engine.node import LocalNode, recover_local_jobs
 from ..engine.recovery import Recovery
 from ..engine.trial import Trial
-from ..procs.offload import NoAnswer, compute
+from ..procs import helper
+from ..procs.offload import NoAnswer
 from ..procs.reaper import Reaper
 from ..procs.signals import job_signals
 from ..rules.errors import Problem
@@ -36,8 +37,8 @@ async def _load_config(process: Process, request: Request) -> Config:
     try:
         if re.match("/dev/stdin$|/dev/fd/|/proc/self/fd/", path or ""):  # which a child would not have
             document = load(path)
-        document = document or await compute(reaper, lambda: load(path), READ_SECONDS)
-        config = await compute(reaper, partial(interpret_all, document), READ_SECONDS)
+        document = document or await helper.ask(reaper, partial(load, path), READ_SECONDS)
+        config = await helper.ask(reaper, partial(interpret_all, document), READ_SECONDS)
     except NoAnswer as error:
         what = f"list the scripts ({', '.join(globs(document))}) of" if document else "read"
         reason = error.words or f"cannot {what} {path or DEFAULT_PATH}: {error}"
@@ -74,8 +75,8 @@ async def _play(request: Request, console: Console, hold: bool) -> int:
         return cancellation.judge(None).exit_status
 
     with suppress(NoAnswer):  # a script that cannot be read is named when its turn comes
-        advice = differences(config, verbose=request.verbose)
-        for line in await compute(reaper, lambda: list(advice), ADVICE_SECONDS):
+        advice = partial(differences, config, verbose=request.verbose)
+        for line in await helper.ask(reaper, advice, ADVICE_SECONDS):
             console.notice(f"rehearsal: {line}")
     here = gpus.NodeDevices.of(config.document)
     guards_devices = bool(request.gres or here.devices)

@@ -37,10 +37,8 @@ class Overflowing(Directory):
             if self._may_add and self._added <= MOST_BYTES:
                 os.makedirs(RUN, 0o700, exist_ok=True)
                 run = os.statvfs(RUN)
-                return (
-                    2 * (run.f_bavail - size // run.f_frsize) >= run.f_blocks
-                    and 2 * run.f_favail >= run.f_files
-                )
+                has_blocks = 2 * (run.f_bavail - size // run.f_frsize) >= run.f_blocks
+                return has_blocks and 2 * run.f_favail >= run.f_files
         return False
 
     def _put(self, name: str, size: int, put: Callable[[Directory], T]) -> T:
@@ -56,15 +54,15 @@ class Overflowing(Directory):
                 raise
         return put(self._spare)
 
-    def names(self) -> list[str]:
-        names = self._disk.names()
-        return sorted({*names, *self._spare.names()}) if self._has_overflowed() else names
+    def names(self, prefix: str = "") -> list[str]:
+        names = self._disk.names(prefix)
+        return sorted({*names, *self._spare.names(prefix)}) if self._has_overflowed() else names
 
     def status(self, name: str) -> os.stat_result | None:
         return self._holder(name).status(name)
 
-    def read_bytes(self, name: str) -> bytes | None:
-        return self._holder(name).read_bytes(name)
+    def read_bytes(self, name: str, start: int = 0) -> bytes | None:
+        return self._holder(name).read_bytes(name, start)
 
     def read(self, name: str, kind: type[T]) -> T | None:
         return self._holder(name).read(name, kind)
