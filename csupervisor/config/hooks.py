@@ -128,9 +128,11 @@ def companions_hooks(path: str | None) -> HookConfig:
 
 
 def companions_in(document: Document) -> HookConfig:
-    hooks = _Reader(document).config(NAMES).hooks
-    named = (hook for hook in NAMES if any(map(is_companion, hooks.scripts(hook))))
-    return hooks._replace(paths={hook: (NAMES[hook],) for hook in named})
+    config = _Reader(document).config(NAMES)
+    named = (hook for hook in NAMES if any(map(is_companion, config.hooks.scripts(hook))))
+    return config.hooks._replace(
+        paths={hook: (NAMES[hook],) for hook in named}, serial=Flag.SERIAL in config.flags
+    )
 
 
 def is_only_globbed(document: Document, script: Script) -> bool:

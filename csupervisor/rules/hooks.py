@@ -176,6 +176,7 @@ class HookConfig(NamedTuple):
     both_timeout: float = 0
     max_output: int = DEFAULT_MAX_OUTPUT
     matched: frozenset[str] = frozenset()  # the paths that only a glob gave
+    serial: bool = False  # only for the companions
 
     def timeout(self, hook: Hook) -> float:
         return self.both_timeout or (self.prolog_timeout if TRAITS[hook].is_prolog else self.epilog_timeout)
