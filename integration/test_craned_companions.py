@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from .mishaps import mounted
-from .standins import CSUPERVISOR, HOME, PROBE, cgroups, until
+from .standins import CSUPERVISOR, HOME, PROBE, cgroups, processes, until
 from .standins.chains import Chain
 from .standins.node import CONFIG, RUN
 
@@ -222,6 +222,68 @@ def test_a_job_whose_short_id_craned_loses_has_each_hook_once_and_no_drain(node)
     job.end()
     assert node.seen["Epilog"].env["CRANE_JOB_ID"] == "42"
     assert (node.leftovers(), node.seen.names, node.cranectld.calls) == ([], ["Prolog", "task", "Epilog"], [])
+
+
+def without_id(job):
+    del job.extern.frame.env["CRANE_JOB_ID"]
+    return job
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_craned_waits_for_the_epilog_and_the_drain_of_a_job_whose_id_it_has_lost(node, is_killed):
+    gate = node.gate()
+    configure(node, epilog=f"[ $CRANE_JOB_ID = 43 ] || {{ {gate}; exit 1; }}")
+    job, running = without_id(node.job().start()), node.job(43).start()
+    if is_killed:
+        job.extern.kill_worker()
+    else:
+        job.extern.shut_down()
+    until(lambda: job.extern.exited_at, "the front's end")
+    chain = Chain.epilog(job, EPILOG)
+    gate.reached()
+    processes.wait_until_idle()
+    assert chain.running
+    gate.open()
+    assert chain.succeeded() and len(node.cranectld.drains) == 1
+    job.end()
+    assert running.run(running.batch("true")) == ("Completed", 0)
+    running.extern.shut_down()
+    running.extern.finish()
+    finish(node, running)
+    assert node.seen.names == ["Epilog", "Prolog", "Epilog"]
+
+
+@pytest.mark.parametrize("second_has_id", [False, True])
+def test_a_companion_with_no_id_may_start_another_jobs_epilog_which_still_runs_once(node, second_has_id):
+    configure(node)
+    first, second = without_id(node.job().start()), node.job(43).start()
+    for job in (first, second):
+        job.extern.shut_down()
+        job.extern.finish()
+    assert Chain.epilog(first, EPILOG).succeeded() and node.seen.names == ["Epilog"] * 2
+    first.end()
+    finish(node, second if second_has_id else without_id(second))
+    assert (node.seen.names, node.cranectld.calls) == (["Epilog"] * 2, [])
+
+
+def test_serial_holds_for_prologs_that_craned_does_not_wait_for(node):
+    gate = node.gate()
+    configure(node, prolog=str(gate), PrologFlags="Serial")
+    jobs = [node.job(number).start() for number in (42, 43)]
+    steps = [job.start_step(job.batch("true"), wait=False) for job in jobs]
+    gate.reached()
+    processes.wait_until_idle()
+    assert node.seen.names == ["Prolog"]
+    gate.open()
+    for step in steps:
+        step.wait_for("Starting")
+        step.execute()
+        assert step.finish() == ("Completed", 0)
+    for job in jobs:
+        job.extern.shut_down()
+        job.extern.finish()
+        assert Chain.epilog(job, EPILOG).succeeded()
+        job.end()
 
 
 @pytest.mark.parametrize("victim", ["kill", "kill_worker"])

@@ -17,6 +17,7 @@ from ..rules.spec import EXTERN, JOB_SOCKET, Provision
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
+from .companion import ANY_EPILOG
 from .orders import Order
 from .wire import rpc
 
@@ -34,6 +35,7 @@ class Message(NamedTuple):
     hook: Hook | None = None
     cpu_seconds_elsewhere: float = 0.0  # the part of `cpu_seconds` that the job's cgroup has not counted
     wants_use: bool = False  # it asks what the job has used, for its report
+    may_be_for_another: bool = False  # the companion does not know its job
 
 
 class Answer(NamedTuple):
@@ -76,11 +78,17 @@ async def ask(job_id: int) -> Answer:
     return Answer(NO_PROOF)
 
 
+def _message(line: bytes) -> Message:
+    if line == ANY_EPILOG:
+        return Message(hook=Hook.EPILOG, may_be_for_another=True)
+    return schema.load(Message, json.loads(line))
+
+
 def handler(
     answer: Callable[[Message], Awaitable[Answer]],
 ) -> Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]:
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, ValueError):
-            writer.write(_line(await answer(schema.load(Message, json.loads(await reader.readline())))))
+            writer.write(_line(await answer(_message(await reader.readline()))))
 
     return handle

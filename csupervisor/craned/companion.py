@@ -15,6 +15,7 @@ from ..procs.environ import environment_of
 from .start.protocol import RUN_DIRECTORY
 
 SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
+ANY_EPILOG = b"any Epilog\n"  # not JSON, so that the worker of an earlier release does nothing
 SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.systemd`
 
 
@@ -35,13 +36,17 @@ def main(words: list[str]) -> int:
     flags = (f"{RUN_DIRECTORY}/job_{one}.{hook}" for one in ([job] if job else SHORT_IDS))
     if mode != "--companion-unanswered" and not any(map(os.path.exists, flags)):
         _run_alone(hook, job)
-    if not job:  # its extern step runs the hook unasked: at the first step, or once the cgroup is gone
-        return 0
-    prefix = f"{RUN_DIRECTORY}/job_{job}"  # see `sockets`
     _signal.signal(_signal.SIGTERM, lambda *_: os._exit(0))  # craned's timeout; the scripts have their own
-    if _call(f"{prefix}.sock", hook):
+    if not job:  # the job's first step asks for the Prolog too, and waits for it
+        return _wait_for_ending_jobs() if hook == "Epilog" else 0
+    if _is_answered(_call(job, b'{"hook": "%b"}\n' % hook.encode())):
         return 0
-    is_unwritten = False
+    return _stand_in(hook, job)
+
+
+def _stand_in(hook: str, job: int) -> int:
+    """The job's extern step is gone."""
+    prefix, is_unwritten = f"{RUN_DIRECTORY}/job_{job}", False  # see `sockets`
     for spent in {hook, "Prolog"}:
         _remove_fifos(job, spent)
         try:
@@ -52,6 +57,18 @@ def main(words: list[str]) -> int:
     if is_unwritten:
         _run_alone(hook, job)
     return _recover(job) if hook == "Epilog" else 0  # without its extern step, no step of the job can start
+
+
+def _wait_for_ending_jobs() -> int:
+    """craned has lost our job's id. So wait for each job with a short id that is ending."""
+
+    def flagged() -> list[int]:
+        return [job for job in SHORT_IDS if os.path.exists(f"{RUN_DIRECTORY}/job_{job}.Epilog")]
+
+    calls = {job: _call(job, ANY_EPILOG) for job in flagged()}  # all at once, or craned's timeout would pass
+    unanswered = [job for job, call in calls.items() if not _is_answered(call)]
+    dead = [job for job in flagged() if job in unanswered and not _call(job, b"")]
+    return max((_stand_in("Epilog", job) for job in dead), default=0)
 
 
 def _remove_fifos(job: int, hook: str) -> None:
@@ -75,14 +92,19 @@ def _recover(job: int) -> int:
     return 0 if os.waitstatus_to_exitcode(status) in (0, SHUTTING_DOWN) else 1
 
 
-def _call(path: str, hook: str) -> bool:
-    """Returns False if the supervisor is gone."""
+def _call(job: int, line: bytes) -> _socket.socket | None:
+    """Returns None if the job's extern step is gone."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
-        connection.connect(path)
-        connection.sendall(b'{"hook": "%b"}\n' % hook.encode())
-        return bool(connection.recv(1))
+        connection.connect(f"{RUN_DIRECTORY}/job_{job}.sock")
+        connection.sendall(line)
+    except OSError:
+        return None
+    return connection
+
+
+def _is_answered(call: _socket.socket | None) -> bool:
+    try:
+        return bool(call and call.recv(1))
     except OSError:
         return False
-    finally:
-        connection.close()

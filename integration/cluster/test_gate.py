@@ -3,7 +3,7 @@
 import pytest
 
 from ..standins import HOME, PROBE, until
-from .site import COMPANIONS
+from .site import COMPANIONS, gpus
 
 TASK = f"{PROBE} task; true"
 TWO_CRUNS = "crun --quiet -N2 -c1 --mem 50M hostname & crun --quiet -N2 -c1 --mem 50M hostname & wait"
@@ -150,3 +150,22 @@ def test_jobs_with_short_ids_have_their_hooks(start):
         assert (job.id, job.result()) == (number, ("Completed", 0))
         assert cluster.settle() == []
     assert cluster.seen.names == ["Prolog@node1", "task", "Epilog@node1"] * 3
+
+
+@pytest.mark.ours
+def test_a_job_with_a_short_id_keeps_its_gpu_until_its_epilog_has_drained_the_node(start, gate):
+    """With this many variables craned does lose the id."""
+    held, names = gate(), {"EnableSlurmCompatibleEnv": True}
+    epilog = f"{FIRST_JOBS_EPILOG}{held}; exit 1"
+    cluster = start(short_ids=True, mode=COMPANIONS, epilog=epilog, node=gpus(1), config=names)
+    first = cluster.cbatch("true", "--gres", "gpu:1", "--array", "1-1", "--job-name", "first")
+    held.reached()
+    second = cluster.cbatch(TASK, "--gres", "gpu:1", "--no-requeue")
+    second.wait_until(lambda info: info.get("pending_reason") or info["status"] != "Pending", "a decision")
+    assert second.info()["status"] == "Pending"
+    held.open()
+    assert (first.result(), list(cluster.drains())) == (("Completed", 0), ["node1"])
+    cluster.resume("node1")
+    cluster.disputed.add(first.id)  # the array itself is on no node
+    assert (second.result(), cluster.settle()) == (("Completed", 0), [])
+    assert cluster.seen.names == ["Epilog@node1", "task", "Epilog@node1"]

@@ -40,6 +40,7 @@ class Companions:
         self.awaiting_craned: asyncio.Future[None] = loop.create_future()  # to call for the Epilog
         self.call_seconds = 300  # for craned to call the Epilog's companion
         self._called: asyncio.Future[None] = loop.create_future()
+        self._perhaps_called: asyncio.Future[None] = loop.create_future()  # by a companion with no job id
         self._flags: dict[Hook, File] = {}  # no entries of the ledger: they hold for our recovery too
         self._bells: dict[Hook, Bell] = {}
 
@@ -85,7 +86,7 @@ class Companions:
         for flag in self._flags.values():
             flag.remove()
 
-    async def answer(self, job: Job, hook: Hook) -> None:
+    async def answer(self, job: Job, hook: Hook, *, may_be_for_another: bool = False) -> None:
         """Keep craned waiting until the hook is over and its drain taken.
 
         craned's timeout is for all the scripts together, and ours for each. So scripts that are within their
@@ -99,8 +100,11 @@ class Companions:
                     await job.admit()
                     await self._worker.ctld.settled()
             return
-        resolve(self._called)
-        job.tell(Event.RELEASE)
+        if may_be_for_another:
+            resolve(self._perhaps_called)
+        else:
+            resolve(self._called)
+            job.tell(Event.RELEASE)
         try:
             async with asyncio.timeout(seconds - margin):
                 await job.until(lambda: job.phase is Phase.ENDED)
@@ -110,14 +114,21 @@ class Companions:
         await self._worker.ctld.settled()
 
     async def wait_for_epilog_call(self, job: Scope | None) -> None:
+        if Hook.EPILOG in self._flags:
+            resolve(self.awaiting_craned)
+            await self._keep_flag(job, self._called, self._perhaps_called)
+
+    async def outlast_epilog_call(self, job: Scope | None) -> None:
+        """If the call was another job's, this job's companion is yet to come, and must not run the scripts again."""
+        if Hook.EPILOG in self._flags and self._perhaps_called.done():
+            await self._keep_flag(job, self._called)
+
+    async def _keep_flag(self, job: Scope | None, *calls: asyncio.Future[None]) -> None:
         """craned removes the job's cgroup after its Epilog list, so from then on no call can come."""
-        if Hook.EPILOG not in self._flags:
-            return
-        resolve(self.awaiting_craned)
         async with owned_tasks() as tasks:
             removal = tasks.create_task(_removed(job))
-            await first(self._called, removal, timeout=self.call_seconds)
-            if not (removal.done() or self._called.done()):
+            await first(*calls, removal, timeout=self.call_seconds)
+            if not any(future.done() for future in (removal, *calls)):
                 with suppress(OSError):  # it stays, and tells a companion that comes after us to run nothing
                     os.truncate(self._flags.pop(Hook.EPILOG).path, 0)
 

@@ -123,6 +123,8 @@ class ExternSupervisor(Supervisor):
                 if self.lost.done():
                     job.start_outside()
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
+            if self._door and not self._door.given_up:
+                await self._companions.outlast_epilog_call(self.cgroups.job)
         return context, recorder
 
     def _listen_to_steps(self, path: str) -> socket.socket | OSError:
@@ -175,6 +177,7 @@ class ExternSupervisor(Supervisor):
         hooks = {hook: HookList.of_root(hook, config, spec.job, account, umask) for hook in NODE_HOOKS}
         for listed in hooks.values():
             listed.holds_node, listed.config_path = True, self._companions.config_path
+            listed.serial = config.serial  # craned's own lock lasts only as long as a companion waits
             listed.scope = None if self._companions or self.is_over else door.system
         self._job = Job(context, door, recorder, spec.job, hooks, self._site.settings)
         return self._job
@@ -182,6 +185,10 @@ class ExternSupervisor(Supervisor):
     async def _answer(self, message: admission.Message) -> admission.Answer:
         job, door = self._job, self._door
         assert job and door
+        if message.may_be_for_another:
+            if self._shutdown.done() or self.lost.done():
+                await self._companions.answer(job, Hook.EPILOG, may_be_for_another=True)
+            return admission.Answer()
         if message.hook:
             if not (message.hook is Hook.PROLOG and self._refused_elsewhere):
                 await self._companions.answer(job, message.hook)
