@@ -1,7 +1,7 @@
 """Many nodes' supervisors in one process: the real tree and exchange over loopback, with no ranks."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 
 from csupervisor.mpi import tree
 from csupervisor.mpi.connection import Messages
@@ -14,16 +14,19 @@ JOIN_SECONDS = 60
 class Relay:
     address = "127.0.0.1"
 
-    def __init__(self, name: str, cards: dict, everyone: asyncio.Barrier):
-        self._name, self._cards, self._everyone = name, cards, everyone
+    def __init__(self, name: str, cards: defaultdict):
+        """`cards` has a future for each sender and receiver."""
+        self._name, self._cards = name, cards
 
-    async def trade(self, card, _):
-        self._cards[self._name] = card
-        await self._everyone.wait()
-        return self._cards
+    async def find(self, nodes):
+        return {node: [self.address] for node in nodes}
 
-    async def resolve(self, _):
-        return [self.address]
+    async def send(self, node, card):
+        self._cards[self._name, node].set_result(card)
+        return True
+
+    def card_of(self, node):
+        return self._cards[node, self._name]
 
 
 class Traffic:
@@ -73,10 +76,10 @@ class Simulation:
         self.traffic = Traffic()
 
     async def __aenter__(self):
-        cards, everyone = {}, asyncio.Barrier(len(self.nodes))
+        cards = defaultdict(asyncio.get_running_loop().create_future)
         async with asyncio.TaskGroup() as group:
             for node in self.nodes:
-                relay = Relay(node.layout.host, cards, everyone)
+                relay = Relay(node.layout.host, cards)
                 group.create_task(tree.join(node.layout, relay, JOIN_SECONDS, node.attach))
         return self
 

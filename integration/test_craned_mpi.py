@@ -10,6 +10,7 @@ from tests.mpi import compiled, expected, ours
 
 from .standins import ALICE, HOME, PROBE, cgroups, processes, until
 from .standins.job import resources
+from .standins.node import CONFIG
 
 PMIX = {"meta": {"mpi": "pmix"}}
 
@@ -87,11 +88,12 @@ def test_a_step_that_makes_no_sense_is_refused(node, job, spec, words):
 
 
 @pytest.mark.native
-def test_a_craned_without_the_relay_fails_the_step(node, job):
+def test_a_node_whose_craned_cannot_be_reached_is_named(node, job):
+    CONFIG.write_text(CONFIG.read_text() + "Nodes: [{name: node2, NodeAddr: 127.0.0.2}]\n")
     spread = {"nodelist": ["node1", "node2"], "task_node_list": [0, 1], "env": {"CRANE_PMIX_TIMEOUT": "1"}}
     step = job.launch(job.crun(f"{PROBE} task", **PMIX, **spread))
     assert step.finish() == ("Failed", 331)
-    assert "UNIMPLEMENTED" in step.reports[-1].reason and node.seen.names == []
+    assert "craned on node2: 127.0.0.2:10010" in step.reports[-1].reason and node.seen.names == []
 
 
 @pytest.mark.native

@@ -185,28 +185,28 @@ def test_a_node_that_never_comes_is_named_by_the_others(cluster):
     assert "node2 did not join" in said(ends)[0]
 
 
-def test_the_variable_spans_nodes_and_a_requeued_job_is_told_why_it_cannot(cluster):
+def test_the_variable_spans_nodes_also_in_the_next_run_of_a_requeued_job(cluster):
     job_id = start(cluster, "/tmp/openmpi", CRANE_MPI_TYPE="pmix")
     assert printed(finish(cluster.nodes)) == expected(NODE_OF)
     for node in cluster.nodes:
         node.wipe()
-    start(cluster, "echo started", job_id=job_id, CRANE_MPI_TYPE="pmix", CRANE_PMIX_TIMEOUT="1")
-    ends = finish(cluster.nodes)
-    assert (results(ends), printed(ends)) == ([("Failed", 331)] * 3, [])
-    assert all("if the job was requeued" in end["reason"] for end in ends)
+    start(cluster, "/tmp/openmpi", job_id=job_id, CRANE_MPI_TYPE="pmix")
+    assert printed(finish(cluster.nodes)) == expected(NODE_OF)
 
 
 def test_a_cancel_ends_the_wait_for_other_nodes(cluster):
-    job_id = start(cluster, "echo started", held=["node2", "node3"])
-    until(lambda: cluster.cards[job_id, 1])
+    start(cluster, "echo started", held=["node2", "node3"])
+    until(cluster.nodes[1].cards)
     cluster.nodes[0].step("terminate")
     assert results(finish(cluster.nodes[:1])) == [("Cancelled", 320)]
 
 
-def test_a_lost_delivery_is_asked_for_again(cluster):
-    cluster.lose = set(cluster.names)
-    start(cluster, "true", CRANE_PMIX_TIMEOUT="2")
-    assert (results(finish(cluster.nodes)), cluster.lose) == ([("Completed", 0)] * 3, set())
+def test_a_card_that_was_not_taken_is_sent_again(cluster):
+    for node in cluster.nodes:
+        node.refuse(2)
+    start(cluster, "true")
+    assert results(finish(cluster.nodes)) == [("Completed", 0)] * 3
+    assert [node.refuse(0) for node in cluster.nodes] == [0] * 3
 
 
 def test_a_killed_supervisor_ends_the_step_on_the_other_nodes(cluster):
@@ -221,8 +221,8 @@ def test_a_killed_supervisor_ends_the_step_on_the_other_nodes(cluster):
 def test_a_connection_without_the_secret_gets_nothing_and_holds_no_one_up(cluster):
     from csupervisor.mpi.tree import CARD, MAX_STRANGERS
 
-    job_id = start(cluster, "true", held=["node2", "node3"])
-    _, port, _ = CARD.unpack(until(lambda: cluster.cards[job_id, 1].get("node1")))
+    start(cluster, "true", held=["node2", "node3"])
+    _, port, _ = CARD.unpack(until(lambda: cluster.nodes[1].cards().get("node1")))
     other = cluster.nodes[1]
     for _ in range(MAX_STRANGERS + 5):
         other.knock("node1", port, b"")

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import socket
+from collections import defaultdict
 
 import pytest
 
@@ -86,8 +87,12 @@ class Published(Relay):
     def __init__(self, card):
         self._card = card
 
-    async def trade(self, *_):
-        return dict.fromkeys("ab", self._card)
+    async def send(self, *_):
+        return True
+
+    def card_of(self, _):
+        (card := asyncio.get_running_loop().create_future()).set_result(self._card)
+        return card
 
 
 def join_error(here, card):
@@ -107,6 +112,25 @@ def test_a_neighbour_that_has_published_and_is_not_there_is_named():
         assert join_error(1, card) == f"b cannot connect to a, port {port}: Connection refused"
         unheard.listen()
         assert join_error(1, card) == "b had no connection with a after 0.2 s"
+
+
+def test_every_node_of_a_deep_tree_learns_which_one_is_missing():
+    async def main():
+        cards, nodes = defaultdict(asyncio.get_running_loop().create_future), Simulation(15).nodes
+        del nodes[4]
+
+        async def join(node):
+            try:
+                await tree.join(node.layout, Relay(node.layout.host, cards), 1, node.attach)
+            except tree.JoinError as error:
+                node.broken(str(error))
+
+        await asyncio.gather(*map(join, nodes))
+        found = await endings(nodes)
+        await asyncio.gather(*(node.close() for node in nodes))
+        return found
+
+    assert asyncio.run(main()) == {b"node4 did not join the step within 1 s"}
 
 
 def test_a_parent_without_the_secret_is_not_believed():

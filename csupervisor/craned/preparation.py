@@ -47,7 +47,7 @@ class Preparation:
             return spec._replace(refusal=refusal or container), streams, kind
         # MPI is its business on every node, or no one's.
         if frame.layout and not (os.environ.get("CSUPERVISOR_FALLBACK") and self._settings == Settings()):
-            self.relay = CranedRelay(context.reaper, frame, frame.layout)
+            self.relay = CranedRelay(context.reaper, frame)
             kind = Mpi(frame.mpi, frame.layout, self.relay)
         elif frame.mpi:
             refusal = refusal or NO_FALLBACK

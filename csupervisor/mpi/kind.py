@@ -31,8 +31,6 @@ from .roster import Roster
 
 PMI_FD = 20  # above those that scripts use, and those that a shell takes for itself
 ROOT_SECONDS = 5  # for the root node to say why the step ends, before we go by our own reason
-# cranectld drops a step's cards only if it was given `--mpi`, and a job's next run has the same step ids.
-IF_REQUEUED = f"if the job was requeued: with {settings.TYPE_VARIABLE}, cranectld keeps its first run's ports"
 NO_SPAWN = "MPI_Comm_spawn is not supported: start every rank as a task, or use mpirun in a batch script"
 NO_POOL = "cannot spawn MPIPoolExecutor's workers: start several tasks of `python -m mpi4py.futures SCRIPT`"
 
@@ -87,7 +85,7 @@ class Mpi(TaskKind):
             try:
                 await tree.join(self._layout, relay, seconds, self._exchange.attach)
             except tree.JoinError as error:
-                self.broken(str(error) if self._option else f"{error} ({IF_REQUEUED})")
+                self.broken(str(error))
                 await first(self._request.ending)
             else:
                 await first(joined := self._exchange.barrier(Fence.JOINED, self._salt))

@@ -1,6 +1,6 @@
 """Connecting a step's nodes in a binary tree, in the order of its node list.
 
-Each node publishes a card through the door's relay: a port, and a secret that only the step's supervisors get to
+Each node gives its neighbours a card through the door's relay: a port, and a secret that only they get to
 see. A child connects to its parent and shows its own secret; the parent answers with its own. Each secret opens
 one connection, and the port closes once the children are in.
 """
@@ -14,14 +14,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, Protocol
 
-from ..procs.waiting import readable
+from ..procs.waiting import Backoff, first, readable
 from .layout import Layout
 
 VERSION = b"csupervisor-mpi-2"
 SECRET_BYTES = 32
 CARD = struct.Struct(f"!{len(VERSION)}sH{SECRET_BYTES}s")
 MAX_STRANGERS = 64  # connections that have yet to show a secret
-NAMES_SHOWN = 8
 CONNECT_SECONDS = 20  # for each of a node's addresses
 
 
@@ -30,11 +29,13 @@ class Relay(Protocol):
 
     address: str  # to listen on; empty for all of this node's
 
-    async def trade(self, card: bytes, seconds: float) -> Mapping[str, bytes]:
-        """Publish our card, and return those of the other nodes that came in that time. May raise OSError."""
+    async def find(self, nodes: Sequence[str]) -> Mapping[str, list[str]]:
+        """Returns the addresses of the only nodes that we will send to, or raises OSError."""
 
-    async def resolve(self, node: str) -> list[str]:
-        """Returns a node's addresses, or raises OSError."""
+    async def send(self, node: str, card: bytes) -> bool:
+        """Returns whether the step's supervisor on that node has taken our card. May raise OSError."""
+
+    def card_of(self, node: str) -> asyncio.Future[bytes]: ...
 
 
 class JoinError(Exception):
@@ -67,29 +68,84 @@ Connected = Callable[[int, socket.socket], None]
 
 
 async def join(layout: Layout, relay: Relay, seconds: float, connected: Connected) -> None:
-    """Hand over a socket to each neighbour. The cards may take `seconds`, and the neighbours as long again."""
-    below = children(layout.here, len(layout.nodes))
-    secret = os.urandom(SECRET_BYTES)
-    with ExitStack() as stack:
-        try:
-            listener = stack.enter_context(_listen(relay.address)) if below else None
-            ours = CARD.pack(VERSION, listener.getsockname()[1] if listener else 0, secret)
-            cards = _read_cards(layout, await relay.trade(ours, seconds), seconds)
-        except OSError as error:
-            raise JoinError(f"{layout.host} cannot look for the step's other nodes: {error}") from error
-        awaited = {node: cards[node].secret for node in below}
-        try:
-            async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
-                if listener:
-                    group.create_task(_admit(listener, awaited, secret, connected))
-                if layout.here:
-                    above = parent(layout.here)
-                    await _call(relay, layout.nodes[above], above, cards[above], secret, connected)
-        except TimeoutError:
-            late = _names([layout.nodes[node] for node in awaited or [parent(layout.here)]])
-            raise JoinError(f"{layout.host} had no connection with {late} after {seconds:g} s") from None
-        except ExceptionGroup as errors:
-            raise JoinError(f"{layout.host} {errors.exceptions[0]}") from errors
+    """Hand over a socket to each neighbour as it comes, so that it hears if another does not."""
+    await _Joining(layout, relay, connected).run(seconds)
+
+
+class _Joining:
+    def __init__(self, layout: Layout, relay: Relay, connected: Connected) -> None:
+        self._layout, self._relay, self._hand_over = layout, relay, connected
+        self._below = children(layout.here, len(layout.nodes))
+        neighbours = [parent(layout.here), *self._below] if layout.here else self._below
+        self._awaited = {node: layout.nodes[node] for node in neighbours}
+        self._secret = os.urandom(SECRET_BYTES)
+        self._faults: dict[int, OSError] = {}  # of the last attempt to send our card
+
+    async def run(self, seconds: float) -> None:
+        host = self._layout.host
+        with ExitStack() as stack:
+            try:
+                listener = stack.enter_context(_listen(self._relay.address)) if self._below else None
+                addresses = await self._relay.find(list(self._awaited.values()))
+            except OSError as error:
+                raise JoinError(f"{host} cannot look for the step's other nodes: {error}") from error
+            ours = CARD.pack(VERSION, listener.getsockname()[1] if listener else 0, self._secret)
+            try:
+                async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
+                    for node, name in self._awaited.items():
+                        group.create_task(self._meet(node, ours, addresses[name]))
+                    if listener:
+                        group.create_task(_admit(listener, len(self._below), self._let_in))
+            except TimeoutError:
+                if self._awaited:  # or only the answer to a card is outstanding
+                    raise JoinError(self._why_late(seconds)) from None
+            except ExceptionGroup as errors:
+                cause = errors.exceptions[0]
+                raise JoinError(str(cause) if isinstance(cause, JoinError) else f"{host} {cause}") from errors
+
+    async def _meet(self, node: int, ours: bytes, addresses: Sequence[str]) -> None:
+        """A parent has a child's card before the child connects."""
+        name = self._layout.nodes[node]
+        async for _ in Backoff(shortest=0.05, longest=2):
+            try:
+                is_taken = await self._relay.send(name, ours)
+            except OSError as error:
+                is_taken, self._faults[node] = False, error
+            else:
+                self._faults.pop(node, None)
+            if is_taken or node not in self._awaited:  # only the answer may have been lost
+                break
+        await first(self._relay.card_of(name))
+        if not (card := self._card(node)):
+            raise JoinError(f"the supervisor on {name} cannot work with the one on {self._layout.host}")
+        if node not in self._below:
+            self._connected(node, await _call(name, addresses, card, self._secret))
+
+    def _card(self, node: int) -> Card | None:
+        come = self._relay.card_of(self._layout.nodes[node])
+        if come.done() and len(card := come.result()) == CARD.size and card.startswith(VERSION):
+            return Card(*CARD.unpack(card)[1:])
+        return None
+
+    def _let_in(self, link: socket.socket, shown: bytes) -> bool:
+        for node in self._awaited.keys() & self._below:
+            if (card := self._card(node)) and hmac.compare_digest(card.secret, shown):
+                link.send(self._secret, socket.MSG_NOSIGNAL)
+                self._connected(node, link.dup())
+                return True
+        return False
+
+    def _connected(self, node: int, link: socket.socket) -> None:
+        del self._awaited[node]
+        self._hand_over(node, link)
+
+    def _why_late(self, seconds: float) -> str:
+        host, late = self._layout.host, self._awaited
+        if fault := next((self._faults[node] for node in late if node in self._faults), None):
+            return f"{host} could not reach, within {seconds:g} s, {fault}"
+        if missing := [name for name in late.values() if not self._relay.card_of(name).done()]:
+            return f"{', '.join(missing)} did not join the step within {seconds:g} s"
+        return f"{host} had no connection with {', '.join(late.values())} after {seconds:g} s"
 
 
 def _listen(address: str) -> socket.socket:
@@ -98,21 +154,6 @@ def _listen(address: str) -> socket.socket:
     listener = socket.create_server((address, 0), family=family, dualstack_ipv6=both)
     listener.setblocking(False)
     return listener
-
-
-def _names(nodes: Sequence[str]) -> str:
-    more = f" and {len(nodes) - NAMES_SHOWN} more" if len(nodes) > NAMES_SHOWN else ""
-    return ", ".join(nodes[:NAMES_SHOWN]) + more
-
-
-def _read_cards(layout: Layout, cards: Mapping[str, bytes], seconds: float) -> dict[int, Card]:
-    others = {node: name for node, name in enumerate(layout.nodes) if node != layout.here}
-    if missing := [name for name in others.values() if name not in cards]:
-        raise JoinError(f"{_names(missing)} did not join the step within {seconds:g} s")
-    sound = {name for name, card in cards.items() if len(card) == CARD.size and card.startswith(VERSION)}
-    if foreign := [name for name in others.values() if name not in sound]:
-        raise JoinError(f"the supervisor on {_names(foreign)} cannot work with the one on {layout.host}")
-    return {node: Card(*CARD.unpack(cards[name])[1:]) for node, name in others.items()}
 
 
 async def _read_secret(link: socket.socket) -> bytes:
@@ -125,21 +166,17 @@ async def _read_secret(link: socket.socket) -> bytes:
 
 
 async def _admit(
-    listener: socket.socket, awaited: dict[int, bytes], secret: bytes, connected: Connected
+    listener: socket.socket, awaited: int, let_in: Callable[[socket.socket, bytes], bool]
 ) -> None:
-    """Accept until `awaited` is empty. A silent stranger holds up no one, and the oldest makes room."""
+    """Accept until that many have been let in. A silent stranger holds up no one, and the oldest makes room."""
     complete = asyncio.get_running_loop().create_future()
 
     async def examine(link: socket.socket) -> None:
+        nonlocal awaited
         with link, suppress(OSError):
             link.setblocking(False)
-            shown = await _read_secret(link)
-            for node in [node for node in awaited if hmac.compare_digest(awaited[node], shown)]:
-                link.send(secret, socket.MSG_NOSIGNAL)
-                connected(node, link.dup())
-                del awaited[node]
-                if not awaited:
-                    complete.set_result(None)
+            if let_in(link, await _read_secret(link)) and not (awaited := awaited - 1):
+                complete.set_result(None)
 
     strangers: list[asyncio.Task[None]] = []
     async with asyncio.TaskGroup() as group:
@@ -154,10 +191,10 @@ async def _admit(
             task.cancel()
 
 
-async def _call(relay: Relay, name: str, node: int, card: Card, secret: bytes, connected: Connected) -> None:
+async def _call(name: str, addresses: Sequence[str], card: Card, secret: bytes) -> socket.socket:
     loop = asyncio.get_running_loop()
     why = "it has no address"
-    for address in await relay.resolve(name):
+    for address in addresses:
         try:
             with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as link:
                 link.setblocking(False)
@@ -165,7 +202,7 @@ async def _call(relay: Relay, name: str, node: int, card: Card, secret: bytes, c
                 await loop.sock_sendall(link, secret)
                 if not hmac.compare_digest(await _read_secret(link), card.secret):
                     raise OSError("what answered is not the step's supervisor")
-                return connected(node, link.dup())
+                return link.dup()
         except OSError as error:
             why = os.strerror(error.errno) if error.errno else str(error) or "no answer"
     raise OSError(f"cannot connect to {name}, port {card.port}: {why}")

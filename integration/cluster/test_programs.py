@@ -9,6 +9,7 @@ from tests.mpi import LIBRARIES, compiled, expected
 from ..containers import BOX, Containerd, Registry, installed
 from ..standins import HOME, V2
 from .site import GPUS, gpus
+from .test_access import tls  # noqa: F401
 
 OPENS = f"for n in 0 1; do (: <{GPUS}/nvidia$n) 2>/dev/null && echo $n; done; true"
 
@@ -57,6 +58,20 @@ def test_mpi_ranks_find_each_other(start, library, nodes):
     if is_held:
         crun.job.cancel()
     assert crun.finish().job.result()[0] == ("Cancelled" if is_held else "Completed"), crun.stderr
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("has_tls", [False, True], ids=["plain", "TLS"])
+def test_a_requeued_job_repeats_its_mpi_step(request, start, gate, has_tls):
+    held, cluster = gate(), start(nodes=3, tls=has_tls and request.getfixturevalue("tls"))
+    step = "CRANE_PMIX_TIMEOUT=5 CRANE_MPI_TYPE=pmix crun --quiet -N3 -c1 --mem 100M printenv PMI_SIZE"
+    job = cluster.cbatch(f"{step}; {held}", "-N3", "--open-mode", "append")
+    held.reached()
+    job.control("requeue")
+    held.reached(2)
+    held.open()
+    job.wait_for("Completed")
+    assert job.output.split().count("3") == 6, job.output
 
 
 def using(runtime):

@@ -1,4 +1,4 @@
-"""Several nodes, and the relay through which craned and cranectld introduce a step's supervisors.
+"""Several nodes, each with the port of craned through which a step's supervisors introduce themselves.
 
 Each node is a private node of its own within this one, with its own stand-ins, on a bridge that only they share.
 `Cluster` drives them over socket pairs; run as a program, this file is one of them.
@@ -8,9 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import traceback
-from collections import defaultdict
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -20,7 +18,7 @@ import grpc
 
 from . import cgroups
 from .job import MIB, resources
-from .messages import pb, unary
+from .messages import Server, pb, unary
 from .node import CONFIG, Node
 from .waiting import PATIENCE, until
 
@@ -50,11 +48,10 @@ class Remote:
     def __init__(self, name, names):
         self.name = name
         self._calls, their_calls = Pipe()
-        self.relay, their_relay = Pipe()
         if cgroups.V2:
             (cgroups.MOUNT / name).mkdir()
-        with their_calls, their_relay, open("/proc/self/ns/net") as network:
-            fds = [their_calls.fileno(), their_relay.fileno(), network.fileno()]
+        with their_calls, open("/proc/self/ns/net") as network:
+            fds = [their_calls.fileno(), network.fileno()]
             member = [sys.executable, "-m", __name__, *map(str, fds), name, *names]
             self._process = subprocess.Popen(
                 ["unshare", "--mount", "sh", "-ec", NEST, name, "integration/private-node.sh", *member],
@@ -85,9 +82,6 @@ class Remote:
 class Cluster:
     def __init__(self, count):
         self.names = [f"node{number}" for number in range(1, count + 1)]
-        self.lose = set()  # The next delivery to each of these nodes is lost.
-        self.cards = defaultdict(dict)  # by job and step, then node
-        self._lock = threading.Lock()
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -96,7 +90,6 @@ class Cluster:
             self.nodes = [Remote(name, self.names) for name in self.names]
             for node in self.nodes:
                 stack.callback(node.close)
-                threading.Thread(target=self._serve, args=(node,), daemon=True).start()
             for node in self.nodes:
                 node.plug_in()
                 _run(f"ip link set dev {node.name} master {BRIDGE} up")
@@ -106,29 +99,12 @@ class Cluster:
     def __exit__(self, *_):
         self._stack.close()
 
-    def _serve(self, node):
-        """cranectld keeps a node's first card. A later call that names as many nodes as have come delivers."""
-        with suppress(EOFError):
-            while True:
-                call = pb.PmixBroadcast.FromString(node.relay.recv_bytes())
-                with self._lock:
-                    cards = self.cards[call.job_id, call.step_id]
-                    first = not cards
-                    cards.setdefault(call.craned_id, call.port)
-                    if first or len(cards) != len(call.craned_ids):
-                        continue
-                    for name in call.craned_ids:
-                        if name in self.lose:
-                            self.lose.remove(name)
-                        else:
-                            self.nodes[self.names.index(name)].relay.send((call.job_id, call.step_id, cards))
-
 
 class Member:
     """One node, with one job of one step at a time."""
 
-    def __init__(self, relay, network, name, names):
-        self._relay, self._network, self._name, self._names = relay, network, name, names
+    def __init__(self, network, name, names):
+        self._network, self._name, self._names = network, name, names
         self._stack, self._step, self._strangers = ExitStack(), None, []
         self._config = ""
         socket.sethostname(name)
@@ -136,7 +112,7 @@ class Member:
         kept = [line for line in hosts.read_text().splitlines() if "node1" not in line]
         hosts.write_text("\n".join([*kept, *(f"{address(name)} {name}" for name in names), ""]))
         _run("mount -t tmpfs tmpfs /dev/shm")
-        threading.Thread(target=self._deliver, daemon=True).start()
+        self._port, self._cards, self._refusals = Server(), {}, 0
 
     def plug_in(self):
         _run(
@@ -144,6 +120,8 @@ class Member:
             f"ip address add {address(self._name)}/24 dev eth0; ip link set eth0 up",
             pass_fds=[self._network],
         )
+        methods = {"ReceivePmixPort": unary(self._deliver, pb.PmixDelivery)}
+        self._port._listen(f"{address(self._name)}:10010", "Craned", methods)
 
     def install(self, path, program):
         Path(path).write_bytes(program)
@@ -159,24 +137,31 @@ class Member:
         self._stack.callback(hosts.write_text, before := hosts.read_text())
         hosts.write_text(before.replace(" node", " host"))
 
-    def _broadcast(self, call, _):
-        self._relay.send_bytes(call.SerializeToString())
-        return pb.Ok(ok=True)
+    def _deliver(self, call, context):
+        """craned leaves its own node out, and refuses what is for a step that it does not have."""
+        if self._refusals:
+            self._refusals -= 1
+            context.abort(grpc.StatusCode.UNAVAILABLE, "restarting")
+        cards = {entry.craned_id: entry.port for entry in call.pmix_ports if entry.craned_id != self._name}
+        self._cards |= cards
+        if (step := self._step) and step.name == f"{call.job_id}.{call.step_id}" and not step.exited_at:
+            ports = [{"craned_id": name, "port": card} for name, card in cards.items()]
+            with suppress(grpc.RpcError, ValueError):
+                return step.call("ReceivePmixPort", pb.PmixPorts(pmix_ports=ports), pb.Ok)
+        return pb.Ok(ok=False)
 
-    def _deliver(self):
-        """craned leaves its own node out, and drops what is for a step that it does not have."""
-        with suppress(EOFError):
-            while True:
-                job_id, step_id, cards = self._relay.recv()
-                ports = [{"craned_id": n, "port": card} for n, card in cards.items() if n != self._name]
-                if (step := self._step) and step.name == f"{job_id}.{step_id}" and not step.exited_at:
-                    with suppress(grpc.RpcError, ValueError):
-                        step.call("ReceivePmixPort", pb.PmixPorts(pmix_ports=ports), pb.Ok)
+    def refuse(self, count):
+        """So many calls to craned's port fail. Returns how many were still to."""
+        left, self._refusals = self._refusals, count
+        return left
+
+    def cards(self):
+        """What has come to craned's port, by sender."""
+        return self._cards
 
     def start(self, job_id, command, node_of, env):
         """Up to Starting. `node_of` has each task's index in the node list."""
         self._node = node = Node(keep_template=True)
-        node.craned.methods["BroadcastPmixPort"] = unary(self._broadcast, pb.PmixBroadcast)
         self._stack.enter_context(node)
         CONFIG.write_text(CONFIG.read_text() + self._config)
         self._job = job = node.job(job_id, res=resources(memory=1024 * MIB), init={"craned_id": self._name})
@@ -225,7 +210,7 @@ class Member:
     def wipe(self):
         """Returns the step's log."""
         log = self._step.log.read_text(errors="replace") if self._step and self._step.log.exists() else ""
-        self._step, self._config = None, ""
+        self._step, self._config, self._cards = None, "", {}
         while self._strangers:
             self._strangers.pop().close()
         self._stack.close()
@@ -233,8 +218,8 @@ class Member:
         return log
 
 
-def _main(calls, relay, network, name, *names):
-    calls, member = Connection(int(calls)), Member(Connection(int(relay)), int(network), name, names)
+def _main(calls, network, name, *names):
+    calls, member = Connection(int(calls)), Member(int(network), name, names)
     with suppress(EOFError):
         while True:
             method, arguments, options = calls.recv()

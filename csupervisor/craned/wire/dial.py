@@ -23,10 +23,15 @@ CONNECT_SECONDS = 5
 
 async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: str = "") -> Channel:
     """Returns a connected channel, or raises OSError. `address` stands in for a look-up of the name `host`."""
-    suffix = tls.domain_suffix if tls else ""
-    names = names_of(host, suffix)
+    # In a child: asyncio would resolve on a thread, and we fork.
+    found = await compute(reaper, lambda: addresses_of(host, tls, address), RESOLVE_SECONDS)
+    return await connect(found, host, port, tls, address)
+
+
+async def connect(found: Sequence[str], host: str, port: int, tls: Tls | None, address: str = "") -> Channel:
+    """Like `dial`, with what `addresses_of` has found."""
+    names = names_of(host, tls.domain_suffix if tls else "")
     places = [address] if address else names
-    found = await resolve(reaper, places)
     context = _context(tls, [*names, *places]) if tls else None
     config = Configuration(ssl_target_name_override=names[0])
     failure = OSError(f"{places[0]} has no address")
@@ -42,13 +47,9 @@ async def dial(reaper: Reaper, host: str, port: int, tls: Tls | None, address: s
     raise failure
 
 
-async def resolve(reaper: Reaper, names: Sequence[str]) -> list[str]:
-    """Resolve in a child: asyncio would do it on a thread, and we fork."""
-    return await compute(reaper, lambda: _resolve(names), RESOLVE_SECONDS)
-
-
-def _resolve(names: Sequence[str]) -> list[str]:
-    """Returns the addresses of the first name that has any."""
+def addresses_of(host: str, tls: Tls | None, address: str = "") -> list[str]:
+    """Returns those of the first of its names that has any. It can block."""
+    names = [address] if address else names_of(host, tls.domain_suffix if tls else "")
     for name in names:
         try:
             found = socket.getaddrinfo(os.fsencode(name), None, type=socket.SOCK_STREAM)
