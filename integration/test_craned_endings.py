@@ -187,6 +187,17 @@ def test_a_plain_signal_reaches_every_task_of_a_crun(node, job, step_type):
     assert node.crun(frame).exits == dict.fromkeys([0, 1], (128 + signal.SIGUSR1, True))
 
 
+def test_a_plain_signal_reaches_an_inner_step_by_the_jobs_clock_and_spares_the_script(node, job):
+    script, task, signals = node.gate(), node.gate(), [before_the_end(signal.SIGUSR1, 600, "NONE")]
+    primary = job.launch(job.batch(script, signals=signals))
+    inner = job.launch(job.crun(str(task), signals=signals))
+    task.reached()
+    primary.change_time(limit=int(time.time() - primary.frame.step_spec.start_time.seconds) + 602)
+    assert inner.finish() == ("Failed", 256 + signal.SIGUSR1)
+    script.open()
+    assert primary.finish() == ("Completed", 0)
+
+
 def test_a_signal_that_does_not_exist_harms_nothing(job):
     signals = [before_the_end(999, 3599, "BATCH_ONLY"), before_the_end(-1, 3599, 77)]
     assert job.run(job.batch("sleep 1.3", signals=signals)) == ("Completed", 0)

@@ -1,4 +1,4 @@
-"""An order from one node of a job to another: to end a step or all the steps inside the job, or to refuse the job.
+"""An order from one node of a job to another: to end or signal steps, or to refuse the job.
 
 It goes to that node's extern step, which lives as long as the job does. That passes it on to the steps that
 are there, and to those that come later. craned's own TerminateSteps will not do: for a step that the node does
@@ -35,6 +35,11 @@ def refusal_request(job_id: int, refusal: Result) -> Any:
     return _request(job_id, b"refuse %d %b" % (refusal.code, printable(refusal.reason).encode()))
 
 
+def warning_request(job_id: int, number: int) -> Any:
+    """Returns the order to send that signal to the tasks of the steps that are inside the job now."""
+    return _request(job_id, b"warn %d" % number)
+
+
 def _request(job_id: int, text: bytes) -> Any:
     return make("PmixDelivery", job_id=job_id, step_id=EXTERN, ports=[{"craned_id": SENDER, "port": text}])
 
@@ -49,6 +54,10 @@ def orders_in(request: Any) -> list[Order]:
     return [
         Order(int(match[1]), int(match[2])) for match in _matches(request, rb"end ([0-9]{1,9}) ([0-9]{1,9})")
     ]
+
+
+def warnings_in(request: Any) -> list[int]:
+    return [int(match[1]) for match in _matches(request, rb"warn ([0-9]{1,2})")]
 
 
 def refusal_in(request: Any) -> Result | None:

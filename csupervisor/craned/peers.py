@@ -71,14 +71,27 @@ async def pass_on(job_id: int, *orders: Order) -> None:
     await asyncio.gather(*(_terminate(job_id, step, order.source) for step, order in due))
 
 
+async def warn_steps(job_id: int, number: int) -> None:
+    """Send a signal to the tasks that the steps inside the job have on this node."""
+    steps, request = sockets.steps_of(job_id) - {EXTERN, PRIMARY}, make("Warning", number=number)
+    await asyncio.gather(*(_call_step(job_id, step, "Warn", request) for step in steps))
+
+
 async def _terminate(job_id: int, step_id: int, source: int) -> bool:
+    return await _call_step(job_id, step_id, "TerminateStep", make("Terminate", source=source))
+
+
+async def _call_step(job_id: int, step_id: int, method: str, request: Any) -> bool:
     """Returns whether that step's supervisor on this node has heard."""
     with closing(Channel(path=sockets.path_of(job_id, step_id), codec=rpc.CODEC)) as channel:
         with suppress(*rpc.ERRORS):
-            request = make("Terminate", source=source)
-            await rpc.call(channel, f"{rpc.SUPERVISOR}/TerminateStep", request, CALL_SECONDS)
+            await rpc.call(channel, f"{rpc.SUPERVISOR}/{method}", request, CALL_SECONDS)
             return True
         return False
+
+
+def _patience() -> Backoff:
+    return Backoff(RESTART_SECONDS, shortest=0.25, longest=2)
 
 
 class Peers:
@@ -111,6 +124,15 @@ class Peers:
         )
         return await self._tell(self._frame.nodes[0], "refuse the job", request, attempts, may_yet_come=True)
 
+    async def warn_inner_steps(self, number: int) -> None:
+        """The primary step calls this, on each node that it has."""
+        request = orders.warning_request(self._job_id, number)
+        calls = [
+            self._tell(name, "signal the job's steps", request, _patience())
+            for name in set(self.job_nodes) - set(self._frame.nodes)
+        ]
+        await asyncio.gather(warn_steps(self._job_id, number), *calls)
+
     async def end_other_steps(self, source: Source) -> None:
         """Tell the job's other steps to end, and wait until they have reported. The primary step calls this."""
         await asyncio.gather(self._end_steps_here(source), self._end_steps_elsewhere(source))
@@ -141,8 +163,7 @@ class Peers:
         return all(await asyncio.gather(*(self._send(name, order) for name in others)))
 
     async def _send(self, name: str, order: Order) -> bool:
-        attempts = Backoff(RESTART_SECONDS, shortest=0.25, longest=2)
-        return await self._tell(name, "end the job's steps", order.request(self._job_id), attempts)
+        return await self._tell(name, "end the job's steps", order.request(self._job_id), _patience())
 
     async def _tell(
         self, name: str, what: str, request: Any, attempts: Backoff, *, may_yet_come: bool = False

@@ -20,7 +20,7 @@ from ..procs.scopes import Scope
 from ..procs.waiting import first, owned_tasks, race, resolve
 from ..rules.lifecycle import STEP_TRANSITIONS, StepEvent, StepPhase
 from ..rules.outcome import Code, Ending, Result, Status, failure
-from ..rules.spec import PRIMARY
+from ..rules.spec import PRIMARY, Warn
 from ..store.records import NOT_SEEN, Recorder
 from . import admission, endings, unreported
 from .crun import Crun
@@ -30,6 +30,7 @@ from .preparation import Preparation
 from .report import write_report
 from .setup import Worker, look_user_up, take_what_the_job_gives
 from .supervisor import ErrCode, Handshake, Reply, Supervisor
+from .warning import JobWarnings
 from .wire.frame import StepKind
 from .wire.relay import CranedRelay
 
@@ -53,6 +54,7 @@ class StepSupervisor(Supervisor):
         self._dismissed: asyncio.Future[None] = loop.create_future()
         self._clock = (self.frame.spec.time_limit, self.frame.spec.deadline)
         self._peers = Peers(worker, self.frame, self.cgroups.job)
+        self._warnings = JobWarnings(self.frame.job_warnings, self._peers, worker.tasks)
         self._step: Step | None = None
         self._crun: Crun | None = None
         self._relay: CranedRelay | None = None
@@ -173,7 +175,8 @@ class StepSupervisor(Supervisor):
                 with context.ledger.if_possible():
                     context.ledger.put(step.epilogs)
             self._step = step
-            step.set_clock(time.time(), *self._clock)
+            stack.callback(self._warnings.stop)
+            self._set_clock(step, time.time())
             result = await step.run(streams, kind)
         if self._crun and self._crun.link.given_up and result.status is Status.Completed:
             # Its tasks succeeded, but their output was never delivered.
@@ -268,6 +271,19 @@ class StepSupervisor(Supervisor):
         deadline = (request.deadline_time or None) if request.HasField("deadline_time") else deadline
         self._clock = (limit, deadline)
         self.log.write("info", f"time limit {limit} s, deadline {deadline}")
-        if self._step:
-            self._step.set_clock(self.frame.start_time, limit, deadline)
+        if step := self._step:
+            if (
+                self.frame.spec.id != PRIMARY
+            ):  # this is the job's limit, whose warnings the primary step sends
+                step.spec = step.spec._replace(warnings=())
+            self._set_clock(step, self.frame.start_time)
         return {"ok": True}
+
+    def _set_clock(self, step: Step, start: float) -> None:
+        step.set_clock(start, *self._clock)
+        self._warnings.set_clock(start, *self._clock)
+
+    def warn(self, request: Any) -> Reply:
+        if step := self._step if 0 < request.number < signal.NSIG else None:
+            step.warn(Warn(request.number, 0, root_only=False))
+        return {"ok": bool(step)}

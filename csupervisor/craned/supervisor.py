@@ -180,6 +180,7 @@ class Supervisor(ABC):
             "CheckStatus": ("Empty", "StatusReply", self.check_status),
             "QueryEnvMap": ("Empty", "EnvReply", self.query_env),
             "ReceivePmixPort": ("PmixPorts", "Ok", self.receive_ports),
+            "Warn": ("Warning", "Ok", self.warn),
         }
         return {f"{rpc.SUPERVISOR}/{name}": method for name, method in methods.items()}
 
@@ -196,6 +197,9 @@ class Supervisor(ABC):
         return {"code": ErrCode.INVALID_PARAM}
 
     def receive_ports(self, _: Any) -> Reply:
+        return {"ok": False}
+
+    def warn(self, _: Any) -> Reply:
         return {"ok": False}
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """How jobs end, and what users and administrators do to them on the way."""
 
+import time
+
 import pytest
 
 from ..standins import HOME, PROBE, until
@@ -20,6 +22,17 @@ def test_a_batch_job_has_its_scripts_result(start):
     }
     jobs = {script: cluster.cbatch(script) for script in results}
     assert {script: job.result() for script, job in jobs.items()} == results
+
+
+@pytest.mark.ours
+def test_a_batch_jobs_signal_reaches_its_cruns_tasks_on_every_node_once(start, gate):
+    running, cluster = gate(), start(nodes=2)
+    task = cluster.script("task", f"trap 'echo $HOSTNAME' USR1; {running} & wait; sleep 2 & wait")
+    began = time.time()
+    job = cluster.cbatch(f"crun --quiet -N2 -c1 --mem 50M {task}", "-N2", "-t1:0:0", "--signal", "USR1@600")
+    running.reached(2)
+    cluster.login.run("ccontrol", "update", f"job={job.id}", f"timelimit=0:10:{int(time.time() - began) + 3}")
+    assert (job.result(), sorted(job.output.split())) == (("Completed", 0), ["node1", "node2"])
 
 
 def test_the_time_limit_sends_term(start, gate):

@@ -30,8 +30,8 @@ from ...rules.spec import JOB_SOCKET, PRIMARY, Provision, User
 from ...store.ledger import Ledger, Unannounced
 from ...store.records import Recorder
 from .. import admission, files, sockets, unreported
-from ..orders import Order, orders_in, refusal_in
-from ..peers import Peers, end_orphaned_steps, pass_on
+from ..orders import Order, orders_in, refusal_in, warnings_in
+from ..peers import Peers, end_orphaned_steps, pass_on, warn_steps
 from ..recover import remove_leftovers
 from ..setup import Worker, look_user_up
 from ..supervisor import ErrCode, Handshake, Reply, Supervisor, env_reply
@@ -304,7 +304,9 @@ class ExternSupervisor(Supervisor):
         self.worker.tasks.create_task(pass_on(self.frame.spec.job.id, *orders))
         refusal = refusal_in(request)
         self._refused_elsewhere = self._refused_elsewhere or refusal
-        return {"ok": bool(orders or refusal)}
+        for number in (warnings := warnings_in(request)):
+            self.worker.tasks.create_task(warn_steps(self.frame.spec.job.id, number))
+        return {"ok": bool(orders or refusal or warnings)}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()

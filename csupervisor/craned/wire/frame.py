@@ -94,6 +94,7 @@ class Frame(NamedTuple):
     layout: Layout | None  # if the step asks for MPI
     nodes: tuple[str, ...]  # where the step has supervisors; an extern step's begin with the job's main node
     may_be_requeued: bool  # its job is cbatch's; whether its user or site forbids that, no frame says
+    job_warnings: tuple[Warn, ...]  # that a primary step gives to the steps inside its job
     craned: str = ""  # the identity of its process, once the worker has looked
 
     @property
@@ -193,6 +194,7 @@ def decode(data: bytes) -> Frame:
         layout=_layout(step, what, spec),
         nodes=tuple(map(printable, [init.craned_id] if on_one_node else step.nodelist)),
         may_be_requeued=step.type == BATCH,
+        job_warnings=_job_warnings(step),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
 
@@ -269,9 +271,16 @@ def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
     """`B:` is for the primary step's own process; the others are for crun's tasks."""
     is_primary = step.step_type == PRIMARY_TYPE
     by_crun = what is StepKind.CRUN or step.step_type == COMMON_TYPE
-    warnings = (Warn(one.number, one.seconds, root_only=one.flag == BATCH_ONLY) for one in step.signals)
-    known = (warning for warning in warnings if 0 < warning.number < signal.NSIG)
-    return tuple(warning for warning in known if (is_primary if warning.root_only else by_crun))
+    return tuple(warning for warning in _signals(step) if (is_primary if warning.root_only else by_crun))
+
+
+def _job_warnings(step: Any) -> tuple[Warn, ...]:
+    return tuple(one for one in _signals(step) if step.step_type == PRIMARY_TYPE and not one.root_only)
+
+
+def _signals(step: Any) -> list[Warn]:
+    known = (one for one in step.signals if 0 < one.number < signal.NSIG)
+    return [Warn(one.number, one.seconds, root_only=one.flag == BATCH_ONLY) for one in known]
 
 
 def _drop_what_is_too_large(step: Any) -> Result | None:
