@@ -83,6 +83,15 @@ def test_the_time_limit_ends_a_step_whose_tasks_are_done_and_whose_output_is_stu
     assert step.finish(within=2 * PATIENCE) == ("ExceedTimeLimit", 325)
 
 
+def test_a_node_of_a_wide_step_sends_small_messages_and_only_the_statuses_of_failures(node, job):
+    names = [f"node{number}" for number in range(1, 257)]
+    frame = job.crun("((CRANE_PROCID)) && exit 3; head -c 300000 /dev/zero", tasks=2, nodelist=names)
+    (crun := node.crun(frame)).absent.clear()
+    assert job.run(frame) == ("Failed", 3)
+    assert (crun.stdout_size, crun.exits) == (300000, {1: (3, False)})
+    assert crun.events.count(("output", 0)) >= 3
+
+
 def test_words_in_any_case_and_numbers_beyond_the_tasks_mean_what_they_do_to_crun(node, job):
     frame = job.crun("cat; echo out; echo err >&2", stdin="NONE", stdout="2024", stderr="All")
     assert job.run(frame) == ("Completed", 0)

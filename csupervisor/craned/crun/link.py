@@ -24,12 +24,11 @@ from ..wire.messages import kind, make
 from ..wire.settings import retry_seconds
 from .inbox import Inbox
 from .outbox import Item, Outbox, Type
+from .turns import GAP_SECONDS, turns_for
 
 PORT = 10012
 METHOD = "/crane.grpc.CraneForeD/StepIOStream"
-GAP_SECONDS = 0.025
 STATUS_GAP_SECONDS = 0.010
-MOST_SHARERS = 32
 LINGER_SECONDS = 0.8
 REPLY_SECONDS = 10
 STALL_SECONDS = 10  # once the step has been told to end
@@ -54,6 +53,9 @@ class Link:
         self._worker, self._frame, self._io, self._node = worker, frame, frame.io, frame.node
         self._ids = {"craned_id": frame.node.craned_id, "job_id": frame.spec.job.id, "step_id": frame.spec.id}
         self._request, self._outbox, self._inbox = request, outbox, inbox
+        self._turns = turns_for(frame.io.nodes, frame.spec.node_index)
+        if self._turns:  # turns are few, and crun does nothing with a status of 0
+            outbox.message_bytes, outbox.skips_successes = self._turns.message_bytes, True
         self._last_heard = time.monotonic()  # when cfored last took something
         self._registered = self._leaving = self.given_up = False
         self._registrations = 0
@@ -104,8 +106,11 @@ class Link:
     async def _guard_against_stall(self) -> None:
         """A step that was told to end must end, even if its output cannot be delivered."""
         await first(self._request.ending)
-        waiting_since = time.monotonic()
-        while time.monotonic() - max(waiting_since, self._last_heard) < STALL_SECONDS:
+        waiting_since, seconds = (
+            time.monotonic(),
+            STALL_SECONDS + (self._turns.round_seconds if self._turns else 0),
+        )
+        while time.monotonic() - max(waiting_since, self._last_heard) < seconds:
             await asyncio.sleep(1)
             if not (self._outbox.items or self._outbox.closed):
                 waiting_since = time.monotonic()
@@ -151,15 +156,18 @@ class Link:
 
     async def _send(self, stream: Stream[Any, Any]) -> None:
         outbox, previous = self._outbox, Type.REGISTER
-        sharers = min(self._io.nodes, MOST_SHARERS)  # a step's nodes share the queue, so they take turns
+        sharers, turns = self._io.nodes, self._turns  # a step's nodes share the queue
         self._last_heard = time.monotonic()
-        if sharers > 1:
+        if sharers > 1 and not turns:
             await outbox.peek()
             await asyncio.sleep(GAP_SECONDS * (self._frame.spec.node_index % sharers))
         while True:
             item = await outbox.peek()
             gap = STATUS_GAP_SECONDS if item and item.type is previous is Type.EXIT else GAP_SECONDS
-            await asyncio.sleep(self._last_heard + gap * sharers - time.monotonic())
+            if turns:
+                await asyncio.sleep(turns.seconds_to_next(time.time()) if item else gap)
+            else:
+                await asyncio.sleep(self._last_heard + gap * sharers - time.monotonic())
             if item is None:
                 break
             outbox.seal(item)

@@ -42,13 +42,15 @@ class Outbox:
         self._bytes = 0
         self._changed, self._room = asyncio.Event(), asyncio.Event()
         self.closed = self._discarding = False
+        self.message_bytes, self.skips_successes = MAX_MESSAGE_BYTES, False
 
     @property
     def full(self) -> bool:
         return self._bytes >= MAX_WAITING_BYTES
 
     def put(self, item: Item) -> None:
-        if not self._discarding:
+        is_success = item.type is Type.EXIT and not item.exit_code
+        if not (self._discarding or (is_success and self.skips_successes)):
             self.items.append(item)
             self._bytes += ITEM_BYTES
             self._changed.set()
@@ -57,7 +59,7 @@ class Outbox:
         if self._discarding:
             return
         item = self._growing.get((type, id))
-        if item is None or len(item.data) + len(data) > MAX_MESSAGE_BYTES:
+        if item is None or len(item.data) + len(data) > self.message_bytes:
             self.put(item := Item(type, id))
             self._growing[type, id] = item
         item.data += data
