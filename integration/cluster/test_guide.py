@@ -93,7 +93,8 @@ def test_a_failed_prolog_fails_the_job_and_drains_only_its_node(start, mode, nod
     prolog = f'[ $HOSTNAME != {sick} ] || {{ echo "GPU 3 is lost" >&2; exit 1; }}'
     cluster = start(nodes=nodes, mode=mode, prolog=prolog, epilog="")
     if kind == "crun":
-        job = cluster.crun(f"-N{nodes}", "sleep 1000").finish().job
+        job = (crun := cluster.crun(f"-N{nodes}", "sleep 1000").finish()).job
+        assert not cluster.site.is_ours or (crun.returncode, "GPU 3 is lost" in crun.stderr) == (125, True)
     else:
         job = cluster.cbatch(f"crun -N{nodes} --mem 50M sleep 1000; sleep 1000; {task}", f"-N{nodes}")
     assert job.result() == ("Failed", 329)

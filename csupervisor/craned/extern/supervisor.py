@@ -238,7 +238,10 @@ class ExternSupervisor(Supervisor):
         else:
             await job.admit()
         if job.phase is Phase.FAILED and (refusal := job.failure):
-            is_for_primary = is_early or refusal.code == Code.REQUEUE
+            # crun exits 0, and prints nothing, if its job fails before it has a step.
+            is_for_primary = (
+                is_early or refusal.code == Code.REQUEUE or (self.frame.is_interactive and not self.no_socket)
+            )
             if not (is_for_primary and await self._leave_to_primary_step(job, refusal)):
                 self._failure = refusal
                 was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, refusal)

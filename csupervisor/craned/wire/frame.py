@@ -94,6 +94,7 @@ class Frame(NamedTuple):
     layout: Layout | None  # if the step asks for MPI
     nodes: tuple[str, ...]  # where the step has supervisors; an extern step's begin with the job's main node
     may_be_requeued: bool  # its job is cbatch's; whether its user or site forbids that, no frame says
+    is_interactive: bool  # its job is crun's or calloc's
     job_warnings: tuple[Warn, ...]  # that a primary step gives to the steps inside its job
     craned: str = ""  # the identity of its process, once the worker has looked
 
@@ -194,6 +195,7 @@ def decode(data: bytes) -> Frame:
         layout=_layout(step, what, spec),
         nodes=tuple(map(printable, [init.craned_id] if on_one_node else step.nodelist)),
         may_be_requeued=step.type == BATCH,
+        is_interactive=step.type == INTERACTIVE,
         job_warnings=_job_warnings(step),
         cpuset_cgroup=f"crane/{fsdecode(init.cpuset_cg_str)}" if init.cpuset_cg_str else "",
     )
