@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from .containers import Registry, image, log_of, with_containerd
+from .mishaps import mounted
 from .standins import ALICE, BOB, HOME, LAB, MIB, PROBE, cgroups, resources, until
 
 containerd, runtime = with_containerd("stable")
@@ -216,6 +217,30 @@ def test_the_runtime_writes_to_no_log_that_the_user_could_not(runtime, node):
     assert step.finish() == ("Failed", 324)
     assert f"cannot create {directory}/1.node1.log" in step.reports[-1].reason
     assert kept.read_text() == ""
+
+
+@native
+def test_a_log_takes_no_room_that_is_denied_to_its_user_and_its_container_goes_on(runtime, node):
+    """Blocks that are reserved for root stand in for a quota."""
+    disk, image_file = node.scratch / "disk", node.scratch / "disk.img"
+    disk.mkdir()
+    subprocess.run(["mkfs.ext4", "-q", "-m50", "-O", "^has_journal", image_file, "16M"], check=True)
+    with mounted(disk, "-o", "loop", image_file):
+        disk.chmod(0o777)
+        job = runtime.start_pod(node.job())
+        step = job.launch(runtime.container(job, "head -c 12000000 /dev/zero; exit 3", {"cwd": str(disk)}))
+        assert step.finish() == ("Failed", 3)
+        assert MIB < (disk / "42.out/1.node1.log").stat().st_size < 8 * MIB
+        assert "the rest of the container's output is dropped" in step.log.read_text()
+
+
+@pytest.mark.kernel
+@pytest.mark.lengthy
+def test_a_task_epilog_finds_the_whole_log(runtime, node):
+    last = node.script("last", "tail -n 1 42.out/1.node1.log >last")
+    job = runtime.start_pod(node.job(task_epilogs=[last]))
+    assert job.run(runtime.container(job, "seq 2000")) == ("Completed", 0)
+    assert Path(HOME, "last").read_text().endswith(" stdout F 2000\n")
 
 
 @pytest.mark.v1_guest

@@ -192,7 +192,7 @@ def test_an_exit_status_survives_a_restart_of_the_runtime(runtime, node):
     job, step = running(runtime, node)
     runtime.stop()
     go()
-    until(lambda: not cgroups.processes(f"{step.cgroup}/user"))
+    until(lambda: cgroups.processes(f"{step.cgroup}/user") == cgroups.processes(f"{step.cgroup}/user/log"))
     runtime.start(node)
     assert step.finish() == ("Failed", 7)
     assert job.run(runtime.container(job, "true")) == ("Completed", 0)

@@ -27,6 +27,7 @@ from .spec import ContainerSpec, Site
 
 MAX_MOUNTS = 256
 SLICE_SECONDS = 30
+LOG_SECONDS = 10  # for the log of a container that was killed, once that has been removed
 PAUSED = "cannot start a container in the paused state"  # runc's words; CRI has no code for it
 
 
@@ -45,6 +46,8 @@ class Container(TaskKind):
         spec = spec._replace(job=spec.job._replace(user=spec.job.user.outside_job()))
         self._context, self._reaper, self._step = context, context.reaper, spec
         self._user, self._request, self._claim = user, request, Claim.new(context, spec, self._site.runtime)
+        self._log_tasks = await stack.enter_async_context(owned_tasks())
+        stack.push_async_callback(self._log.flush, LOG_SECONDS)
         stack.push_async_callback(settle, context, self._claim)  # written down when it is first used
         self._tasks = await stack.enter_async_context(owned_tasks())
         try:
@@ -89,7 +92,9 @@ class Container(TaskKind):
     async def start(self, context: Context, task_id: int, launch: Launch, scope: Scope) -> RunningTask:
         assert self._group
         start = partial(self._start, launch)
-        return RunningContainer(self._tasks, self._site.runtime, self._group, start, self._request)
+        return RunningContainer(
+            self._tasks, self._site.runtime, self._group, start, self._log.flush, self._request
+        )
 
     def cpu_seconds_elsewhere(self) -> float:
         """The runtime reaps the container, so only a cgroup can tell. runc makes a cpuacct where craned does not."""
@@ -100,8 +105,8 @@ class Container(TaskKind):
         config = self._config
         os.makedirs(os.path.dirname(self._claim.binds), 0o700, exist_ok=True)
         os.mkdir(self._claim.binds, 0o700)
-        await self._log.bind(self._claim.binds)
-        await self._log.append(launch.preamble)
+        (scope := self._user.child("log")).create(leaf=True, shared=True)
+        await self._log.begin(launch.preamble, self._claim.binds, scope, self._log_tasks)
         config.log_path = self._log.name
         configs.set_environment(config, {"USER": self._step.job.user.name, **self._spec.env, **launch.env})
         self._rlimits = await rlimits.of_ordinary_task(self._reaper, launch)

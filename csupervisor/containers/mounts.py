@@ -94,5 +94,9 @@ def unbind_all(directory: str) -> None:
     """Undo every bind in a directory, and remove it."""
     with suppress(FileNotFoundError):
         for name in os.listdir(directory):
-            unbind(f"{directory}/{name}")
+            if stat.S_ISFIFO(os.lstat(path := f"{directory}/{name}").st_mode):
+                with open(path, "r+b", buffering=0):  # the log's. This frees a runtime that waits to open it
+                    os.unlink(path)
+            else:
+                unbind(path)
         os.rmdir(directory)

@@ -34,10 +34,17 @@ def outcome_of(exit_code: int) -> Outcome:
 
 class RunningContainer:
     def __init__(
-        self, tasks: asyncio.TaskGroup, runtime: Runtime, group: Cgroup, start: Start, request: EndRequest
+        self,
+        tasks: asyncio.TaskGroup,
+        runtime: Runtime,
+        group: Cgroup,
+        start: Start,
+        flush_log: Callable[[], Awaitable[None]],
+        request: EndRequest,
     ) -> None:
         """The container's cgroup is to be beneath `group`."""
         self._runtime, self._group, self._request = runtime, group, request
+        self._flush_log = flush_log
         self._leader: set[int] = set()
         self._out_of_memory = False
         self._started = asyncio.get_running_loop().create_future()
@@ -78,6 +85,7 @@ class RunningContainer:
                     return
                 self._started.set_result(None)
                 outcome = await self._wait(container_id, watch)
+            await self._flush_log()
         except Exception as error:  # whatever it was, the step must end
             reason = str(error) if isinstance(error, Problem | CgroupError) else f"internal error: {error!r}"
             result = failure(Code.SPAWN, reason)
