@@ -154,7 +154,8 @@ class ClusterView:
             if report.drained:
                 yield f"  reason: {report.reason or 'not told; `cinfo -R` shows it'}"
         for sent in self._sent.drains:
-            yield f"  sent {local_time(sent.time)}{'' if self._stands(sent) else ', since resumed'}: {sent.reason}"
+            over = "" if self._stands(sent) else ", since resumed or forgotten"  # by a restart of cranectld
+            yield f"  sent {local_time(sent.time)}{over}: {sent.reason}"
         yield from (f"  not yet taken: {drain.reason}" for drain in self._drains.pending().values())
         if self.reasons():
             yield "  To resume it: csupervisor node resume --cluster"
