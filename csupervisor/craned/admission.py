@@ -17,11 +17,13 @@ from ..rules.spec import EXTERN, JOB_SOCKET, Provision
 from ..rules.usage import StepPeak
 from ..store import schema
 from . import sockets
-from .companion import ANY_EPILOG
 from .orders import Order
 from .wire import rpc
 
 MAX_LINE_BYTES = 64 << 20
+ANY_EPILOG = (
+    b"any Epilog\n"  # from `companion`. It is not JSON, so the worker of an earlier release does nothing
+)
 NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern step has ended")
 
 

@@ -15,7 +15,7 @@ from ..procs.environ import environment_of
 from .start.protocol import RUN_DIRECTORY
 
 SHORT_IDS = range(1, 100)  # craned can lose a variable of up to 15 bytes, such as CRANE_JOB_ID=99
-ANY_EPILOG = b"any Epilog\n"  # not JSON, so that the worker of an earlier release does nothing
+ANY_EPILOG = b"any Epilog\n"  # see `admission`
 SHUTTING_DOWN = 128 + _signal.SIGTERM  # recovery leaves the Epilog for the next boot; see `procs.systemd`
 
 
