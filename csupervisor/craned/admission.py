@@ -22,6 +22,8 @@ from .orders import Order
 from .wire import rpc
 
 MAX_LINE_BYTES = 64 << 20
+# From `companion`. It is not JSON, so that the worker of a job that began under 0.2.0 does nothing.
+ANY_EPILOG = b"any Epilog\n"
 NO_PROOF = failure(Code.PROLOG, "the job is not running on this node: its extern step has ended")
 
 
@@ -36,6 +38,7 @@ class Message(NamedTuple):
     cpu_seconds_elsewhere: float = 0.0  # the part of `cpu_seconds` that the job's cgroup has not counted
     wants_use: bool = False  # it asks what the job has used, for its report
     survivors: tuple[Survivor, ...] = ()  # of the step, to be judged at the job's end
+    may_be_for_another: bool = False  # the companion does not know its job
 
 
 class Answer(NamedTuple):
@@ -79,11 +82,17 @@ async def ask(job_id: int) -> Answer:
     return Answer(NO_PROOF)
 
 
+def _message(line: bytes) -> Message:
+    if line == ANY_EPILOG:
+        return Message(hook=Hook.EPILOG, may_be_for_another=True)
+    return schema.load(Message, json.loads(line))
+
+
 def handler(
     answer: Callable[[Message], Awaitable[Answer]],
 ) -> Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]:
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, ValueError):
-            writer.write(_line(await answer(schema.load(Message, json.loads(await reader.readline())))))
+            writer.write(_line(await answer(_message(await reader.readline()))))
 
     return handle

@@ -30,8 +30,8 @@ from ...rules.spec import JOB_SOCKET, PRIMARY, Provision, User
 from ...store.ledger import Ledger, Unannounced
 from ...store.records import Recorder
 from .. import admission, files, sockets, unreported
-from ..orders import Order, orders_in, refusal_in
-from ..peers import Peers, end_orphaned_steps, pass_on
+from ..orders import Order, orders_in, refusal_in, warnings_in
+from ..peers import Peers, end_orphaned_steps, pass_on, warn_steps
 from ..recover import remove_leftovers
 from ..setup import Worker, look_user_up
 from ..supervisor import ErrCode, Handshake, Reply, Supervisor, env_reply
@@ -123,6 +123,8 @@ class ExternSupervisor(Supervisor):
                 if self.lost.done():
                     job.start_outside()
                 job.tell(self.lost.result() if self.lost.done() else Event.RELEASE)
+            if self._door and not self._door.given_up:
+                await self._companions.outlast_epilog_call(self.cgroups.job)
         return context, recorder
 
     def _listen_to_steps(self, path: str) -> socket.socket | OSError:
@@ -175,6 +177,7 @@ class ExternSupervisor(Supervisor):
         hooks = {hook: HookList.of_root(hook, config, spec.job, account, umask) for hook in NODE_HOOKS}
         for listed in hooks.values():
             listed.holds_node, listed.config_path = True, self._companions.config_path
+            listed.serial = config.serial  # craned's own lock lasts only as long as a companion waits
             listed.scope = None if self._companions or self.is_over else door.system
         self._job = Job(context, door, recorder, spec.job, hooks, self._site.settings)
         return self._job
@@ -182,6 +185,10 @@ class ExternSupervisor(Supervisor):
     async def _answer(self, message: admission.Message) -> admission.Answer:
         job, door = self._job, self._door
         assert job and door
+        if message.may_be_for_another:
+            if self._shutdown.done() or self.lost.done():
+                await self._companions.answer(job, Hook.EPILOG, may_be_for_another=True)
+            return admission.Answer()
         if message.hook:
             if not (message.hook is Hook.PROLOG and self._refused_elsewhere):
                 await self._companions.answer(job, message.hook)
@@ -231,7 +238,9 @@ class ExternSupervisor(Supervisor):
         else:
             await job.admit()
         if job.phase is Phase.FAILED and (refusal := job.failure):
-            is_for_primary = is_early or refusal.code == Code.REQUEUE
+            # crun exits 0, and prints nothing, if its job fails before it has a step.
+            has_crun = self.frame.is_interactive and not self.no_socket
+            is_for_primary = is_early or refusal.code == Code.REQUEUE or has_crun
             if not (is_for_primary and await self._leave_to_primary_step(job, refusal)):
                 self._failure = refusal
                 was_heard = await self.worker.ctld.fail_job(self.frame.spec.job.id, refusal)
@@ -297,7 +306,9 @@ class ExternSupervisor(Supervisor):
         self.worker.tasks.create_task(pass_on(self.frame.spec.job.id, *orders))
         refusal = refusal_in(request)
         self._refused_elsewhere = self._refused_elsewhere or refusal
-        return {"ok": bool(orders or refusal)}
+        for number in (warnings := warnings_in(request)):
+            self.worker.tasks.create_task(warn_steps(self.frame.spec.job.id, number))
+        return {"ok": bool(orders or refusal or warnings)}
 
     def shut_down(self, _: Any) -> Reply:
         self._shut_down_at = self._shut_down_at or time.monotonic()
