@@ -220,7 +220,10 @@ def test_the_runtime_writes_to_no_log_that_the_user_could_not(runtime, node):
 
 
 @native
-def test_a_log_takes_no_room_that_is_denied_to_its_user_and_its_container_goes_on(runtime, node):
+@pytest.mark.parametrize(("status", "code"), [(3, 3), (0, 324)])
+def test_a_log_takes_no_room_that_is_denied_to_its_user_and_its_container_goes_on(
+    runtime, node, status, code
+):
     """Blocks that are reserved for root stand in for a quota."""
     disk, image_file = node.scratch / "disk", node.scratch / "disk.img"
     disk.mkdir()
@@ -228,8 +231,10 @@ def test_a_log_takes_no_room_that_is_denied_to_its_user_and_its_container_goes_o
     with mounted(disk, "-o", "loop", image_file):
         disk.chmod(0o777)
         job = runtime.start_pod(node.job())
-        step = job.launch(runtime.container(job, "head -c 12000000 /dev/zero; exit 3", {"cwd": str(disk)}))
-        assert step.finish() == ("Failed", 3)
+        step = job.launch(
+            runtime.container(job, f"head -c 12000000 /dev/zero; exit {status}", {"cwd": str(disk)})
+        )
+        assert step.finish() == ("Failed", code)
         assert MIB < (disk / "42.out/1.node1.log").stat().st_size < 8 * MIB
         assert "the rest of the container's output is dropped" in step.log.read_text()
 

@@ -179,12 +179,16 @@ def test_a_batch_only_signal_reaches_the_shell_alone_and_others_miss_it(job):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("step_type", ["PRIMARY", "COMMON"])
-def test_a_plain_signal_reaches_every_task_of_a_crun(node, job, step_type):
+def test_a_plain_signal_reaches_every_task_of_a_crun(node, job):
     signals = [before_the_end(signal.SIGUSR1, 3599, "NONE")]
-    frame = job.crun("sleep 300", tasks=2, signals=signals, step_type=step_type)
+    frame = job.crun("sleep 300", tasks=2, signals=signals, step_type="PRIMARY")
     assert job.run(frame) == ("Failed", 256 + signal.SIGUSR1)
     assert node.crun(frame).exits == dict.fromkeys([0, 1], (128 + signal.SIGUSR1, True))
+
+
+def test_an_inner_steps_own_time_limit_does_not_bring_the_jobs_signal(job):
+    signals = [before_the_end(signal.SIGUSR1, 3599, "NONE")]
+    assert job.run(job.crun("sleep 1.3", signals=signals, step_type="COMMON")) == ("Completed", 0)
 
 
 def test_a_plain_signal_reaches_an_inner_step_by_the_jobs_clock_and_spares_the_script(node, job):

@@ -62,7 +62,7 @@ def inspect(script: Script, run_by: str, config: Config) -> Iterator[Finding]:
 
 def _missing(path: str, named_at: str) -> tuple[str, str]:
     if os.path.islink(path):
-        return f"it is a link to {os.readlink(path)}, which is missing", "mend the link, or delete it"
+        return f"it is a link to {os.readlink(path)}, which is missing", "repair the link, or delete it"
     hint = next((hint for slip, hint in PATH_SLIPS.items() if re.search(slip, path)), None)
     if not hint and os.access(directory := os.path.dirname(path), os.R_OK) and os.path.isdir(directory):
         near = nearest(os.path.basename(path), os.listdir(directory), 0.8)
@@ -150,7 +150,7 @@ def _syntax(script: Script, first_line: str) -> Iterator[Finding]:
             said = [error.removeprefix(f"{printable(script.path)}:").strip() for error in errors]
             line = re.match(r"(?:line )?([0-9]+):", said[0])
             message = f"{name} finds a syntax error: {'; '.join(said)}"
-            fix = f"mend it until `{name} -n {quote(script.path)}` is silent"
+            fix = f"fix it until `{name} -n {quote(script.path)}` is silent"
             yield Finding("error", script.path, int(line[1]) if line else None, message, fix)
 
 

@@ -210,7 +210,7 @@ def overview_parser() -> Parser:
         prog="csupervisor",
         description="A job-step supervisor for CraneSched, with the whole Prolog/Epilog system.",
         epilog="craned starts it as: csupervisor --input-fd N --output-fd M",
-        examples=["check", "run --trial -v -- true", "show"],
+        examples=["check", "run -v -- true", "show"],
     )
     parser.add_argument("-v", "--version", action="version", version=f"csupervisor {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

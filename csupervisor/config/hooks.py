@@ -213,7 +213,7 @@ class _Reader:
         found: Value | None = None
         for name, value in root.pairs:
             if len(self._findings) > MAX_KEYS:
-                self._error(name, "too many faults to list", "mend those above")
+                self._error(name, "too many faults to list", "fix those above")
                 break
             lower = name.text[:100].lower()
             if lower == SECTION.lower():

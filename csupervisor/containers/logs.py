@@ -37,6 +37,7 @@ class ContainerLog:
         self._path = os.path.join(step.cwd, f"{step.job.id}.out", self.name)
         self._writer: int | None = None  # of the FIFO, so that it does not end when the runtime restarts
         self._copying: asyncio.Task[None] | None = None
+        self._loss = ""  # why it lacks some of the output
 
     @asynccontextmanager
     async def streams(self, task_ids: Iterable[int]) -> AsyncIterator[Streams]:
@@ -82,7 +83,7 @@ class ContainerLog:
             await (copier := self._context.reaper.spawn(launch)).end_within(None)
             if (outcome := copier.ended.result()) != OK:
                 why = f"cannot write {self._path} (cat: {outcome})"
-                self._context.observer.notice(f"{why}; the rest of the container's output is dropped")
+                self._lose(f"{why}; the rest of the container's output is dropped")
                 os.set_blocking(reader, False)
                 while True:
                     await readable(reader)
@@ -92,15 +93,20 @@ class ContainerLog:
         finally:
             os.close(reader)
 
-    async def flush(self, seconds: float = WAIT_SECONDS) -> None:
-        """The container has ended. Wait until the log has all that the runtime has written."""
+    async def flush(self, seconds: float = WAIT_SECONDS) -> str:
+        """The container has ended. Wait until the log has all that the runtime has written, or return why it has not."""
         if self._writer is not None:
             os.close(self._writer)
             self._writer = None
         if self._copying:
             await first(self._copying, timeout=seconds)
             if self._copying.cancel():
-                self._context.observer.notice(f"the end of {self._path} was not written within {seconds:g} s")
+                self._lose(f"the end of {self._path} was not written within {seconds:g} s")
+        return self._loss
+
+    def _lose(self, why: str) -> None:
+        self._loss = self._loss or why
+        self._context.observer.notice(why)
 
 
 def _lines(output: Iterable[tuple[int, bytes]]) -> bytes:

@@ -39,7 +39,7 @@ class RunningContainer:
         runtime: Runtime,
         group: Cgroup,
         start: Start,
-        flush_log: Callable[[], Awaitable[None]],
+        flush_log: Callable[[], Awaitable[str]],
         request: EndRequest,
     ) -> None:
         """The container's cgroup is to be beneath `group`."""
@@ -85,7 +85,8 @@ class RunningContainer:
                     return
                 self._started.set_result(None)
                 outcome = await self._wait(container_id, watch)
-            await self._flush_log()
+            if (loss := await self._flush_log()) and outcome == Exited(0):
+                raise Problem(loss)
         except Exception as error:  # whatever it was, the step must end
             reason = str(error) if isinstance(error, Problem | CgroupError) else f"internal error: {error!r}"
             result = failure(Code.SPAWN, reason)

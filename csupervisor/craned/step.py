@@ -269,11 +269,8 @@ class StepSupervisor(Supervisor):
         deadline = (request.deadline_time or None) if request.HasField("deadline_time") else deadline
         self._clock = (limit, deadline)
         self.log.write("info", f"time limit {limit} s, deadline {deadline}")
-        if step := self._step:
-            # This is the job's limit, whose warnings the primary step sends.
-            if self.frame.spec.id != PRIMARY:
-                step.spec = step.spec._replace(warnings=())
-            self._set_clock(step, self.frame.start_time)
+        if self._step:
+            self._set_clock(self._step, self.frame.start_time)
         return {"ok": True}
 
     def _set_clock(self, step: Step, start: float) -> None:

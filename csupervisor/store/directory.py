@@ -211,4 +211,4 @@ def decode(path: str, content: bytes, kind: type[T]) -> T:
             raise Problem(f"{path} has format {version}, which needs a newer csupervisor")
         return schema.load(kind, data)
     except (ValueError, RecursionError) as error:
-        raise Damaged(f"{path} is damaged ({error}); mend it or move it away") from error
+        raise Damaged(f"{path} is damaged ({error}); repair it or move it away") from error

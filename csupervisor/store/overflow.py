@@ -73,6 +73,13 @@ class Overflowing(Directory):
     def open_lock(self, name: str) -> int:
         return self._put(name, 0, lambda place: place.open_lock(name))
 
+    def touch(self, name: str) -> None:
+        """The name goes on the disk even if its content has overflowed, so that it outlasts a reboot."""
+        try:
+            self._disk.touch(name)
+        except Problem:
+            super().touch(name)
+
     def write_bytes(self, name: str, data: bytes, *, durable: bool = False) -> None:
         self._put(name, len(data), lambda place: place.write_bytes(name, data, durable=durable))
 

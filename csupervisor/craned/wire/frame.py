@@ -270,10 +270,9 @@ def _user(step: Any) -> User:
 
 
 def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
-    """`B:` is for the primary step's own process; the others are for crun's tasks."""
-    is_primary = step.step_type == PRIMARY_TYPE
-    by_crun = what is StepKind.CRUN or step.step_type == COMMON_TYPE
-    return tuple(warning for warning in _signals(step) if (is_primary if warning.root_only else by_crun))
+    """`B:` is for the primary step's own process; the others are for crun's tasks. See `craned.warning` for inner steps."""
+    signals = _signals(step) if step.step_type == PRIMARY_TYPE else []
+    return tuple(warning for warning in signals if warning.root_only or what is StepKind.CRUN)
 
 
 def _job_warnings(step: Any) -> tuple[Warn, ...]:
