@@ -1,25 +1,33 @@
-"""A daemon that goes away at any moment of a call is out of reach, and no fault of ours."""
+"""Calls that get no answer, and what they leave of the task that made them."""
 
 import asyncio
-import socket
+from contextlib import closing
 
 import pytest
+from grpclib.exceptions import StreamTerminatedError
 
-from csupervisor.containers.cri import CriError, Runtime
+from csupervisor.craned.wire import rpc
+from csupervisor.craned.wire.messages import make
+from csupervisor.procs.channel import Channel
+from csupervisor.procs.waiting import race
 
 
-@pytest.mark.parametrize("turns", range(8))
-def test_a_runtime_that_stops_while_it_is_being_called_cannot_be_reached(tmp_path, turns):
-    path = str(tmp_path / "socket")
+@pytest.mark.parametrize(
+    ("patience", "timeout", "error"),
+    [(60, 0.05, TimeoutError), (0.05, 60, StreamTerminatedError), (0.05, None, StreamTerminatedError)],
+    ids=["silent", "hangs-up", "hangs-up-with-no-timeout"],
+)
+def test_a_task_is_not_cancelled_later_for_a_call_that_has_failed(tmp_path, patience, timeout, error):
+    async def ignore(_, writer):
+        with closing(writer):
+            await asyncio.sleep(patience)
 
     async def main():
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(path)
-            listener.listen()
-            call = asyncio.create_task(Runtime(path, "", 60).call("ContainerStatus", id="a"))
-            for _ in range(turns):
-                await asyncio.sleep(0)
-        await call
+        server = await asyncio.start_unix_server(ignore, path := str(tmp_path / "peer"))
+        with closing(server), closing(Channel(path=path, codec=rpc.CODEC)) as channel, pytest.raises(error):
+            await rpc.call(channel, f"{rpc.SUPERVISOR}/CheckStatus", make("Empty"), timeout)
+        await race(asyncio.sleep(0))  # On Python 3.13, this renews a cancel that has not been withdrawn.
+        await asyncio.sleep(0)
+        return asyncio.current_task().cancelling()
 
-    with pytest.raises(CriError, match="cannot reach the container runtime"):
-        asyncio.run(main())
+    assert asyncio.run(main()) == 0
