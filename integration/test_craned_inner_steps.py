@@ -11,6 +11,7 @@ from .standins.chains import Chain
 from .standins.elsewhere import Elsewhere
 from .standins.node import CONFIG
 from .test_craned_companions import EPILOG, configure
+from .test_craned_endings import before_the_end
 
 JOB_OVER, JOB_OUT_OF_TIME = 320, 325  # sources of TerminateStep
 
@@ -99,6 +100,19 @@ def test_it_does_not_wait_for_a_node_whose_supervisor_takes_no_orders(node):
         elsewhere.steps, elsewhere.takes_them = {(job.id, 2): "Running"}, False
         assert job.run(job.batch("true")) == ("Completed", 0)
         assert "cannot tell node2" in job.steps[1].log.read_text()
+
+
+def test_the_jobs_signal_is_offered_again_to_a_craned_that_has_not_yet_recovered_the_job(node):
+    script = node.gate()
+    with Elsewhere() as elsewhere:
+        (job := node.job()).start(job.daemon(nodelist=["node1", "node2"]))
+        elsewhere.takes_them = False
+        primary = job.launch(job.batch(script, signals=[before_the_end(signal.SIGUSR1, 600, "NONE")]))
+        script.reached()
+        primary.change_time(limit=int(time.time() - primary.frame.step_spec.start_time.seconds) + 602)
+        until(lambda: len(elsewhere.deliveries) > 1, "a second offer")
+        script.open()
+        assert primary.finish() == ("Completed", 0)
 
 
 def test_another_node_is_reached_at_the_address_that_the_config_gives_it(node):

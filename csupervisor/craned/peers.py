@@ -126,7 +126,8 @@ class Peers:
         """The primary step calls this, on each node that it has."""
         request = orders.warning_request(self._job_id, number)
         calls = [
-            self._tell(name, "signal the job's steps", request, _patience())
+            # A craned that has just restarted answers before it has recovered its jobs.
+            self._tell(name, "signal the job's steps", request, _patience(), may_yet_come=True)
             for name in set(self.job_nodes) - set(self._frame.nodes)
         ]
         await asyncio.gather(warn_steps(self._job_id, number), *calls)
