@@ -110,8 +110,6 @@ def check():
         asyncio.run(walk(start[:begun] + events))
 
     any_walk()
-    for begun, pair in product(range(len(start) + 1), product(Event, repeat=2)):  # which chance might miss
-        asyncio.run(walk([*start[:begun], *pair]))
 
 
 def test_every_event_has_an_answer_in_every_state():

@@ -94,7 +94,7 @@ class ContainerLog:
             os.close(reader)
 
     async def flush(self, seconds: float = WAIT_SECONDS) -> str:
-        """The container has ended. Wait until the log has all that the runtime has written, or return why it has not."""
+        """Wait until the log has all the output of a container that has ended. Returns why it has not, if so."""
         if self._writer is not None:
             os.close(self._writer)
             self._writer = None

@@ -49,7 +49,7 @@ class Door:
 
     needs_ledger = False  # a job whose epilogs cannot be written down fails, before any hook has run
     gives_the_result = False  # so an epilog can still change that
-    state: State | None  # even where the ledger cannot use it, as on a read-only disk
+    state: State | None = None  # even where the ledger cannot use it, as on a read-only disk
 
     async def prepare(self, cancel: asyncio.Future[Any]) -> None:
         """See that earlier jobs have had their epilogs. A Refusal fails the job."""

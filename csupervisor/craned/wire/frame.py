@@ -270,7 +270,7 @@ def _user(step: Any) -> User:
 
 
 def _warnings(step: Any, what: StepKind) -> tuple[Warn, ...]:
-    """`B:` is for the primary step's own process; the others are for crun's tasks. See `craned.warning` for inner steps."""
+    """`B:` is for the primary step's own process; the others are for crun's tasks. See also `craned.warning`."""
     signals = _signals(step) if step.step_type == PRIMARY_TYPE else []
     return tuple(warning for warning in signals if warning.root_only or what is StepKind.CRUN)
 
