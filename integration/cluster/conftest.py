@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--supervisor", metavar="PATH", default=CSUPERVISOR, help="another one, such as upstream's"
     )
+    parser.addoption("--debs", nargs=2, metavar=("OLD", "NEW"), help="for test_upgrade.py")
 
 
 def pytest_runtest_setup(item):
