@@ -52,6 +52,4 @@ proto:
 		--descriptor_set_out=csupervisor/containers/cri.desc cri.proto
 
 vagrant-v1 vagrant-v2: vagrant-%:
-	vagrant up $*
-	vagrant rsync $*
-	vagrant ssh $* -c "sudo /vagrant/integration/vagrant/suite.sh $* $(ARGS)"
+	@integration/vagrant/run.sh $* $(ARGS)

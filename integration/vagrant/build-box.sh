@@ -3,7 +3,7 @@
 # Builds a libvirt box from Debian 12's packages, for a machine that cannot download one.
 # Like the standard box it boots through GRUB into systemd. It also holds everything that
 # provisioning installs, so the guest needs no network.
-# Needs root, and: mmdebstrap qemu-utils e2fsprogs fdisk git vagrant. Env: MIRROR
+# Needs root, and the packages that run.sh installs. Env: MIRROR
 set -euo pipefail
 box=$(realpath "${1:?usage: build-box.sh FILE.box}")
 cd "$(dirname "$0")/../.."
@@ -58,10 +58,11 @@ configure_system() {
 # GRUB is written by hand, because grub-install wants a block device.
 write_disk() {
   local disk=$work/disk.raw grub=$root/usr/lib/grub/i386-pc
-  printf 'GRUB_TIMEOUT=0\nGRUB_TERMINAL=console\nGRUB_CMDLINE_LINUX="console=ttyS0"\n' >"$root/etc/default/grub"
+  local options="console=ttyS0 quiet mitigations=off init_on_alloc=0 cryptomgr.notests" # for an emulated CPU
+  printf 'GRUB_TIMEOUT=0\nGRUB_TERMINAL=console\nGRUB_CMDLINE_LINUX="%s"\n' "$options" >"$root/etc/default/grub"
   mkdir -p "$root/boot/grub"
   cp -r "$grub" "$root/boot/grub/"
-  printf 'linux /vmlinuz root=LABEL=root console=ttyS0\ninitrd /initrd.img\nboot\n' >"$root/boot/grub/grub.cfg"
+  printf 'linux /vmlinuz root=LABEL=root %s\ninitrd /initrd.img\nboot\n' "$options" >"$root/boot/grub/grub.cfg"
   chroot "$root" grub-mkimage -O i386-pc -p '(hd0,msdos1)/boot/grub' -o /boot/grub/i386-pc/core.img \
     biosdisk part_msdos ext2
   cat "$grub/boot.img" "$root/boot/grub/i386-pc/core.img" >"$disk"
