@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from ..engine.context import open_state
-from ..procs import linux, marks, systemd
+from ..procs import helper, linux, marks, systemd
 from ..procs.reaper import Reaper
 from ..procs.waiting import owned_tasks
 from ..rules.errors import Problem
@@ -48,6 +48,9 @@ async def supervise(handshake: Handshake) -> None:
                 await rpc.serve(handshake.listener, supervisor.methods(), supervisor.left_alone)
             await supervisor.work()
             await ctld.delivered()
+            await (
+                helper.dismiss()
+            )  # a process that is exiting cannot be moved, and would keep our cgroup busy
             home.leave_as_worker()
             handshake.spare.release()
     except Exception:  # we exit as if killed, and the front sets recovery going

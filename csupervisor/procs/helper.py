@@ -57,14 +57,17 @@ async def ask(
 async def dismiss() -> None:
     """Call it before exiting, so that none outlives us, and where we must be alone in our cgroup."""
     for helper in list(_helpers.values()):
-        if not helper.is_busy and (child := helper.end()):
-            await first(child.ended, timeout=EXIT_SECONDS)
+        if not helper.is_busy:
+            helper.end()
+        if helper.killed and not helper.killed.ended.done():
+            await first(helper.killed.ended, timeout=EXIT_SECONDS)
 
 
 class _Helper:
     def __init__(self, reaper: Reaper, is_native: bool) -> None:
         self._reaper, self._is_native, self._loop = reaper, is_native, asyncio.get_running_loop()
         self.is_busy = False
+        self.killed: Child | None = None  # the last one, which may have yet to exit
         self._running: tuple[Child, socket.socket] | None = None
         self._idle: asyncio.TimerHandle | None = None
 
@@ -115,13 +118,11 @@ class _Helper:
         await first(child.ended)
         return None
 
-    def end(self) -> Child | None:
-        if not self._running:
-            return None
-        (child, connection), self._running = self._running, None
-        send(child.live, signal.SIGKILL)
-        connection.close()
-        return child
+    def end(self) -> None:
+        if self._running:
+            (self.killed, connection), self._running = self._running, None
+            send(self.killed.live, signal.SIGKILL)
+            connection.close()
 
 
 _helpers: dict[tuple[Reaper, bool], _Helper] = {}
