@@ -18,7 +18,7 @@ from ..processes import memory, named, of_root, others, settle, wakeups
 from ..section import Row, Section, Target
 
 JOBS = 25
-HELPER_SECONDS = 1.5  # by which a worker has ended the child that read its scripts
+HELPER_SECONDS = 3  # by which a worker has ended the child that read its scripts
 PRIVATE = "Private_(?:Clean|Dirty)"
 ROLES = {"extern": "an extern step with an Epilog", "step": "another step"}
 
