@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -302,3 +303,17 @@ def test_a_program_that_cannot_be_started_leaves_all_to_forks(place):
     (broken := place / "broken").touch()
     assert both_ways(Launch(["/bin/true"]), place, broken, by_c=False)[0] == OK
     assert asked(broken, partial(users.look_up, told=User("", 0, 0, ()), cancel=None))[1][0].name == "root"
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_time_in_which_we_were_stopped_does_not_count_against_the_helper(program, monkeypatch, is_native):
+    monkeypatch.setattr(users, "SECONDS", 0.5)
+    monkeypatch.setattr(helper, "SECOND_CHANCE_SECONDS", 30)  # for a slow machine
+
+    async def ask(reaper):
+        asyncio.get_running_loop().call_soon(
+            time.sleep, 1
+        )  # the timeout has begun, and the question has not gone
+        return await users.look_up(reaper, User("", 0, 0, ()), None)
+
+    assert asked(program if is_native else None, ask)[1][0].name == "root"

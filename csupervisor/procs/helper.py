@@ -21,10 +21,11 @@ from .launch import Launch, write_all
 from .offload import FAULTS, Cancel, NoAnswer, Seconds, compute, in_words, unanswered
 from .reaper import Child, Reaper, unborn
 from .shortcuts import Shortcut
-from .waiting import first, race
+from .waiting import first, owned_tasks
 
 IDLE_SECONDS = 2
 EXIT_SECONDS = 0.5
+SECOND_CHANCE_SECONDS = 0.2
 SIZE_BYTES = 4
 
 T = TypeVar("T")
@@ -77,7 +78,12 @@ class _Helper:
         child, connection = self._start()
         self.is_busy, answer = True, None
         try:
-            answer = await race(self._exchange(child, connection, question), cancel, timeout=timeout)
+            async with owned_tasks() as tasks:
+                exchange = tasks.create_task(self._exchange(child, connection, question))
+                await first(exchange, cancel, timeout=timeout)
+                if not exchange.done():  # it may be we who were stopped, even before we had asked
+                    await first(exchange, cancel, timeout=SECOND_CHANCE_SECONDS)
+                answer = exchange.result() if exchange.done() else None
         finally:
             self.is_busy = False
             if answer is None:
@@ -97,10 +103,8 @@ class _Helper:
         except OSError as error:
             raise NoAnswer("", unborn(error).ended.result()) from error
         with theirs:
-            action = _answer_nothing if self._is_native else _serve
-            launch = Launch(
-                streams=(theirs.fileno(), None, None), action=action, is_native_helper=self._is_native
-            )
+            streams, action = (theirs.fileno(), None, None), _answer_nothing if self._is_native else _serve
+            launch = Launch(streams=streams, action=action, is_native_helper=self._is_native)
             child = self._reaper.spawn(launch)
         ours.setblocking(False)
         self._running = child, ours

@@ -59,10 +59,8 @@ def spawn(launch: Launch, report: int) -> int | None:
             # The user database may need our variables. The launch's own must not reach a program of root's.
             title, env = ("helper", os.environ) if launch.is_native_helper else ("starting", {})
             argv = [f"csupervisor: {title}", "--launch-fd", str(top)]
-            blocked = inheritance.ALL_SIGNALS
-            return os.posix_spawn(
-                f"/proc/self/fd/{top + 1}", argv, env, file_actions=moves, setsigmask=blocked
-            )
+            path, blocked = f"/proc/self/fd/{top + 1}", inheritance.ALL_SIGNALS
+            return os.posix_spawn(path, argv, env, file_actions=moves, setsigmask=blocked)
         finally:
             os.close(description)
     except (OSError, ValueError):
@@ -73,10 +71,10 @@ def is_before_exec(pid: int) -> bool:
     """Returns whether a live child has not yet run the program of its launch."""
     if linux.is_before_exec(pid):  # first, since it may be just about to become the C program
         return True
+    if _program is None:
+        return False
     try:
-        return _program is not None and os.readlink(f"/proc/{pid}/exe") == os.readlink(
-            f"/proc/self/fd/{_program}"
-        )
+        return os.readlink(f"/proc/{pid}/exe") == os.readlink(f"/proc/self/fd/{_program}")
     except PermissionError:  # it has become a user, and we lack CAP_SYS_PTRACE
         return linux.command_of(pid) == COMMAND
     except OSError:
@@ -87,9 +85,8 @@ def _moves(wanted: dict[int, int]) -> list[tuple[int | str, ...]]:
     """Returns the file actions that put each of our descriptors in its place. One's place may be another's number."""
     free = (fd for fd in count(max(wanted) + 1) if fd not in wanted.values())
     lifted = dict(zip(wanted, free, strict=False))
-    moves: list[tuple[int | str, ...]] = [
-        (os.POSIX_SPAWN_DUP2, wanted[place], lifted[place]) for place in wanted
-    ]
+    moves: list[tuple[int | str, ...]] = []
+    moves += ((os.POSIX_SPAWN_DUP2, wanted[place], lifted[place]) for place in wanted)
     for place in range(max(wanted) + 1):
         if place in lifted:
             moves.append((os.POSIX_SPAWN_DUP2, lifted[place], place))
@@ -128,7 +125,8 @@ def _describe(launch: Launch) -> bytes:
     limits = [(*limit, "") for limit in inheritance.limits_beside(inherited, site)]
     preamble = b"".join(data for _, data in launch.preamble)
     files = [(fd, file.flags, file.path) if file else (fd, -1, "") for fd, file in files_to_open(launch)]
-    cpus, nice = () if launch.cpu_ids else inherited.cpus, "" if inherited.nice is None else inherited.nice
+    cpus = () if launch.cpu_ids else inherited.cpus
+    nice = "" if inherited.nice is None else inherited.nice
     words = [
         *(launch.argv[0] if launch.argv else "", launch.cwd),  # launch
         *(len(paths), *paths, len(argv), *argv, len(env), *env),
