@@ -231,7 +231,8 @@ def has_a_lasting_neighbour(plan):
                 "trouble": FULL,
             },
             "store/ledger.py",
-            "from contextlib import nullcontext\nLedger.if_possible = lambda _: nullcontext()",
+            "from contextlib import nullcontext\nLedger.if_possible = lambda _: nullcontext()\n"
+            "from .overflow import Overflowing\nOverflowing._make_room = lambda *_: False",
             "true would be",
             id="a full disk fails the job",
         ),
