@@ -100,6 +100,16 @@ def test_a_damaged_counter_file_is_named_and_kept_and_counting_goes_on(site):
     assert site.call("metrics").said(damaged, "'drains'") and "NaN" in damaged.read_text()
 
 
+@pytest.mark.parametrize("torn", [b"\0" * 300, b"\0" * 9000, b'\0\0\0: 2}, "drains": 0}', b'\n{"form'])
+def test_a_line_that_a_power_cut_has_torn_costs_no_earlier_count(site, torn):
+    site.run()
+    with open(site.state / "counters/0.lines", "ab") as file:
+        file.write(torn)
+    assert metrics(site)("jobs_total", status="Completed") == 1
+    site.run()
+    assert metrics(site)("jobs_total", status="Completed") == 2
+
+
 @pytest.fixture
 def syslog(site):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as listener:

@@ -101,7 +101,8 @@ def _read(directory: Directory, file: str) -> tuple[Stored, int]:
             if newline:
                 return decode(f"{directory.path}/{file}", last, Stored), found.st_size
     content = directory.read_bytes(file) or b""
-    first, *appended = content.split(b"\n") if file.endswith(".lines") else [content]
+    # A power cut can leave NULs in place of a line and of the newline before it.
+    first, *appended = re.split(b"[\n\0]+", content) if file.endswith(".lines") else [content]
     for line in reversed(appended):
         with suppress(Damaged):  # torn by a full disk or a power cut
             return decode(f"{directory.path}/{file}", line, Stored), len(content)

@@ -42,6 +42,7 @@ class Companions:
         self._called: asyncio.Future[None] = loop.create_future()
         self._perhaps_called: asyncio.Future[None] = loop.create_future()  # by a companion with no job id
         self._flags: dict[Hook, File] = {}  # no entries of the ledger: they hold for our recovery too
+        self._flag_left: File | None = None  # for a companion that we have stopped waiting for
         self._bells: dict[Hook, Bell] = {}
 
     def __bool__(self) -> bool:
@@ -104,6 +105,8 @@ class Companions:
             resolve(self._perhaps_called)
         else:
             resolve(self._called)
+            if self._flag_left:  # its companion has come after all
+                self._flag_left.remove()
             job.tell(Event.RELEASE)
         try:
             async with asyncio.timeout(seconds - margin):
@@ -130,7 +133,8 @@ class Companions:
             await first(*calls, removal, timeout=self.call_seconds)
             if not any(future.done() for future in (removal, *calls)):
                 with suppress(OSError):  # it stays, and tells a companion that comes after us to run nothing
-                    os.truncate(self._flags.pop(Hook.EPILOG).path, 0)
+                    os.truncate(path := self._flags.pop(Hook.EPILOG).path, 0)
+                    self._flag_left = File.just_made(path)
 
 
 async def _removed(job: Scope | None) -> None:
