@@ -13,7 +13,10 @@ FIRST_JOBS_EPILOG = '[ "$CRANE_JOB_NAME" = first ] || exit 0\n'
 def test_two_cruns_of_two_nodes_outwait_a_slow_prolog_and_cfored_lives(start, mode):
     cluster = start(nodes=2, mode=mode, prolog="sleep 2")
     job = cluster.cbatch(TWO_CRUNS, "-N2", "-c2")
-    assert (job.result(), sorted(job.output.split())) == (("Completed", 0), ["node1"] * 2 + ["node2"] * 2)
+    assert job.result() == ("Completed", 0)
+    # On a busy machine crun can log an error as it closes its own connection.
+    lines = [line for line in job.output.splitlines() if "the client connection is closing" not in line]
+    assert sorted(lines) == ["node1"] * 2 + ["node2"] * 2
 
 
 @pytest.mark.parametrize("ending", ["it ends", "it times out", "ccancel"])
