@@ -48,9 +48,8 @@ async def supervise(handshake: Handshake) -> None:
                 await rpc.serve(handshake.listener, supervisor.methods(), supervisor.left_alone)
             await supervisor.work()
             await ctld.delivered()
-            await (
-                helper.dismiss()
-            )  # a process that is exiting cannot be moved, and would keep our cgroup busy
+            # A process that is exiting cannot be moved, and would keep our cgroup busy.
+            await helper.dismiss()
             home.leave_as_worker()
             handshake.spare.release()
     except Exception:  # we exit as if killed, and the front sets recovery going
